@@ -1,0 +1,1 @@
+"""Benchmarks: each runs beside its peers as `python -m benchmarks.NAME`."""

@@ -1,0 +1,1 @@
+"""Encoders and kernels: inputs to feature tensors. Import them from `phsic_torch`."""

@@ -1,0 +1,1 @@
+"""The `phsic` command. Modules here import torch only inside their commands."""

@@ -1,0 +1,19 @@
+"""The project's own error, and the import of optional packages."""
+
+from importlib import import_module
+from typing import Any
+
+
+class InputError(ValueError):
+    """A file cannot be read or loaded. The message says what, where and the remedy."""
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """Import an optional package, or say how to install it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"this needs {module.partition('.')[0]}: "
+            f'run pip install ".[{extra}]" in your clone of phsic-torch'
+        ) from error

@@ -1,0 +1,1 @@
+"""The parts of streaming PMI. Import `StreamingPMI` from `phsic_torch`."""
