@@ -4,13 +4,19 @@ from collections.abc import Callable
 
 import typer
 
+from phsic_torch.cli.info import info
+from phsic_torch.cli.merge import merge
 from phsic_torch.cli.option_groups import expand_option_groups
+from phsic_torch.cli.reporting import reported, use_utf8
 
-COMMANDS: dict[str, Callable[..., None]] = {}
+COMMANDS: dict[str, Callable[..., None]] = {
+    "merge": merge,
+    "info": info,
+}
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for name, command in COMMANDS.items():
-    app.command(name)(expand_option_groups(command))
+    app.command(name)(reported(expand_option_groups(command)))
 
 
 @app.callback()
@@ -19,4 +25,5 @@ def root() -> None:
 
 
 def main() -> None:
+    use_utf8()
     app(prog_name="phsic")

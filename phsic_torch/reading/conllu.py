@@ -1,0 +1,90 @@
+"""CoNLL-U, as documents of sentences of tokens."""
+
+from collections.abc import Iterable, Iterator
+from typing import Unpack
+
+from phsic_torch.errors import InputError
+from phsic_torch.reading.formats import open_lines
+from phsic_torch.reading.lines import Lines
+from phsic_torch.reading.reports import BadRows, Notices, counted
+from phsic_torch.reading.settings import FileOptions, Paths, Settings
+from phsic_torch.reading.sources import Source, open_sources
+
+Sentence = list[str | None]
+Document = list[Sentence]
+
+
+def read_conllu(
+    paths: Paths,
+    *,
+    pos: str | Iterable[str] | None = None,
+    lemmas: bool = False,
+    **options: Unpack[FileOptions],
+) -> Iterator[Document]:
+    """Documents as lists of sentences, in one pass. None holds the place of a filtered token.
+
+    `pos` keeps the tokens with one of these universal or language-specific tags. A document runs
+    from one `# newdoc` to the next. Before the first, each sentence is a document.
+    """
+    tags = None
+    if pos is not None:
+        tags = {tag.strip().upper() for tag in (pos.split(",") if isinstance(pos, str) else pos)}
+    return _read(open_sources(paths), Settings(**options), tags, lemmas)
+
+
+def _read(
+    sources: list[Source], settings: Settings, tags: set[str] | None, lemmas: bool
+) -> Iterator[Document]:
+    bad, notices, found = BadRows(settings.skip_bad_rows), Notices(), False
+    for source in sources:
+        lines = open_lines(source, settings, source.head())
+        source.forget_as_read()
+        document: Document | None = None
+        for sentence in _sentences(lines, tags, lemmas, bad):
+            notices.say(source.name, lines.guesses)
+            found = found or sentence is not None
+            if sentence is None:
+                if document:
+                    yield document
+                document = []
+            elif document is None:
+                notices.say(source.name, ["no '# newdoc' line, so each sentence is a document"])
+                yield [sentence]
+            else:
+                document.append(sentence)
+        if document:
+            yield document
+    if not found:
+        raise InputError(f"{sources[0].name} holds no CoNLL-U sentences")
+    bad.warn()
+
+
+def _sentences(
+    lines: Lines, tags: set[str] | None, lemmas: bool, bad: BadRows
+) -> Iterator[Sentence | None]:
+    """Sentences, with None where a document starts."""
+    sentence: Sentence = []
+    for data, position in lines.blocks(bad):
+        for number, raw in enumerate(data[:-1].split(b"\n"), position.line):
+            starts_document = raw.startswith((b"# newdoc", b"#newdoc"))
+            if sentence and (starts_document or not raw.strip()):
+                yield sentence
+                sentence = []
+            if starts_document:
+                yield None
+            if not raw.strip() or raw.startswith(b"#"):
+                continue
+            try:
+                cells = raw.decode().rstrip().split("\t")
+                problem = f"a CoNLL-U token has 10 cells, got {counted(len(cells), 'cell')}"
+            except UnicodeDecodeError:
+                cells, problem = [], lines.undecodable
+            if len(cells) != 10:
+                bad.report(lines.place(number), problem)
+                sentence.append(None)
+            elif "-" not in cells[0] and "." not in cells[0]:  # not a range or an empty node
+                _, form, lemma, universal, specific = cells[:5]
+                wanted = tags is None or universal.upper() in tags or specific.upper() in tags
+                sentence.append((lemma if lemmas and lemma != "_" else form) if wanted else None)
+    if sentence:
+        yield sentence

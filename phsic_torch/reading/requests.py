@@ -1,0 +1,33 @@
+"""JSON Lines requests, answered one by one."""
+
+from collections.abc import Iterator
+from typing import Any, Unpack
+
+from phsic_torch.reading import json_values
+from phsic_torch.reading.formats import open_lines
+from phsic_torch.reading.reports import BadRows, Notices, RowError
+from phsic_torch.reading.settings import FileOptions, Paths, Settings
+from phsic_torch.reading.sources import Pipe, open_sources
+
+
+def read_json_lines(path: Paths, **options: Unpack[FileOptions]) -> Iterator[tuple[int, Any]]:
+    """Each line's number and JSON value, as soon as the line has arrived."""
+    settings = Settings(**options)
+    bad, notices = BadRows(settings.skip_bad_rows), Notices()
+    for source in open_sources(path):
+        if isinstance(source, Pipe):
+            source.patience = 0
+        lines = open_lines(source, settings, source.head())
+        source.forget_as_read()
+        for data, position in lines.blocks(bad):
+            notices.say(source.name, lines.guesses)
+            for number, line in enumerate(data.split(b"\n"), position.line):
+                if not line.strip():
+                    continue
+                try:
+                    yield number, json_values.parse(line.decode(), json_values.NATIVE)
+                except UnicodeDecodeError:
+                    bad.report(lines.place(number), lines.undecodable)
+                except RowError as error:
+                    bad.report(lines.place(number), error)
+    bad.warn()

@@ -1,0 +1,194 @@
+"""One versioned file of safetensors plus JSON. docs/saved-format.md describes it."""
+
+import json
+import os
+import re
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import safetensors.torch
+import torch
+import xxhash
+
+from phsic_torch.devices import DeviceLike, resolve_device
+from phsic_torch.errors import InputError
+from phsic_torch.writing.atomic import PathLike, atomic_write
+
+VERSION = 1
+KINDS = {
+    "phsic": ("phsic_torch.scoring.phsic", "PHSIC"),
+    "kernel-pmi": ("phsic_torch.scoring.kernel_pmi", "KernelPMI"),
+    "index": ("phsic_torch.retrieval.index", "Index"),
+    "streaming-pmi": ("phsic_torch.counting.streaming_pmi", "StreamingPMI"),
+}
+
+_METADATA_KEY = "phsic-torch"
+_TENSOR = "$tensor"
+_BLANK_CHECKSUM = "0" * 32
+_CHECKSUM = re.compile(rb'\{\\"checksum\\":\\"([0-9a-f]{32})\\"')
+_OPENING = b'{"__metadata__":{"%s":"' % _METADATA_KEY.encode()
+
+
+def save(model: Any, path: PathLike) -> None:
+    """Write a scorer, an index or a counter. Equal models give equal bytes."""
+    data = _serialised(kind_of(model), model._to_state())
+    start, end = _checksum_span(data)
+    with atomic_write(path, compress=False) as file:
+        if file.isatty():
+            raise ValueError("a saved file is binary and is not written to a terminal")
+        file.write(data[:start])
+        file.write(_checksum(data, start, end))
+        file.write(memoryview(data)[end:])
+
+
+def load(
+    path: PathLike, *, device: DeviceLike = None, encoder: Any = None, cache: PathLike | None = None
+) -> Any:
+    """Read what `save` wrote. No code from the file is run.
+
+    `encoder` hands back a callable of your own that the model was fitted with, since a file
+    cannot hold one. `cache` is the folder of the embedding cache.
+    """
+    resolved = resolve_device(device)
+    name = "standard input" if os.fspath(path) == "-" else os.fspath(path)
+    kind, state = read_state(path)
+    module, class_name = KINDS[kind]
+    restore = getattr(import_module(module), class_name)._from_state
+    options = {} if kind == "streaming-pmi" else {"encoder": encoder, "cache": cache}
+    try:
+        return restore(state, resolved, **options)
+    except Exception as error:  # whatever a state makes go wrong is a fault of the file
+        worded = isinstance(error, ValueError | ImportError | OSError)
+        problem = str(error) if worded else f"{type(error).__name__}: {error}"
+        raise InputError(f"{name} cannot be loaded: {problem}") from error
+
+
+def kind_of(model: Any) -> str:
+    kinds = {place: kind for kind, place in KINDS.items()}
+    for base in type(model).__mro__:
+        if kind := kinds.get((base.__module__, base.__name__)):
+            return kind
+    raise TypeError(
+        f"model must be a PHSIC, KernelPMI, Index or StreamingPMI, got {type(model).__name__}"
+    )
+
+
+def read_state(path: PathLike) -> tuple[str, dict[str, Any]]:
+    """The kind and the state in a file that is whole, ours, and of a version that we know."""
+    name = os.fspath(path)
+    try:
+        if name == "-":
+            name = "standard input"
+            data = _read_own(name, sys.stdin.buffer)
+        else:
+            with Path(name).open("rb") as file:
+                data = _read_own(name, file)
+    except OSError as error:
+        raise InputError(f"{name}: {error.strerror or error}") from None
+    try:
+        description = _checked_description(name, data)
+        tensors = safetensors.torch.load(data)
+        return description["kind"], _with_tensors(description["state"], tensors)
+    except InputError:
+        raise
+    except Exception as error:  # safetensors and torch each have errors of their own
+        raise InputError(f"{name} is damaged ({type(error).__name__}: {error})") from error
+
+
+def _serialised(kind: str, state: dict[str, Any]) -> bytes:
+    tensors: dict[str, torch.Tensor] = {}
+    description = {
+        "checksum": _BLANK_CHECKSUM,
+        "kind": kind,
+        "state": _without_tensors(state, "state", tensors),
+        "version": VERSION,
+    }
+    text = json.dumps(description, sort_keys=True, separators=(",", ":"))
+    return safetensors.torch.save(tensors, {_METADATA_KEY: text})
+
+
+def _without_tensors(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        if name in tensors:
+            raise ValueError(f"two tensors of the state are both named {name}")
+        tensor = value.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        shared = any(other.untyped_storage().data_ptr() == storage for other in tensors.values())
+        tensors[name] = tensor.clone() if shared else tensor
+        return {_TENSOR: name}
+    if isinstance(value, dict):
+        if not all(isinstance(key, str) and key != _TENSOR for key in value):
+            raise TypeError(f"the keys of {name} must be strings other than {_TENSOR!r}")
+        return {key: _without_tensors(v, f"{name}.{key}", tensors) for key, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_tensors(v, f"{name}.{index}", tensors) for index, v in enumerate(value)]
+    return value
+
+
+def _with_tensors(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    if isinstance(value, dict):
+        if _TENSOR in value:
+            return tensors.pop(value[_TENSOR])  # once each, or a small file could fill the memory
+        return {key: _with_tensors(child, tensors) for key, child in value.items()}
+    if isinstance(value, list):
+        return [_with_tensors(child, tensors) for child in value]
+    return value
+
+
+def _read_own(name: str, file: BinaryIO) -> bytes:
+    """The whole file, unless its first bytes show that it is not ours."""
+    start = file.read(8 + len(_OPENING))
+    if not start:
+        raise InputError(f"{name} is empty, not a file saved by phsic-torch")
+    if len(start) <= 8 or not _OPENING.startswith(start[8:]):
+        raise InputError(f"{name} is not a file saved by phsic-torch")
+    if file.seekable():
+        file.seek(-len(start), os.SEEK_CUR)
+        return file.read()
+    return start + file.read()
+
+
+def _checked_description(name: str, data: bytes) -> dict[str, Any]:
+    header_end = 8 + int.from_bytes(data[:8], "little")
+    if header_end > len(data):
+        raise InputError(f"{name} is cut off: it ends inside its header. Copy or save it again")
+    header = json.loads(data[8:header_end])
+    description: dict[str, Any] = json.loads(header.pop("__metadata__")[_METADATA_KEY])
+    version = description["version"]
+    if type(version) is not int or version < 1:
+        raise InputError(f"{name} is damaged: its format version is {version!r}")
+    if version > VERSION:
+        raise InputError(
+            f"{name} has format version {version}, and this phsic-torch reads up to {VERSION}. "
+            "Install a newer phsic-torch"
+        )
+    size = header_end + max((entry["data_offsets"][1] for entry in header.values()), default=0)
+    if len(data) < size:
+        raise InputError(
+            f"{name} is cut off: it has {len(data):,} of {size:,} bytes. Copy or save it again"
+        )
+    start, end = _checksum_span(data)
+    if data[start:end] != _checksum(data, start, end):
+        raise InputError(f"{name} was altered or damaged: its checksum does not match")
+    if description["kind"] not in KINDS:
+        raise InputError(
+            f"{name} holds a {description['kind']!r}, which this phsic-torch does not know. "
+            "Install a newer phsic-torch"
+        )
+    return description
+
+
+def _checksum_span(data: bytes) -> tuple[int, int]:
+    found = _CHECKSUM.match(data, 8 + len(_OPENING))
+    if found is None:
+        raise ValueError("the header does not start with a checksum")
+    return found.span(1)
+
+
+def _checksum(data: bytes, start: int, end: int) -> bytes:
+    """The hash of every byte but the checksum's own."""
+    digest = xxhash.xxh3_128(data[:start])
+    digest.update(memoryview(data)[end:])
+    return digest.hexdigest().encode()
