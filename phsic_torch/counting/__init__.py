@@ -1,0 +1,1 @@
+"""Streaming PMI for users: the class, its inputs, checkpoints and clusters."""

@@ -1,0 +1,137 @@
+"""Whatever users hold words, weights or documents in, as Arrow arrays of bounded size."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from phsic_streaming.distinct import Ints
+
+PAIRS_PER_BATCH = 2**19
+_ITEMS_PER_DOCUMENT_BATCH = 2**22  # characters or tokens
+
+PairArrays = tuple[pa.Array, pa.Array, Ints | None]
+
+
+def pair_batches(xs: Any, ys: Any, weights: Any) -> Iterator[PairArrays]:
+    given = {"xs": xs, "ys": ys} | ({} if weights is None else {"weights": weights})
+    seen = 0
+    for parts in itertools.zip_longest(*map(_batches, given.values(), given), fillvalue=()):
+        if len(set(map(len, parts))) > 1:
+            sizes = [
+                f"{seen + len(part):,}{'+' * (len(part) == PAIRS_PER_BATCH)}" for part in parts
+            ]
+            raise ValueError(f"{' and '.join(given)} differ in length: {' and '.join(sizes)}")
+        counts = None if weights is None else as_weights(parts[2], seen)
+        yield as_words(parts[0], "xs"), as_words(parts[1], "ys"), counts
+        seen += len(parts[0])
+
+
+def _batches(column: Any, name: str) -> Iterator[Any]:
+    if isinstance(column, torch.Tensor):
+        column = column.detach().cpu().numpy()
+    elif hasattr(column, "__arrow_c_stream__") and getattr(column, "ndim", 1) == 1:
+        column = _arrow(pa.chunked_array, column, name)
+    if isinstance(column, np.ndarray) and column.ndim == 0:
+        column = column.item()
+    if isinstance(column, str | bytes) or not isinstance(column, Iterable):
+        column = [column]
+    if isinstance(column, Mapping) or getattr(column, "ndim", 1) != 1:
+        raise TypeError(f"{name} must be one column, got a {type(column).__name__} of several")
+    if isinstance(column, list | np.ndarray | pa.Array | pa.ChunkedArray):
+        for start in range(0, len(column), PAIRS_PER_BATCH):
+            yield column[start : start + PAIRS_PER_BATCH]
+    else:
+        items = iter(column)
+        yield from iter(lambda: list(itertools.islice(items, PAIRS_PER_BATCH)), [])
+
+
+def _arrow(convert: Any, values: Any, name: str, **options: Any) -> Any:
+    try:
+        return convert(values, **options)
+    except (pa.ArrowException, OverflowError, UnicodeError) as error:
+        raise TypeError(
+            f"{name} must be all valid strings or all 64-bit integers: {error}"
+        ) from None
+
+
+def _array(values: Any, name: str) -> pa.Array:
+    if not isinstance(values, pa.Array | pa.ChunkedArray):
+        values = _arrow(pa.array, values, name, from_pandas=True)
+    return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+
+
+def as_words(values: Any, name: str) -> pa.Array:
+    array = _array(values, name)
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    if array.null_count == len(array) or array.type == pa.string_view():
+        return array.cast(pa.large_string())
+    if not (pa.types.is_integer(array.type) or _is_text(array)):
+        raise TypeError(f"{name} must be strings or integer ids, got {array.type}")
+    return array
+
+
+def _is_text(array: pa.Array) -> bool:
+    return array.type in (pa.string(), pa.large_string())
+
+
+def as_weights(values: Any, first_row: int = 0) -> Ints:
+    weights = np.asarray(values)
+    if weights.dtype.kind not in "biuf" or weights.ndim != 1:
+        raise TypeError("weights must be whole numbers from 0 to 2^60")
+    bad = ~((weights >= 0) & (weights.astype(float) <= 2**60) & (weights == np.floor(weights)))
+    if bad.any():
+        row = int(bad.argmax())
+        raise ValueError(
+            "weights are counts, so they must be whole numbers from 0 to 2^60: "
+            f"pair {first_row + row + 1:,} has {weights[row]}"
+        )
+    return weights.astype(np.int64)
+
+
+def document_batches(documents: Any) -> Iterator[pa.Array]:
+    """Arrays of texts, or of token lists."""
+    if isinstance(documents, Mapping) or hasattr(documents, "columns"):
+        raise TypeError(f"documents must be one column, got a {type(documents).__name__}")
+    batch: list[Any] = []
+    size = 0
+    for document in [documents] if isinstance(documents, str | bytes) else documents:
+        if not isinstance(document, str | list):
+            document = _plain(document)
+        batch.append(document)
+        size += 16 + len(document or ())
+        if size >= _ITEMS_PER_DOCUMENT_BATCH:
+            yield as_documents(batch)
+            batch, size = [], 0
+    if batch:
+        yield as_documents(batch)
+
+
+def _plain(document: Any) -> Any:
+    """A text, a list of tokens, or None for a missing value."""
+    for method in ("as_py", "tolist", "to_list"):
+        if hasattr(document, method):
+            document = getattr(document, method)()
+            break
+    if document is None or isinstance(document, str | list):
+        return document
+    if str(document) in ("nan", "<NA>"):
+        return None
+    if isinstance(document, bytes | Mapping) or not isinstance(document, Iterable):
+        kind = type(document).__name__
+        raise TypeError(f"a document must be a text or a list of tokens, got {kind}")
+    return list(document)
+
+
+def as_documents(documents: Any) -> pa.Array:
+    if isinstance(documents, list) and any(isinstance(item, list) for item in documents):
+        if any(isinstance(item, str) for item in documents):
+            raise TypeError("documents must be all texts or all lists of tokens")
+        tokens = as_words([token for item in documents for token in item or ()], "tokens")
+        offsets = np.cumsum([0, *(len(item or ()) for item in documents)])
+        return pa.LargeListArray.from_arrays(offsets, tokens)
+    return as_words(documents, "documents")

@@ -1,0 +1,80 @@
+"""A small exact sample of the stream, by which approximate counts and lists are judged."""
+
+import torch
+from torch import Tensor
+
+from phsic_streaming.counters.exact import ExactCounter
+from phsic_streaming.keys import count_keys, join, select, split, sum_by_key
+from phsic_streaming.saved_state import State, saved_int, saved_vector
+
+AUDIT_BYTES = 2**20
+_KEPT_HASHES = 4096
+_MAX_HALVINGS = 40
+
+
+class Audit:
+    """The whole rows of a random share of the words x, and a count of distinct pairs.
+
+    A word's hash decides whether it is in the sample, so shards agree. The share is halved
+    whenever the rows outgrow `AUDIT_BYTES`. Nothing here is used to make the lists.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.rows = ExactCounter(0, 0, device)
+        self.halvings = 0
+        self._least_hashes = torch.zeros(0, dtype=torch.int64, device=device)
+
+    def sampled(self, word_hashes: Tensor) -> Tensor:
+        return word_hashes & (1 << self.halvings) - 1 == 0
+
+    def add(self, keys: Tensor, counts: Tensor, word_hashes: Tensor, symmetric: bool) -> None:
+        xs, ys = split(keys)
+        sampled = self.sampled(word_hashes)
+        rows = select((keys, counts), sampled.index_select(0, xs))
+        if symmetric:
+            mirrored = select((join(ys, xs), counts), sampled.index_select(0, ys) & (xs != ys))
+            rows = torch.cat([rows[0], mirrored[0]]), torch.cat([rows[1], mirrored[1]])
+        self.rows.add(*sum_by_key(*rows))
+        if self.rows.nbytes > AUDIT_BYTES:
+            self.rows.merge_runs()
+            while self.rows.nbytes > 0.75 * AUDIT_BYTES and self.halvings < _MAX_HALVINGS:
+                self.thin(self.halvings + 1, word_hashes)
+
+    def thin(self, halvings: int, word_hashes: Tensor) -> None:
+        if halvings > self.halvings:
+            self.halvings = halvings
+            sampled = self.sampled(word_hashes)
+            self.rows.retain(lambda keys, _: sampled[keys >> 32])
+
+    def notice(self, pair_hashes: Tensor) -> None:
+        hashes = pair_hashes & 2**62 - 1
+        if len(self._least_hashes) == _KEPT_HASHES:
+            hashes = hashes[hashes < self._least_hashes[-1]]
+        least = count_keys(torch.cat([self._least_hashes, hashes]))[0]
+        self._least_hashes = least[:_KEPT_HASHES].clone()
+
+    def distinct_pairs(self) -> int:
+        """Estimated from the k-th least hash, to about 1.6%."""
+        if len(self._least_hashes) < _KEPT_HASHES:
+            return len(self._least_hashes)
+        return (_KEPT_HASHES - 1) * 2**62 // max(int(self._least_hashes[-1]), 1)
+
+    def merge(self, other: "Audit", new_ids: Tensor, word_hashes: Tensor) -> None:
+        self.thin(other.halvings, word_hashes)
+        self.notice(other._least_hashes.to(new_ids.device))
+        for keys, counts in other.rows.chunks():
+            xs, ys = split(keys.to(new_ids.device))
+            self.add(join(new_ids[xs], new_ids[ys]), counts.to(new_ids.device), word_hashes, False)
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes + self._least_hashes.nbytes
+
+    def to_state(self) -> State:
+        rows = self.rows.to_state()
+        return {"rows": rows, "halvings": self.halvings, "least_hashes": self._least_hashes}
+
+    def restore(self, state: State) -> None:
+        self.rows.restore(state["rows"])
+        self.halvings = saved_int(state, "halvings", 0, _MAX_HALVINGS)
+        self.notice(saved_vector(state, "least_hashes", self.rows.device))

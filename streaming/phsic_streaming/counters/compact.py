@@ -1,0 +1,72 @@
+"""The default counter: exact while the budget lasts, and never over the truth after that."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from phsic_streaming.counters.exact import ExactCounter
+from phsic_streaming.hashing import mix
+from phsic_streaming.saved_state import State, saved_int
+
+# The room above these shares of the budget takes new runs, so full rewrites stay rare.
+FULL = 7 / 8
+_AFTER_PRUNING = 3 / 4
+_GRADES_PER_BIT = 256
+_GRADES = 128 * _GRADES_PER_BIT
+
+
+class CompactCounter(ExactCounter):
+    """The packed table of `ExactCounter`, pruned of its least promising keys when it is full.
+
+    Keys share nothing, so a rare pair is never lifted over the threshold. A pruned key that comes
+    again starts from zero: counts can be too low, but never too high.
+
+    >>> counter = CompactCounter(256, seed=0, device=torch.device("cpu"))
+    >>> counter.add(torch.arange(5000), torch.tensor([900] + [1] * 4999))
+    >>> counter.is_full()
+    True
+    >>> counter.prune(lambda keys, counts: counts.double().log2())
+    >>> counter.nbytes <= 256, counter.get(torch.tensor([0])).item()
+    (True, 900)
+    """
+
+    prunings = 0
+
+    def is_full(self) -> bool:
+        """Whether `prune` must be called before more is added."""
+        if self.nbytes <= self.memory:
+            return False
+        self.merge_runs()
+        return self.nbytes > FULL * self.memory
+
+    def prune(self, promise: Callable[[Tensor, Tensor], Tensor]) -> None:
+        """Drop the keys of least `promise(keys, counts)`, a base-2 logarithm."""
+        while self.nbytes > _AFTER_PRUNING * self.memory:
+            self.prunings += 1
+            # Aim low, since the keys that stay lie further apart and cost more bits each.
+            self._keep_share(0.9 * _AFTER_PRUNING * self.memory / self.nbytes, promise)
+
+    def _keep_share(self, share: float, promise: Callable[[Tensor, Tensor], Tensor]) -> None:
+        def grades(keys: Tensor, counts: Tensor) -> Tensor:
+            grade = (promise(keys, counts) * _GRADES_PER_BIT).long() + _GRADES // 2
+            # A little seeded noise splits ties, which would otherwise all go or all stay.
+            noise = mix(keys, self.seed + self.prunings) & 31
+            return (grade + noise).clamp(0, _GRADES - 1)
+
+        histogram = torch.zeros(_GRADES, dtype=torch.int64, device=self.device)
+        for chunk in self.chunks():
+            histogram += torch.bincount(grades(*chunk), minlength=_GRADES)
+        at_most = histogram.cumsum(0)
+        cut = int((at_most < (1 - share) * int(at_most[-1])).sum())
+        self.retain(lambda keys, counts: grades(keys, counts) > cut)
+
+    def load(self) -> float:
+        return self.nbytes / self.memory
+
+    def to_state(self) -> State:
+        return super().to_state() | {"prunings": self.prunings}
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        self.prunings = saved_int(state, "prunings")

@@ -1,0 +1,134 @@
+"""Exact counts, at one to two bytes a pair."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from phsic_streaming.counters.base import Counter
+from phsic_streaming.counters.blocks import (
+    BLOCK_KEYS,
+    Block,
+    Run,
+    add_streams,
+    decode,
+    drain,
+    to_blocks,
+)
+from phsic_streaming.keys import Chunk, select
+from phsic_streaming.packing import check_packed
+from phsic_streaming.saved_state import State, require, saved_vector
+
+_MAX_RUNS = 64
+
+
+class ExactCounter(Counter):
+    """Every key with its true count. It grows with the stream, whatever `memory` says.
+
+    New counts form a sorted run of packed blocks, and runs of like size are merged, as in a
+    log-structured merge tree. So a key is rewritten a logarithmic number of times, in sequence.
+
+    >>> counter = ExactCounter(0, seed=0, device=torch.device("cpu"))
+    >>> counter.add(torch.tensor([3, 8]), torch.tensor([1, 2**40]))
+    >>> counter.get(torch.tensor([8, 5])).tolist()
+    [1099511627776, 0]
+    """
+
+    def __init__(self, memory: int, seed: int, device: torch.device) -> None:
+        super().__init__(memory, seed, device)
+        self.runs: list[Run] = []
+
+    def add(self, keys: Tensor, counts: Tensor) -> None:
+        if not len(keys):
+            return
+        if not self.runs or int(keys[0]) <= self.runs[-1][-1].last:
+            while len(self.runs) > 1 and _nbytes(self.runs[-2]) <= 2 * _nbytes(self.runs[-1]):
+                self._merge_last_runs()
+            self.runs.append([])
+        self.runs[-1].extend(to_blocks([(keys, counts)]))
+
+    def get(self, keys: Tensor) -> Tensor:
+        wanted, order = (keys, None) if bool((keys.diff() >= 0).all()) else keys.sort()
+        totals = torch.zeros_like(keys)
+        for run in self.runs:
+            bounds = keys.new_tensor([(block.first, block.last + 1) for block in run])
+            spans = torch.searchsorted(wanted, bounds).tolist()
+            for block, (start, stop) in zip(run, spans, strict=True):
+                if start < stop:
+                    stored, counts = decode(block)
+                    at = torch.searchsorted(stored, wanted[start:stop])
+                    totals[start:stop] += counts[at] * (stored[at] == wanted[start:stop])
+        return totals if order is None else torch.empty_like(totals).scatter_(0, order, totals)
+
+    def chunks(self) -> Iterator[Chunk]:
+        """Every key once, in ascending order, with its count."""
+        streams: list[Iterator[Chunk]] = [map(decode, run) for run in reversed(self.runs)]
+        return functools.reduce(add_streams, streams, iter(()))
+
+    def merge_runs(self) -> None:
+        """Store each key once, which is the least room that the counts can take."""
+        while len(self.runs) > 1:
+            self._merge_last_runs()
+
+    def retain(self, keep: Callable[[Tensor, Tensor], Tensor]) -> None:
+        """Forget the keys for which `keep(keys, counts)` is false."""
+        self.merge_runs()
+        if self.runs:
+            kept = (select(chunk, keep(*chunk)) for chunk in drain(self.runs.pop()))
+            self.runs = [run] if (run := list(to_blocks(kept))) else []
+
+    def stored_keys(self) -> int:
+        """A key that is in several runs counts once for each."""
+        return sum(int(block.counts[0]) for run in self.runs for block in run)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(_nbytes, self.runs))
+
+    def load(self) -> float:
+        return 0.0
+
+    def _merge_last_runs(self) -> None:
+        merged = add_streams(drain(self.runs.pop()), drain(self.runs.pop()))
+        self.runs.append(list(to_blocks(merged)))
+
+    def to_state(self) -> State:
+        return {"runs": [_run_state(run) for run in self.runs]}
+
+    def restore(self, state: State) -> None:
+        require(len(state["runs"]) <= _MAX_RUNS, "runs")
+        self.runs = [_restore_run(run, self.device) for run in state["runs"]]
+
+
+def _nbytes(run: Run) -> int:
+    return sum(block.nbytes for block in run)
+
+
+def _run_state(run: Run) -> State:
+    words = torch.cat([part for block in run for part in (block.gaps, block.counts)])
+    index = [(b.first, b.last, b.y_bits, len(b.gaps), len(b.counts)) for b in run]
+    return {"index": words.new_tensor(index).view(-1), "words": words}
+
+
+def _restore_run(state: State, device: torch.device) -> Run:
+    index = saved_vector(state, "index", device, within=(0, 2**62))
+    words = saved_vector(state, "words", device)
+    require(len(index) and len(index) % 5 == 0, "block index")
+    run: Run = []
+    at = 0
+    for first, last, y_bits, gap_words, count_words in index.view(-1, 5).tolist():
+        require(y_bits <= 31 and at + gap_words + count_words <= len(words), "block index")
+        require(max(gap_words, count_words) <= 3 * BLOCK_KEYS, "block index")
+        gaps, counts = words[at:][:gap_words], words[at + gap_words :][:count_words]
+        at += gap_words + count_words
+        check_packed(gaps)
+        check_packed(counts)
+        require(gaps[0] == counts[0], "block sizes")
+        block = Block(first, last, y_bits, gaps.clone(), counts.clone())
+        keys, values = decode(block)
+        require(keys[0] == first and keys[-1] == last and keys.min() >= 0, "block bounds")
+        require((keys.diff() > 0).all() and (values > 0).all(), "blocks")
+        require(not run or run[-1].last < first, "block order")
+        run.append(block)
+    return run

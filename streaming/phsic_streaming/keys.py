@@ -1,0 +1,95 @@
+"""A pair of word ids as one int64 key, and sums of counts by key."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from phsic_streaming.compiled import compiled_loops
+
+# Distinct keys in ascending order, and their positive counts.
+Chunk = tuple[Tensor, Tensor]
+
+
+def chunk_size(device: torch.device) -> int:
+    """How many keys to work on at once: a cache's worth on a CPU, enough to fill a GPU."""
+    return 2**18 if device.type == "cpu" else 2**23
+
+
+def join(xs: Tensor, ys: Tensor) -> Tensor:
+    """Keys that order by x and then y. A negative id on either side gives a negative key."""
+    return xs << 32 | ys
+
+
+def split(keys: Tensor) -> tuple[Tensor, Tensor]:
+    return keys >> 32, keys & 0xFFFFFFFF
+
+
+def join_unordered(xs: Tensor, ys: Tensor) -> Tensor:
+    """One key for both orders. The later word leads, so rows are dense near the frequent words."""
+    return join(torch.maximum(xs, ys), torch.minimum(xs, ys))
+
+
+def both_orders(keys: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """The ordered pairs that unordered keys stand for, unsorted."""
+    xs, ys = split(keys)
+    apart = (xs != ys).nonzero()[:, 0]
+    return torch.cat([keys, join(ys, xs)[apart]]), torch.cat([counts, counts[apart]])
+
+
+def sort_keys(keys: Tensor) -> Tensor:
+    if keys.device.type == "cpu":  # NumPy's SIMD sort is several times faster than torch's
+        return torch.from_numpy(np.sort(keys.numpy()))
+    return keys.sort().values
+
+
+def count_keys(keys: Tensor) -> Chunk:
+    """How often each key occurs. Negative keys are left out."""
+    keys = sort_keys(keys)
+    keys = keys[int(torch.searchsorted(keys, 0)) :]
+    if loops := compiled_loops(keys):
+        return as_chunk(loops.count_runs(keys.numpy()))
+    distinct, counts = torch.unique_consecutive(keys, return_counts=True)
+    return distinct, counts
+
+
+def sum_by_key(keys: Tensor, counts: Tensor) -> Chunk:
+    distinct, inverse = torch.unique(keys, return_inverse=True)
+    return distinct, torch.zeros_like(distinct).index_add_(0, inverse, counts)
+
+
+def add_sorted(first: Chunk, second: Chunk) -> Chunk:
+    """The sum of two chunks."""
+    if loops := compiled_loops(first[0]):
+        return as_chunk(loops.add_sorted(*(part.numpy() for part in (*first, *second))))
+    return sum_by_key(*concatenate([first, second]))
+
+
+def concatenate(chunks: list[Chunk]) -> Chunk:
+    if len(chunks) == 1:
+        return chunks[0]
+    return torch.cat([keys for keys, _ in chunks]), torch.cat([counts for _, counts in chunks])
+
+
+def gathered(chunks: Iterable[Chunk], size: int) -> Iterator[Chunk]:
+    """The same items in the same order, joined into pieces of at least `size` but for the last."""
+    waiting: list[Chunk] = []
+    held = 0
+    for chunk in chunks:
+        waiting.append(chunk)
+        held += len(chunk[0])
+        if held >= size:
+            yield concatenate(waiting)
+            waiting, held = [], 0
+    if held:
+        yield concatenate(waiting)
+
+
+def select(chunk: Chunk, keep: Tensor) -> Chunk:
+    kept = keep.nonzero()[:, 0]
+    return chunk[0].index_select(0, kept), chunk[1].index_select(0, kept)
+
+
+def as_chunk(arrays: tuple[np.ndarray, np.ndarray]) -> Chunk:
+    return torch.from_numpy(arrays[0]), torch.from_numpy(arrays[1])
