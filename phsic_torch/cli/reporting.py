@@ -17,6 +17,7 @@ from phsic_torch.cli.console import say
 FAILED = 1
 INTERRUPTED = 130  # as shells report SIGINT
 PIPE_CLOSED = 141  # and SIGPIPE
+_USER_ERRORS = (ValueError, TypeError, OSError, ImportError)
 
 
 def reported(command: Callable[..., None]) -> Callable[..., None]:
@@ -33,8 +34,9 @@ def reported(command: Callable[..., None]) -> Callable[..., None]:
             raise typer.Exit(PIPE_CLOSED) from None
         except KeyboardInterrupt:
             raise typer.Exit(INTERRUPTED) from None
-        except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
-            if os.environ.get("PHSIC_TRACEBACK"):
+        except Exception as error:
+            expected = isinstance(error, _USER_ERRORS) or _is_out_of_memory(error)
+            if not expected or os.environ.get("PHSIC_TRACEBACK"):
                 raise
             say(f"error: {_one_line(_message(error))}")
             try:
@@ -53,10 +55,15 @@ def use_utf8() -> None:
             stream.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
 
 
+def _is_out_of_memory(error: Exception) -> bool:
+    from_torch = "can't allocate memory" in str(error) or "out of memory" in str(error)
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and from_torch)
+
+
 def _message(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    if isinstance(error, MemoryError):
+    if _is_out_of_memory(error):
         return f"out of memory. {error}"
     return str(error) or type(error).__name__
 

@@ -34,10 +34,12 @@ class Dialect:
     def record(self, data: bytes, start: int, final: bool) -> tuple[list[bytes], int]:
         """The cells of the record at `start`, and its end. `final` says that no data follows."""
         cells, end = split_line(data, start, self.separator)
+        if self.width == 1:  # a lone column has nothing to separate
+            cells = [self.separator.join(cells)]
         if data.find(b'"', start, end) < 0:
             return cells, end
         try:
-            quoted = split_quoted(data, start, self.separator, most=self.width + len(cells))
+            quoted = split_quoted(data, start, self.separator, most=self.width + end - start)
         except OpenQuote:
             if not final:
                 raise
@@ -45,7 +47,7 @@ class Dialect:
         if not self.quotes_can_be_text:
             if quoted is None:
                 raise RowError("a quoted cell is never closed")
-            return quoted
+            return (cells, end) if self.width == 1 and len(quoted[0]) > 1 else quoted
         # Quotes join lines or cells only where the plain reading does not fit the table.
         if quoted and self.fits(quoted[0]) and not self._lines_fit(data[start : quoted[1]]):
             return quoted

@@ -3,7 +3,7 @@
 import itertools
 import math
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ def batches(column: Any, size: int) -> Iterator[Any]:
         raise ValueError(f"size must be at least 1, got {size}")
     if isinstance(column, str):
         return iter([[column]])
-    if isinstance(column, bytes | Mapping | Set) or not isinstance(column, Iterable):
+    if isinstance(column, bytes | Mapping | Set) or not hasattr(column, "__iter__"):
         raise TypeError(
             f"expected texts, ids or vectors in order, such as a list, got {type(column).__name__}"
         )

@@ -95,9 +95,7 @@ def choose_pair(name: str, preview: Preview, settings: Settings) -> tuple[list[i
             f"{name}: cannot tell which two fields make the pair, among {_listed(preview)}. "
             "Choose them with --x and --y, or give a second, aligned file"
         )
-    if usual and len(preview.kinds) == 2 + len(weights):
-        return [*found, *weights], []
-    if preview.names is None and len(preview.kinds) == 2 + len(weights):
+    if (usual or preview.names is None) and len(preview.kinds) == 2 + len(weights):
         return [*found, *weights], []
     x_label, y_label = (_label(preview, index) for index in found)
     return [*found, *weights], [f"x is {x_label} and y is {y_label} (--x and --y override)"]
@@ -156,8 +154,13 @@ def _likeliest(preview: Preview, free: list[int], count: int) -> list[int]:
     unlike_ids = [i for i in filled if not (names and _ID_NAME.fullmatch(names[i].strip() or "id"))]
     wordy = [i for i in unlike_ids if preview.kinds[i] != "number"]
     vectors = [i for i in wordy if preview.kinds[i] == "vector"]
-    steps = (free, filled, unlike_ids, wordy, vectors)
-    return next((indices for indices in steps if len(indices) == count), [])
+    if len(free) == count:
+        return free
+    for indices in (filled, unlike_ids, wordy, vectors):
+        numbers = sum(preview.kinds[i] == "number" for i in indices)
+        if len(indices) == count and numbers in (0, count):  # a text and its rating are no pair
+            return indices
+    return []
 
 
 def _label(preview: Preview, index: int) -> str:

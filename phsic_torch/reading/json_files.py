@@ -14,6 +14,7 @@ from phsic_torch.errors import InputError
 from phsic_torch.reading import json_values
 from phsic_torch.reading.chunks import Chunk, strings
 from phsic_torch.reading.compression import BrokenStream
+from phsic_torch.reading.fields import usual_pair
 from phsic_torch.reading.lines import START, Lines, Position
 from phsic_torch.reading.objects import Shape
 from phsic_torch.reading.reports import BadRows, RowError
@@ -215,6 +216,8 @@ def _unwrapped(document: Any) -> list[Any] | None:
     if len(values) > 1 and all(isinstance(v, list) and len(v) == len(values[0]) for v in values):
         if not all(isinstance(cell, json_values.Number) for cell in itertools.chain(*values)):
             return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
+        return None
+    if "candidates" in document or usual_pair(list(document)):
         return None
     lists = [v for key, v in document.items() if key != "messages" and _holds_records(v)]
     return lists[0] if len(lists) == 1 else None

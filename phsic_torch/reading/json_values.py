@@ -8,7 +8,7 @@ from typing import Any
 from phsic_torch.reading.reports import RowError
 from phsic_torch.reading.settings import MAX_JSON_DEPTH
 
-TOO_DEEP = f"the JSON is nested more than {MAX_JSON_DEPTH} levels deep (--format text reads lines unparsed)"
+TOO_DEEP = f"the JSON is nested over {MAX_JSON_DEPTH} levels deep (--format text skips parsing)"
 _ALL_BUT_BRACKETS = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[^"\[\]{}]+', re.S)
 
 

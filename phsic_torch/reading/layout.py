@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from phsic_torch.errors import InputError
 from phsic_torch.reading import fields
-from phsic_torch.reading.cells import Dialect, OpenQuote, is_blank, split_line, split_quoted
+from phsic_torch.reading.cells import Dialect, OpenQuote, split_line, split_quoted
 from phsic_torch.reading.reports import RowError, counted
 from phsic_torch.reading.settings import Settings
 from phsic_torch.reading.table import PREVIEW_ROWS, Preview
 
 MAX_TITLE_ROWS = 20
+MAX_COLUMNS = 100_000
 _SEPARATORS = (b"\t", b";", b",", b"|")  # on a tie, the one that is rarer in prose
 _SEPARATOR_LINE = re.compile(rb'"?sep=([^"\r\n\x80-\xff])"?[,;\t]*\r?\n', re.I)
 _OTHER_NAMES = """id index label score weight count text sentence word title translation original
@@ -62,6 +63,12 @@ def guess_layout(
             guesses.append(f"cells are separated by {separator.decode()!r} (--separator overrides)")
 
     _, width, rows = _plain_reading(sample, start, separator)
+    if width > MAX_COLUMNS:
+        raise InputError(
+            f"{name} has over {MAX_COLUMNS:,} columns. Name the right --separator or --format"
+        )
+    if not pairs and rows and _is_text_name(rows[0].cells) and settings.header is not False:
+        width = 1  # and any commas below are prose
     header = _find_header(rows, width, settings)
     if header is not None:
         width = len(rows[header].cells)
@@ -78,14 +85,14 @@ def guess_layout(
             guesses.append("there is no header (--header overrides)")
 
     dialect = Dialect(separator, width, width)
-    dialect = dataclasses.replace(dialect, bare_quotes=_has_bare_quotes(sample, start, dialect))
+    dialect = dataclasses.replace(dialect, bare_quotes=_has_bare_quotes(sample, dialect))
     body = [row.cells for row in _rows(sample, start, dialect) if row.filled]
     names = None if header is None else [cell.strip() for cell in rows[header].cells]
     kinds = [fields.kind_of(row[i] for row in body if i < len(row)) for i in range(width)]
     least = width
     while least > 2 and kinds[least - 1] == "empty" and not (names and names[least - 1]):
         least -= 1
-    padded = separator != b"\t" and _is_padded(sample, rows, separator, header or 0)
+    padded = separator != b"\t" and _is_padded(sample, rows[header or 0 :], separator)
     dialect = dataclasses.replace(dialect, least_width=least, padded=padded)
     return Layout(dialect, Preview(names, kinds), start, guesses)
 
@@ -110,8 +117,8 @@ def _guess_separator(
         return best
     if expected and (expected in sample or not pairs):
         return expected
-    share, width, _ = _plain_reading(sample, 0, b" ")
-    if share == 1 and width == (2 if settings.weight is None else 3):
+    spaces = {line.strip().count(b" ") for line in sample.split(b"\n") if line.strip()}
+    if spaces == {1 if settings.weight is None else 2}:
         return b" "
     if not pairs or b"\t" in sample:
         return b"\t"
@@ -184,7 +191,7 @@ def _find_header(rows: list[Row], width: int, settings: Settings) -> int | None:
     first = next(full, None)
     if first is None or first > MAX_TITLE_ROWS:
         return 0 if settings.header and rows else None
-    if settings.header or settings.field_names:
+    if settings.header or settings.field_names or _is_text_name(rows[first].cells):
         return first
     below = [row.cells for row in rows[first + 1 :] if len(row.cells) == width]
     return first if _looks_like_header(rows[first].cells, below) else None
@@ -210,8 +217,13 @@ def _has_usual_names(cells: list[str], below: list[Row]) -> bool:
         return False
     names = {cells[index] for index in pair}
     # Among pairs of letters, `x` and `y` are data.
-    letters = all(len(cell) == 1 for row in below for cell in row.cells[:2] if cell)
+    data = {cell for row in below for cell in row.cells[:2]}
+    letters = bool(names & data) or all(len(cell) <= 1 for cell in data)
     return not (names == {"x", "y"} and len(cells) == 2 and letters)
+
+
+def _is_text_name(cells: list[str]) -> bool:
+    return len(cells) == 1 and fields.name_key(cells[0]) in fields.TEXT_NAMES + fields.X_NAMES
 
 
 def _is_prose(rows: list[Row]) -> bool:
@@ -231,7 +243,7 @@ def _looks_like_header(cells: list[str], below: list[list[str]]) -> bool:
     known = [key in _NAME_KEYS for key in keys]
     coded = [bool(_IDENTIFIER.fullmatch(name)) for name in names if name]
     if not _is_prose([Row(row, 0, 0) for row in below]):
-        return all(known) and (len(names) == 1 or len(names) > 2)
+        return all(known) and any(len(key) > 1 for key in keys)
     return all(a or b for a, b in zip(known, coded, strict=True)) or sum(known) >= 2
 
 
@@ -249,14 +261,17 @@ def _after_comments(rows: list[Row], width: int, start: int) -> int:
     return start
 
 
-def _has_bare_quotes(sample: bytes, start: int, dialect: Dialect) -> bool:
-    """Whether some cell holds a quote that a spreadsheet would have wrapped and doubled."""
+def _has_bare_quotes(sample: bytes, dialect: Dialect) -> bool:
+    """Whether quotes are text: no cell is wrapped in them, or some quote stands unwrapped."""
+    if not dialect.quotes_can_be_text:
+        return False
     mark = re.escape(dialect.separator)
-    wrapped = rb'(?<![^%s\n])"[^"]*(?:""[^"]*)*"(?=%s|\r?\n)' % (mark, mark)
-    return dialect.quotes_can_be_text and b'"' in re.sub(wrapped, b"", sample[start:])
+    wrapped = rb'(?<![^%s\n])"[^"]*(?:""[^"]*)*(?:"(?=%s|\r?\n)|\Z)' % (mark, mark)
+    rest, count = re.subn(wrapped, b"", sample)
+    return count == 0 or b'"' in rest
 
 
-def _is_padded(sample: bytes, rows: list[Row], separator: bytes, first: int) -> bool:
-    lines = (split_line(sample, row.start, separator)[0] for row in rows[first:])
-    later = [cell for cells in lines if not is_blank(cells) for cell in cells[1:] if cell]
-    return bool(later) and all(cell.startswith(b" ") for cell in later)
+def _is_padded(sample: bytes, rows: list[Row], separator: bytes) -> bool:
+    lines = (sample[row.start : row.end].rstrip() for row in rows if row.filled > 1)
+    later = [cell for line in lines if b'"' not in line for cell in line.split(separator)[1:]]
+    return any(later) and all(cell.startswith(b" ") for cell in later if cell)

@@ -53,7 +53,7 @@ class Lines:
             self._guessed(wide)
 
     def place(self, line: int) -> str:
-        return f"{self.source.name}, line {line:,}"
+        return f"{self.source.name}, line {line}"
 
     @property
     def undecodable(self) -> str:
@@ -110,8 +110,12 @@ class Lines:
         decoder = None
         for piece in pieces:
             if self.encoding is None and not piece.isascii():
-                if not piece.endswith(b"\n"):
-                    piece += next(pieces, b"")  # the first odd character may be cut in two
+                if piece[:-4].isascii() and not piece.endswith(b"\n"):
+                    try:
+                        piece += next(pieces, b"")  # the first odd character may be cut in two
+                    except BrokenStream:
+                        yield piece[:-4]
+                        raise
                 self._guessed(encodings.guess_encoding(piece))
             if self.encoding is None or self.encoding == "utf-8":
                 yield piece

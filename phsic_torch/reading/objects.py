@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -36,13 +37,16 @@ class Shape:
                 known = spellings.setdefault(key, path)
                 if type(record) is type(sample[0]):
                     values.setdefault(path if known in leaves else known, []).append(value)
-        self.paths = list(values)
-        self._widths = [_vector_width(column) for column in values.values()]
+        lengths = Counter(len(record) for record in sample if isinstance(record, list))
+        self._length = lengths.most_common(1)[0][0] if isinstance(sample[0], list) else None
+        self.paths = list(values)[: self._length]
+        columns = list(values.values())[: self._length]
+        self._widths = [_vector_width(column) for column in columns]
         named = isinstance(sample[0], dict)
         names = [".".join(map(str, path)) for path in self.paths] if named else None
         self.chat_key = self._find_chat(names or [], values, settings)
         if self.chat_key is None:
-            self.preview = Preview(names, [_kind(column) for column in values.values()])
+            self.preview = Preview(names, [_kind(column) for column in columns])
         else:
             chat_names = ["context", "response"] if pairs else ["text"]
             self.preview = Preview(chat_names, ["text"] * len(chat_names))
@@ -75,6 +79,8 @@ class Shape:
         origins: list[tuple[int, Any]] = []
         for index, (number, record) in enumerate(records):
             try:
+                if isinstance(record, list) and self._length not in (None, len(record)):
+                    raise RowError(f"the list's length is {len(record)}, not {self._length}")
                 if self.chat_key is None:
                     rows.append([self._cell(record, field) for field in fields])
                     origins.append((index, None))

@@ -23,6 +23,7 @@ _BATCH_ROWS = 8192
 
 class Parquet(FileTable):
     format = "parquet"
+    unit = "row"
 
     def __init__(self, source: Source, settings: Settings, pairs: bool) -> None:
         self.source = source

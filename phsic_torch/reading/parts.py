@@ -162,7 +162,7 @@ class Part:
     def _check_lengths(self, lengths: list[int]) -> None:
         if len(set(lengths)) > 1:
             x, y = (
-                f"{side.source.name} has {counted(n, 'row' if side.table.format == 'npy' else 'line')}"
+                f"{side.source.name} has {counted(n, side.table.unit)}"
                 for side, n in zip(self.sides, lengths, strict=True)
             )
             raise InputError(f"{x} but {y}. Aligned files need one line for each pair")

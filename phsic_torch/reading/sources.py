@@ -107,6 +107,9 @@ class Source:
     def forget_as_read(self) -> None:
         """Promise that the next pass is the last, so that a pipe need not be kept."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_copy": None}
+
     def _open(self) -> Any:
         try:
             return Path(self._location).open("rb")
@@ -146,6 +149,7 @@ class Pipe(Source):
         super().__init__(path)
         self.patience = 0.25  # seconds to wait for more of a block
         self._spool = self._temporary_file()
+        self._early = b""  # taken to learn that the pipe had not stalled
         self._keep = True
         self._incomplete = False
         self._end: Exception | None = None
@@ -195,10 +199,10 @@ class Pipe(Source):
         if self._arrivals is None and self._end is None:
             self._arrivals = queue.Queue(maxsize=32)
             threading.Thread(target=self._pump, args=(self._arrivals,), daemon=True).start()
-        block = bytearray()
-        deadline = 0.0
+        block, self._early = bytearray(self._early), b""
+        deadline = time.monotonic() + self.patience if block else 0.0
         self.stalled = False
-        while self._arrivals is not None and self._end is None and len(block) < BLOCK_BYTES:
+        while self._arrivals is not None and self._end is None and not self._early:
             try:
                 wait = max(deadline - time.monotonic(), 0) if block else None
                 arrival = self._arrivals.get(timeout=wait)
@@ -208,8 +212,10 @@ class Pipe(Source):
             deadline = deadline or time.monotonic() + self.patience
             if isinstance(arrival, Exception):
                 self._end = arrival
-            else:
+            elif len(block) < BLOCK_BYTES:
                 block += arrival
+            else:
+                self._early = arrival
         return bytes(block)
 
     def _pump(self, arrivals: queue.Queue[bytes | Exception]) -> None:
@@ -217,7 +223,7 @@ class Pipe(Source):
             with self._open() as file:
                 head = b""
                 # A line shorter than any magic number must not wait for the next one.
-                while len(head) < compression.MAGIC_BYTES and not _is_short_line(head):
+                while len(head) < compression.MAGIC_BYTES and not head.endswith(b"\n"):
                     if not (more := file.read(compression.MAGIC_BYTES - len(head))):
                         break
                     head += more
@@ -235,10 +241,6 @@ class Pipe(Source):
             raise InputError("standard input is closed")
         # Python aborts at exit if a thread is still waiting inside the buffered stream.
         return contextlib.nullcontext(getattr(sys.stdin.buffer, "raw", sys.stdin.buffer))
-
-
-def _is_short_line(head: bytes) -> bool:
-    return head.endswith(b"\n")
 
 
 def _remove_own(path: str, owner: int) -> None:

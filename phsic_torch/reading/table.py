@@ -25,6 +25,7 @@ class FileTable(ABC):
     """One file as numbered records with fields."""
 
     format: str
+    unit = "line"  # what record numbers count
     source: Source
     preview: Preview | None  # None where the file holds no record
     guesses: list[str]  # may grow while the file is read
@@ -36,8 +37,7 @@ class FileTable(ABC):
         """The fields at these indices of the preview, from a chunk's position or the start."""
 
     def place(self, number: int) -> str:
-        unit = "row" if self.format in ("parquet", "npy") else "line"
-        return f"{self.source.name}, {unit} {number:,}"
+        return f"{self.source.name}, {self.unit} {number}"
 
     def objects(self, bad: BadRows) -> Iterator[tuple[int, Any]]:
         """Each record's number, and the record as Python values."""

@@ -24,6 +24,7 @@ class Vectors(FileTable):
     """Shape (n,) or (n, d) is one side. Shape (n, 2, d) is both."""
 
     format = "npy"
+    unit = "row"
 
     def __init__(self, source: Source) -> None:
         self.source = source

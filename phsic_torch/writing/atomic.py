@@ -190,7 +190,7 @@ class _Output:
 
 
 def _layers(sink: Any, path: Path) -> list[Any]:
-    """The streams over `sink`, outermost first. No date is stored, so equal runs give equal bytes."""
+    """The streams over `sink`, outermost first. No date is stored, so that runs repeat."""
     buffered = io.BufferedWriter(sink, 2**16)
     match path.suffix.lower():
         case ".gz":
