@@ -7,9 +7,11 @@ import typer
 from phsic_torch.cli.info import info
 from phsic_torch.cli.merge import merge
 from phsic_torch.cli.option_groups import expand_option_groups
+from phsic_torch.cli.pmi import pmi
 from phsic_torch.cli.reporting import reported, use_utf8
 
 COMMANDS: dict[str, Callable[..., None]] = {
+    "pmi": pmi,
     "merge": merge,
     "info": info,
 }

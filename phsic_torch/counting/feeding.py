@@ -1,6 +1,5 @@
 """Batches into a tally, so that an error or Ctrl-C never leaves one half counted."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,22 +14,26 @@ from phsic_streaming.settings import whole_number
 from phsic_streaming.tally import Tally
 from phsic_torch.counting.batching import PairArrays
 from phsic_torch.counting.interrupts import uninterrupted
+from phsic_torch.reading.reports import counted
+
+
+def checked_window(window: int | None, two_sided: bool) -> int | None:
+    if window is None and two_sided:
+        raise ValueError("two_sided (--two-sided) needs a window")
+    return None if window is None else whole_number("window", window, 1, MAX_WINDOW)
 
 
 class Feed:
     """One call's worth of input: pairs, or documents with the way to pair their words."""
 
     def __init__(self, tally: Tally, window: int | None = None, two_sided: bool = False) -> None:
-        if window is not None:
-            window = whole_number("window", window, 1, MAX_WINDOW)
-        elif two_sided:
-            raise ValueError("two_sided needs a window: whole documents are always two-sided")
-        self.tally, self.window, self.two_sided = tally, window, bool(two_sided)
+        self.tally, self.two_sided = tally, bool(two_sided)
+        self.window = checked_window(window, two_sided)
         self.records = 0
         self._incomplete_pairs = 0
 
-    def add(self, batches: Iterable[PairArrays | pa.Array], counted: Callable[[int], Any]) -> None:
-        """Count all the batches or none. `counted` is told the number of records in each."""
+    def add(self, batches: Iterable[PairArrays | pa.Array], done: Callable[[int], Any]) -> None:
+        """Count all the batches or none. `done` is told the number of records in each."""
         with self._undoing_new_words():
             encoded = [self._encode(batch) for batch in batches]
             self.tally.marginals.check_room_for(sum(records.most_pairs() for records in encoded))
@@ -41,7 +44,7 @@ class Feed:
             with uninterrupted():
                 records = encoded.pop()
                 self.tally.push(records)
-                counted(len(records))
+                done(len(records))
 
     @contextmanager
     def _undoing_new_words(self) -> Iterator[None]:
@@ -70,7 +73,6 @@ class Feed:
         self.records += len(records)
         return records
 
-    def warn(self) -> None:
-        if self._incomplete_pairs:
-            message = f"{self._incomplete_pairs:,} pairs with an empty side were left out"
-            warnings.warn(message, stacklevel=4)
+    def warnings(self) -> list[str]:
+        count = self._incomplete_pairs
+        return [f"left out {counted(count, 'pair')} with an empty side"] if count else []

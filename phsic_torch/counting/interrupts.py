@@ -9,16 +9,17 @@ from typing import Any
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Deliver SIGINT after the block. Python only interrupts the main thread."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    held: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    """Run Python's handlers of SIGINT and SIGTERM after the block, not inside it."""
+    handlers: dict[int, Any] = {}
+    held: list[tuple[int, Any]] = []
+    if threading.current_thread() is threading.main_thread():  # no other thread is interrupted
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if callable(signal.getsignal(number)):
+                handlers[number] = signal.signal(number, lambda *arguments: held.append(arguments))
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held[0])
+        for caught, handler in handlers.items():
+            signal.signal(caught, handler)
+        for arguments in held[:1]:
+            handlers[arguments[0]](*arguments)

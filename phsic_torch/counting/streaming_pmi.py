@@ -1,5 +1,6 @@
 """The best associates of every word, from one pass over a stream."""
 
+import copy
 import dataclasses
 import math
 import threading
@@ -20,11 +21,15 @@ from phsic_streaming.sizes import check_budget, format_size, parse_size
 from phsic_streaming.tally import Tally
 from phsic_streaming.vocabulary import Word
 from phsic_torch.counting.batching import document_batches, pair_batches
+from phsic_torch.counting.bookmarks import Bookmark
 from phsic_torch.counting.feeding import Feed
+from phsic_torch.counting.inputs import Reading
 from phsic_torch.counting.interrupts import uninterrupted
 from phsic_torch.counting.results import Associate, ScoredPair, associates, scored_pairs
+from phsic_torch.counting.runs import update_files
 from phsic_torch.devices import DeviceLike, resolve_device
 from phsic_torch.progress import progress_bar
+from phsic_torch.reading.settings import PathLike, Paths
 from phsic_torch.table import Table, html_table
 
 
@@ -89,6 +94,7 @@ class StreamingPMI:
     def _start(self, tally: Tally) -> None:
         self._tally = tally
         self._lists: Ranked | None = None
+        self._bookmarks: list[Bookmark] = []
         self._lock = threading.RLock()
 
     def update(self, xs: Any, ys: Any, weights: Any = None) -> Self:
@@ -110,6 +116,37 @@ class StreamingPMI:
         self._feed(Feed(self._tally, window, two_sided), document_batches(documents), documents)
         return self
 
+    def update_files(
+        self,
+        paths: Paths,
+        window: int | None = None,
+        *,
+        two_sided: bool = False,
+        pairs: bool = False,
+        pos: str | Iterable[str] | None = None,
+        lemmas: bool = False,
+        checkpoint: PathLike | None = None,
+        checkpoint_every: float = 300,
+        client: Any = None,
+        **options: Any,
+    ) -> Self:
+        """Count text with a document a line, CoNLL-U, or with `pairs` a table of pairs.
+
+        The counter remembers how far it got in each input, and skips those records if it is given
+        that input again. So after an error, Ctrl-C or `load`, the same call finishes the count.
+
+        Args:
+            paths: A path, a glob, "-" for standard input, or a list of them.
+            window, two_sided: As in `update_documents`.
+            pos, lemmas: For CoNLL-U, the tags to keep, and whether to count lemmas.
+            checkpoint: Where to save every `checkpoint_every` seconds, on Ctrl-C and at the end.
+            client: A `distributed.Client` whose workers can read the files.
+            options: Those of `read_texts` or `read_pairs`, such as `field`, `weight` or `format`.
+        """
+        reading = Reading.checked(window, two_sided, pairs, pos, lemmas, options)
+        update_files(self, paths, reading, checkpoint, checkpoint_every, client)
+        return self
+
     def _feed(self, feed: Feed, batches: Iterator[Any], given: Any) -> None:
         total = len(given) if isinstance(given, Sized) and getattr(given, "ndim", 1) != 0 else None
         with progress_bar("Counting", total, " records") as bar:
@@ -117,18 +154,18 @@ class StreamingPMI:
             for group in ([batch] for batch in batches) if total is None else [batches]:
                 with self._changing():
                     feed.add(group, bar.update)
-        feed.warn()
+        for message in feed.warnings():
+            warnings.warn(message, stacklevel=3)
 
     def merge(self, other: "StreamingPMI") -> Self:
         """Add the counts of another `StreamingPMI` with the same settings."""
         if not isinstance(other, StreamingPMI):
             raise TypeError(f"cannot merge a {type(other).__name__} into a StreamingPMI")
-        with other._lock:
-            theirs = other._tally
-            if other is self or theirs.buffer.parts:  # merging must not empty the other's buffer
-                theirs = tally_state.from_state(tally_state.to_state(theirs), theirs.device)
+        if other is self or other._tally.buffer.parts:  # merging would empty the other's buffer
+            other = other._copy()
         with self._changing(), uninterrupted():
-            merging.merge(self._tally, theirs)
+            merging.merge(self._tally, other._tally)
+            self._bookmarks += [dataclasses.replace(mark) for mark in other._bookmarks]
         return self
 
     def relist(
@@ -246,16 +283,29 @@ class StreamingPMI:
 
     def _to_state(self) -> dict[str, Any]:
         with self._lock:
-            return tally_state.to_state(self._tally)
+            bookmarks = [dataclasses.asdict(mark) for mark in self._bookmarks]
+            return tally_state.to_state(self._tally) | {"bookmarks": bookmarks}
 
     @classmethod
     def _from_state(cls, state: dict[str, Any], device: torch.device) -> Self:
+        model = cls._of(tally_state.from_state(state, device))
+        model._bookmarks = [Bookmark.from_state(mark) for mark in state["bookmarks"]]
+        return model
+
+    @classmethod
+    def _of(cls, tally: Tally) -> Self:
         model = cls.__new__(cls)
-        model._start(tally_state.from_state(state, device))
+        model._start(tally)
+        return model
+
+    def _copy(self) -> Self:
+        with self._lock:
+            model = self._of(copy.deepcopy(self._tally))
+            model._bookmarks = copy.deepcopy(self._bookmarks)
         return model
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._from_state, (self._to_state(), self._tally.device)
+        return self._of, (self._tally,), {"_bookmarks": self._bookmarks}
 
     def _summary(self) -> dict[str, str | int | float]:
         tally, settings = self._tally, self._tally.settings

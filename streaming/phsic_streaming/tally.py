@@ -125,10 +125,7 @@ class Tally:
         self.counter.add(keys, counts)
         if isinstance(self.counter, CompactCounter) and self.counter.is_full():
             self.audit = self.audit or self.audit_of(self.counter, self.symmetric)
-            self.counter.prune(self._promise)
-
-    def _promise(self, keys: Tensor, counts: Tensor) -> Tensor:
-        return counts.double().log2()
+            self.counter.prune()
 
     def audit_of(self, table: ExactCounter, symmetric: bool) -> Audit:
         """The audit that a table would have had from the start, made while it is still exact."""

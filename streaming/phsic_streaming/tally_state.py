@@ -39,7 +39,7 @@ def from_state(state: State, device: torch.device) -> Tally:
     require(all(isinstance(pairing, str) for pairing in tally.pairings), "pairings")
     tally.vocabulary.restore(state["vocabulary"])
     words = len(tally.vocabulary)
-    require(tally.pairings or not (words or tally.symmetric), "pairings")
+    require(tally.pairings or not tally.symmetric, "pairings")
     require(all(tally.vocabulary.normalize(w) == w for w in tally.vocabulary.words), "vocabulary")
     tally.marginals.restore(state["marginals"], words)
     tally.buffer.restore(state["buffer"], words, device)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from phsic_streaming.builders import describe_pairing
 from phsic_streaming.builders.base import BUFFER_PAIRS, TokenRecords
 from phsic_streaming.keys import Chunk, count_keys, join, join_unordered, split
 from phsic_streaming.saved_state import State
@@ -21,7 +22,7 @@ class Windows(TokenRecords):
 
     @property
     def pairing(self) -> str:
-        return f"{'two-sided ' * self.two_sided}window {self.window}"
+        return describe_pairing(False, self.window, self.two_sided)
 
     @property
     def symmetric(self) -> bool:

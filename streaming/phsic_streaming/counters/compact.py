@@ -1,7 +1,5 @@
 """The default counter: exact while the budget lasts, and never over the truth after that."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -12,12 +10,11 @@ from phsic_streaming.saved_state import State, saved_int
 # The room above these shares of the budget takes new runs, so full rewrites stay rare.
 FULL = 7 / 8
 _AFTER_PRUNING = 3 / 4
-_GRADES_PER_BIT = 256
-_GRADES = 128 * _GRADES_PER_BIT
+_GRADES = 2**17
 
 
 class CompactCounter(ExactCounter):
-    """The packed table of `ExactCounter`, pruned of its least promising keys when it is full.
+    """The packed table of `ExactCounter`, pruned of its rarest keys when it is full.
 
     Keys share nothing, so a rare pair is never lifted over the threshold. A pruned key that comes
     again starts from zero: counts can be too low, but never too high.
@@ -26,7 +23,7 @@ class CompactCounter(ExactCounter):
     >>> counter.add(torch.arange(5000), torch.tensor([900] + [1] * 4999))
     >>> counter.is_full()
     True
-    >>> counter.prune(lambda keys, counts: counts.double().log2())
+    >>> counter.prune()
     >>> counter.nbytes <= 256, counter.get(torch.tensor([0])).item()
     (True, 900)
     """
@@ -40,26 +37,25 @@ class CompactCounter(ExactCounter):
         self.merge_runs()
         return self.nbytes > FULL * self.memory
 
-    def prune(self, promise: Callable[[Tensor, Tensor], Tensor]) -> None:
-        """Drop the keys of least `promise(keys, counts)`, a base-2 logarithm."""
+    def prune(self) -> None:
+        """Drop the keys with the lowest counts."""
         while self.nbytes > _AFTER_PRUNING * self.memory:
             self.prunings += 1
             # Aim low, since the keys that stay lie further apart and cost more bits each.
-            self._keep_share(0.9 * _AFTER_PRUNING * self.memory / self.nbytes, promise)
+            self._keep_share(0.9 * _AFTER_PRUNING * self.memory / self.nbytes)
 
-    def _keep_share(self, share: float, promise: Callable[[Tensor, Tensor], Tensor]) -> None:
-        def grades(keys: Tensor, counts: Tensor) -> Tensor:
-            grade = (promise(keys, counts) * _GRADES_PER_BIT).long() + _GRADES // 2
-            # A little seeded noise splits ties, which would otherwise all go or all stay.
-            noise = mix(keys, self.seed + self.prunings) & 31
-            return (grade + noise).clamp(0, _GRADES - 1)
+    def _grades(self, keys: Tensor, counts: Tensor) -> Tensor:
+        """The exponent and six leading bits of each count, then five bits of noise to split ties."""
+        levels = (counts.float().view(torch.int32) >> 17) - (127 << 6)
+        return levels << 5 | mix(keys, self.seed + self.prunings) & 31
 
+    def _keep_share(self, share: float) -> None:
         histogram = torch.zeros(_GRADES, dtype=torch.int64, device=self.device)
         for chunk in self.chunks():
-            histogram += torch.bincount(grades(*chunk), minlength=_GRADES)
+            histogram += torch.bincount(self._grades(*chunk), minlength=_GRADES)
         at_most = histogram.cumsum(0)
         cut = int((at_most < (1 - share) * int(at_most[-1])).sum())
-        self.retain(lambda keys, counts: grades(keys, counts) > cut)
+        self.retain(lambda keys, counts: self._grades(keys, counts) > cut)
 
     def load(self) -> float:
         return self.nbytes / self.memory
