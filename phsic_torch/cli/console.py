@@ -38,6 +38,11 @@ def _tsv_value(value: object) -> str:
     return text if text.isprintable() else visible(text)
 
 
+def _shown(value: object) -> str:
+    is_count = isinstance(value, float) and value.is_integer()
+    return _tsv_value(value) if is_count else cell_text(value)
+
+
 def _print_aligned(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     from rich import box
     from rich.console import Console
@@ -52,5 +57,5 @@ def _print_aligned(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> 
             Text(visible(column)), justify="right" if numeric else "left", overflow="fold"
         )
     for row in listed:
-        table.add_row(*(Text(cell_text(value)) for value in row))  # a Text is never read as markup
+        table.add_row(*(Text(_shown(value)) for value in row))  # a Text is never read as markup
     Console(highlight=False).print(table)

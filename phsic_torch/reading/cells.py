@@ -68,7 +68,7 @@ class Dialect:
 
 
 def is_blank(cells: list[bytes]) -> bool:
-    return not any(cell.strip() for cell in cells)
+    return not b"".join(cells).strip()
 
 
 def split_line(data: bytes, start: int, separator: bytes) -> tuple[list[bytes], int]:

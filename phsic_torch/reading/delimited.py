@@ -7,21 +7,21 @@ import numpy as np
 
 from phsic_torch.errors import InputError
 from phsic_torch.reading.cells import OpenQuote, is_blank, split_line
-from phsic_torch.reading.chunks import Chunk, Indices, Mask, concatenated, spans, strings, take
+from phsic_torch.reading.chunks import Chunk, concatenated, spans, strings, take
+from phsic_torch.reading.grid import Grid
 from phsic_torch.reading.layout import guess_layout
-from phsic_torch.reading.lines import Block, Lines, Position, is_utf8, undecodable_lines
+from phsic_torch.reading.lines import Block, Lines, Position, is_utf8
 from phsic_torch.reading.reports import BadRows, RowError
 from phsic_torch.reading.table import FileTable
 
 MAX_QUOTED_TSV_BYTES = 2**20  # a quote in TSV that is still open after this much is text
-_LINE_FEED, _RETURN, _SPACE, _QUOTE = b'\n\r "'
 
 
 @dataclass
 class _OddRecords:
     """The records that were read one by one."""
 
-    first_lines: list[int] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)
     ends: list[int] = field(default_factory=list)
     cells: list[list[bytes]] = field(default_factory=list)
 
@@ -66,69 +66,36 @@ class Delimited(FileTable):
         self, block: Block, fields: list[int], bad: BadRows, records: bool, final: bool
     ) -> tuple[Chunk, int]:
         """The block's records, and how many of its bytes they take."""
-        data, width = block.data, self.dialect.width
-        raw = np.frombuffer(data, np.uint8)
-        marks = np.flatnonzero((raw == self.dialect.separator[0]) | (raw == _LINE_FEED))
-        last_marks = np.flatnonzero(raw[marks] == _LINE_FEED)
-        bounds = np.concatenate([[0], marks[last_marks] + 1])
-        plain = (np.diff(last_marks, prepend=-1) == width) & ~self._suspect(data, bounds)
-        odd, used = self._read_odd(block, bounds, plain, bad, final)
-
-        rows = np.flatnonzero(plain)
-        columns = []
-        for index in fields:
-            after = last_marks[rows] - (width - 1 - index)
-            starts = marks[after - 1] + 1 if index else bounds[rows]
-            ends = marks[after]
-            if index == width - 1 and b"\r" in data:
-                ends -= (raw[ends - 1] == _RETURN) & (ends > starts)
-            if index and self.dialect.padded:
-                starts += (raw[starts] == _SPACE) & (ends > starts)
-            columns.append(spans(data, starts, ends))
-        ends = bounds[rows + 1]
+        grid = Grid(block.data, self.dialect)
+        odd, used = self._read_odd(block, grid, bad, final)
+        rows = np.flatnonzero(grid.plain)
+        columns = [grid.column(rows, index) for index in fields]
+        ends = grid.bounds[rows + 1]
         if odd.cells:
-            rows = np.concatenate([rows, odd.first_lines])
+            rows = np.concatenate([rows, odd.rows])
             order = np.argsort(rows, kind="stable")
             rows, ends = rows[order], np.concatenate([ends, odd.ends])[order]
             for at, index in enumerate(fields):
-                others = strings(
-                    [cells[index] if index < len(cells) else b"" for cells in odd.cells]
-                )
+                others = strings([row[index] if index < len(row) else b"" for row in odd.cells])
                 columns[at] = take(concatenated([columns[at], others]), order)
-        kept = [spans(data, bounds[rows], ends)] if records else []
-        return Chunk(columns, rows + block.position.line, kept, block.position), used
-
-    def _suspect(self, data: bytes, bounds: Indices) -> Mask:
-        """The lines that may be blank, quoted or undecodable."""
-        raw = np.frombuffer(data, np.uint8)
-        separator = self.dialect.separator[0]
-        first = raw[bounds[:-1]]
-        suspect: Mask = (first <= _SPACE) | (first == separator)
-        if b'"' in data:
-            quotes = np.flatnonzero(raw == _QUOTE)
-            before = raw[quotes - 1]
-            opening = (before == separator) | (before == _LINE_FEED)
-            if self.format == "csv":
-                opening |= before == _SPACE
-            suspect[np.searchsorted(bounds, quotes[opening], side="right") - 1] = True
-        suspect[undecodable_lines(data)] = True
-        return suspect
+        kept = [spans(block.data, grid.bounds[rows], ends)] if records else []
+        return Chunk(columns, grid.lines[rows] + block.position.line, kept, block.position), used
 
     def _read_odd(
-        self, block: Block, bounds: Indices, plain: Mask, bad: BadRows, final: bool
+        self, block: Block, grid: Grid, bad: BadRows, final: bool
     ) -> tuple[_OddRecords, int]:
-        """Read the lines that are not plain, and unmark the lines that their records run into."""
+        """Read the rows that are not plain, and unmark the rows that their records run into."""
         data, odd, end = block.data, _OddRecords(), 0
-        lines = np.flatnonzero(~plain)
-        for line, start in zip(lines.tolist(), bounds[lines].tolist(), strict=True):
+        rows = np.flatnonzero(~grid.plain)
+        places = (rows, grid.bounds[rows], grid.bounds[rows + 1], grid.lines[rows])
+        for row, start, row_end, line in zip(*(values.tolist() for values in places), strict=True):
             if start < end:
                 continue
-            number = block.position.line + line
-            end = data.index(b"\n", start) + 1
+            number, end = block.position.line + line, row_end
             try:
                 cells, end = self._record(data, start, number, final)
-                if (count := data.count(b"\n", start, end)) > 1:
-                    plain[line : line + count] = False
+                if end > row_end:
+                    grid.plain[row : np.searchsorted(grid.bounds, end)] = False
                 if is_blank(cells):
                     continue
                 if not is_utf8(data[start:end]):
@@ -136,14 +103,14 @@ class Delimited(FileTable):
                 if not self.dialect.fits(cells):
                     raise RowError(self.dialect.misfit(cells))
             except OpenQuote:
-                plain[line:] = False
+                grid.plain[row:] = False
                 return odd, start
             except RowError as error:
                 bad.report(self.place(number), error)
                 continue
             if self.dialect.padded:
                 cells[1:] = [cell.removeprefix(b" ") for cell in cells[1:]]
-            odd.first_lines.append(line)
+            odd.rows.append(row)
             odd.ends.append(end)
             odd.cells.append(cells)
         return odd, len(data)

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from phsic_torch.errors import InputError
 from phsic_torch.reading import encodings
 from phsic_torch.reading.compression import BrokenStream
@@ -24,7 +26,8 @@ class Position(NamedTuple):
     line: int = 1
 
     def after(self, data: bytes) -> "Position":
-        return Position(self.offset + len(data), self.line + data.count(b"\n"))
+        feeds = np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n"))  # beats bytes.count
+        return Position(self.offset + len(data), self.line + int(feeds))
 
 
 START = Position()

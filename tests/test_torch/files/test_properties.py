@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from phsic_torch import InputError, read_candidates, read_conllu, read_pairs, read_texts
 from phsic_torch.reading import read_json_lines
+from phsic_torch.reading.grid import Grid
 from phsic_torch.writing import write_scored, write_selected
 
 from .samples import COMPRESSORS, FORMATS, PAIRS, json_lines, parquet, tsv
@@ -103,3 +104,15 @@ def use_every_way(path, output, **options):
 )
 def test_any_bytes_give_a_result_or_an_input_error(write, data, suffix, skip):
     use_every_way(write("data" + suffix, data), "/dev/null", skip_bad_rows=skip)
+
+
+@pytest.mark.parametrize("separator", ",\t")
+@settings(quick, max_examples=150)
+@given(body=st.lists(st.sampled_from([*'",\t\n a', '""', "\r\n", '"b"', '"c,\td"']), max_size=30))
+def test_bulk_cutting_agrees_with_reading_row_by_row(write, monkeypatch, separator, body):
+    path = write("a", f'context{separator}response\n"a"{separator}b\n' + "".join(body))
+    with warnings.catch_warnings(action="ignore"), monkeypatch.context() as patch:
+        in_bulk = list(read_pairs(path, skip_bad_rows=True))
+        patch.setattr(Grid, "_inside_quotes", lambda *_: None)
+        patch.setattr(Grid, "_may_be_blank", lambda grid: np.ones(len(grid.lines), dtype=bool))
+        assert list(read_pairs(path, skip_bad_rows=True)) == in_bulk
