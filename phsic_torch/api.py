@@ -1,13 +1,34 @@
 """The export list of `phsic_torch`. Every name here is a promise to users."""
 
+from phsic_kernels.encoders.hashed import HashedNgrams
+from phsic_kernels.encoders.sentence import SentenceEncoder
+from phsic_kernels.encoders.word_vectors import WordVectors
+from phsic_kernels.kernels.custom import CustomKernel
+from phsic_kernels.kernels.delta import Delta
+from phsic_kernels.kernels.gaussian import Gaussian
+from phsic_kernels.kernels.laplacian import Laplacian
+from phsic_kernels.kernels.linear import Cosine, Linear
 from phsic_torch.counting.streaming_pmi import StreamingPMI
 from phsic_torch.errors import InputError
 from phsic_torch.reading import read_candidates, read_conllu, read_pairs, read_texts
 from phsic_torch.saving import load, save
+from phsic_torch.scoring.kernel_pmi import KernelPMI
+from phsic_torch.scoring.phsic import PHSIC
 
 __all__ = [
+    "PHSIC",
+    "Cosine",
+    "CustomKernel",
+    "Delta",
+    "Gaussian",
+    "HashedNgrams",
     "InputError",
+    "KernelPMI",
+    "Laplacian",
+    "Linear",
+    "SentenceEncoder",
     "StreamingPMI",
+    "WordVectors",
     "load",
     "read_candidates",
     "read_conllu",

@@ -1,0 +1,225 @@
+"""Sentence embeddings from any sentence-transformers model."""
+
+import functools
+import json
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from phsic_kernels.checks import one_of
+from phsic_kernels.encoders.base import Encoded, Encoder, Side, composed, is_blank
+from phsic_kernels.encoders.cache import EmbeddingCache
+from phsic_kernels.encoders.probe import probes_agree
+from phsic_kernels.encoders.sentence_model import SentenceModel, load_model
+
+DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+Folder = str | os.PathLike[str] | None
+
+# Models and tokenizers are stateful, and several encoders may hold the same one.
+_model_lock = threading.RLock()
+
+
+@dataclass(eq=False)
+class _Shared:
+    """What an encoder has in common with its variant that adds the inner layer."""
+
+    cache: EmbeddingCache
+    given_model: Any = None
+    loaded: SentenceModel | None = None
+    identity: dict[str, Any] | None = None  # of the weights that a saved model was fitted with
+    prompts: dict[str, str | None] = field(default_factory=dict)
+
+
+class SentenceEncoder(Encoder):
+    """A sentence-transformers model, by name, folder or object. It is loaded on first use.
+
+    `prompt_x` and `prompt_y` go before each side's texts; by default the model's own query and
+    document prompts. `keep` is the end of an over-long text that survives: "start" or "end".
+    `precision` may be "bfloat16" or "float16" for speed. `inner_layer` appends the mean of the
+    middle layer, which holds the syntax and style that the last layer has learnt to drop.
+    Each distinct text is encoded once; a `cache` folder (or PHSIC_CACHE) makes that last.
+    """
+
+    def __init__(
+        self,
+        model: Any = DEFAULT_MODEL,
+        *,
+        prompt_x: str | None = None,
+        prompt_y: str | None = None,
+        keep: str = "start",
+        precision: str = "float32",
+        inner_layer: bool = False,
+        cache: Folder = None,
+    ) -> None:
+        self.keep = one_of("keep", keep, ("start", "end"))
+        self.precision = one_of("precision", precision, ("float32", "bfloat16", "float16"))
+        self.inner_layer = bool(inner_layer)
+        folder = cache or os.environ.get("PHSIC_CACHE")
+        self.cache = Path(folder).expanduser().absolute() if folder else None
+        if not all(prompt is None or isinstance(prompt, str) for prompt in (prompt_x, prompt_y)):
+            raise TypeError(f"prompts must be text, got {prompt_x!r} and {prompt_y!r}")
+        self._shared = _Shared(EmbeddingCache(self.cache), prompts={"x": prompt_x, "y": prompt_y})
+        if isinstance(model, str | os.PathLike):
+            name = os.fspath(model)
+        elif is_sentence_transformer(model):
+            self._shared.given_model = model
+            name = getattr(getattr(model[0], "tokenizer", None), "name_or_path", "")
+        else:
+            raise TypeError(
+                "model must be a name, a folder or a SentenceTransformer, "
+                f"got {type(model).__name__}"
+            )
+        self.name = str(Path(name).resolve()) if name and Path(name).is_dir() else name or None
+
+    def __repr__(self) -> str:
+        return f"SentenceEncoder({self.name!r}{', inner_layer=True' if self.inner_layer else ''})"
+
+    @property
+    def _source(self) -> object:
+        return self._shared
+
+    def _variant(self, *, inner_layer: bool) -> "SentenceEncoder":
+        variant = object.__new__(type(self))
+        variant.__dict__.update(self.__dict__, inner_layer=inner_layer)
+        return variant
+
+    def _select(self, vectors: Tensor) -> Tensor:
+        width = self._load().embedding_width
+        if self.inner_layer:
+            return torch.cat([normalize(vectors[:, :width], dim=1), vectors[:, width:]], dim=1)
+        return vectors[:, :width]
+
+    def _load(self) -> SentenceModel:
+        shared = self._shared
+        with _model_lock:
+            if shared.loaded is None:
+                movable = shared.given_model is None
+                with torch.device("cpu"):
+                    model = load_model(self.name or "") if movable else shared.given_model
+                loaded = SentenceModel(model, self.name, self.precision, movable=movable)
+                identity = {"digest": loaded.digest, "probe": loaded.probe}
+                if shared.identity and not _same_identity(shared.identity, identity):
+                    raise ValueError(
+                        f"the sentence model {self.name!r} has changed since this model was "
+                        "fitted: restore it, pass the original as load(..., encoder=), or refit"
+                    )
+                for side in ("x", "y"):
+                    if shared.prompts[side] is None:
+                        shared.prompts[side] = loaded.default_prompt(side)
+                shared.identity, shared.loaded = shared.identity or identity, loaded
+            return shared.loaded
+
+    def _encode(self, texts: list[str], side: Side, device: torch.device) -> Encoded:
+        model = self._load()
+        prompt = self._shared.prompts[side] or ""
+        route = side if model.is_routed else ""
+        settings = (model.digest, model.configuration(), self.keep, self.precision, prompt, route)
+        prefix = xxhash.xxh3_128_digest(repr(settings).encode())
+        # A lone surrogate has no UTF-8 form, and tokenizers refuse it.
+        encoded = [text.encode(errors="replace") for text in composed(texts)]
+        keys = [xxhash.xxh3_128_digest(prefix + text) for text in encoded]
+        wanted = {k: e for k, e, t in zip(keys, encoded, texts, strict=True) if not is_blank(t)}
+        with _model_lock:
+            found = self._shared.cache.get(list(wanted))
+            missing = [key for key in wanted if key not in found]
+            if missing:
+                new_texts = [wanted[key].decode() for key in missing]
+                vectors, cut = model.embed(new_texts, prompt, side, self.keep, device)
+                if not vectors.isfinite().all():
+                    raise ValueError(f"{self!r} gave NaN embeddings: try precision 'float32'")
+                # A row is stored with one more number, which says if its text was truncated.
+                rows = np.column_stack([vectors.numpy(), cut]).astype("<f4")
+                new = {key: row.tobytes() for key, row in zip(missing, rows, strict=True)}
+                self._shared.cache.put(new)
+                found |= new
+        blank = bytes(4 * (model.width + 1))
+        joined = bytearray().join(found.get(key, blank) for key in keys)
+        table = np.frombuffer(joined, dtype="<f4").reshape(len(texts), model.width + 1)
+        vectors = torch.from_numpy(table[:, :-1]).to(device)
+        return Encoded(vectors, vectors.abs().amax(dim=1) > 0, int(table[:, -1].sum()))
+
+    def _to_state(self) -> dict[str, Any]:
+        return {
+            "kind": "sentence",
+            "name": self.name,
+            "prompt_x": self._shared.prompts["x"],
+            "prompt_y": self._shared.prompts["y"],
+            "keep": self.keep,
+            "precision": self.precision,
+            "inner_layer": self.inner_layer,
+            "identity": self._shared.identity,
+        }
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any], model: Any, cache: Folder) -> "SentenceEncoder":
+        """`model` stands in for the saved name, where it is not None."""
+        if isinstance(model, SentenceEncoder):
+            cache = cache or model.cache
+            model = model.name if model._shared.given_model is None else model._shared.given_model
+        if model is None and state["name"] is None:
+            raise ValueError(
+                "its sentence model was an object with no name: pass that object as "
+                "load(..., encoder=), or save it to a folder and fit with that"
+            )
+        names = ("prompt_x", "prompt_y", "keep", "precision", "inner_layer")
+        settings = {name: state[name] for name in names}
+        encoder = cls(state["name"] if model is None else model, cache=cache, **settings)
+        if saved := state["identity"]:
+            size, length, *values = map(float, saved["probe"])
+            probe = [size, length, *values]
+            encoder._shared.identity = {"digest": str(saved["digest"]), "probe": probe}
+        return encoder
+
+    def _same_as(self, other: Encoder) -> bool:
+        mine, theirs = self._to_state(), other._to_state()
+        if mine["identity"] and theirs.get("identity"):
+            if not _same_identity(mine["identity"], theirs["identity"]):
+                return False
+            ignored = {"identity", "name"}
+        else:
+            ignored = {"identity"} | {k for k in ("prompt_x", "prompt_y") if mine[k] is None}
+        return all(mine[key] == theirs.get(key) for key in mine.keys() - ignored)
+
+    def __reduce__(self) -> tuple[Callable[..., "SentenceEncoder"], tuple[Any, ...]]:
+        """Travel to a worker as settings, so that each worker loads the weights once."""
+        state = json.dumps(self._to_state() | {"inner_layer": False})
+        return _received, (state, self._shared.given_model, self.cache, self.inner_layer)
+
+
+def _received(state: str, model: Any, cache: Folder, inner_layer: bool) -> SentenceEncoder:
+    return _worker_encoder(state, model, cache)._variant(inner_layer=inner_layer)
+
+
+@functools.lru_cache(maxsize=4)
+def _worker_encoder(state: str, model: Any, cache: Folder) -> SentenceEncoder:
+    return SentenceEncoder._from_state(json.loads(state), model, cache)
+
+
+def default_encoder() -> SentenceEncoder:
+    """One per process, so that default models share its weights and its embeddings."""
+    return _default_encoder(os.environ.get("PHSIC_CACHE"))
+
+
+@functools.lru_cache(maxsize=1)
+def _default_encoder(cache: str | None) -> SentenceEncoder:
+    return SentenceEncoder(cache=cache)
+
+
+def is_sentence_transformer(value: object) -> bool:
+    # By name, since importing the class takes seconds.
+    return any(base.__name__ == "SentenceTransformer" for base in type(value).__mro__)
+
+
+def _same_identity(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    return bool(first["digest"] == second["digest"]) and probes_agree(
+        first["probe"], second["probe"]
+    )

@@ -1,0 +1,1 @@
+"""Kernels: the settings from which feature maps are fitted."""

@@ -1,0 +1,32 @@
+"""The two kernels whose features are the vectors themselves."""
+
+from typing import Any, ClassVar
+
+from phsic_kernels.checks import whole_number
+from phsic_kernels.inputs import Inputs
+from phsic_kernels.kernels.base import VectorKernel
+from phsic_kernels.maps.explicit import IdentityMap, UnitMap
+
+
+class _ExactKernel(VectorKernel):
+    _map: ClassVar[type[IdentityMap]]
+
+    def _fit(self, sample: Inputs, seed: int) -> IdentityMap:
+        return self._map(self.encoder, sample.vectors(self.encoder).shape[1])
+
+    def _restore(self, state: dict[str, Any]) -> IdentityMap:
+        return self._map(self.encoder, whole_number("input_width", state["input_width"]))
+
+
+class Linear(_ExactKernel):
+    """k(u, v) = u . v"""
+
+    _kind = "linear"
+    _map = IdentityMap
+
+
+class Cosine(_ExactKernel):
+    """k(u, v) = u . v / (|u| |v|). A zero vector has no direction, and is unscorable."""
+
+    _kind = "cosine"
+    _map = UnitMap

@@ -1,0 +1,87 @@
+"""What the kernels of a distance share: a bandwidth, and random Fourier features."""
+
+import math
+from abc import abstractmethod
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from phsic_kernels.checks import one_of, positive_number
+from phsic_kernels.inputs import Inputs
+from phsic_kernels.kernels.base import EncoderLike
+from phsic_kernels.kernels.nonlinear import DEFAULT_RANK, NonlinearKernel
+from phsic_kernels.maps.base import FeatureMap
+from phsic_kernels.maps.explicit import FourierMap
+
+_MEDIAN_ROWS = 512  # 130,000 distances
+
+
+class StationaryKernel(NonlinearKernel):
+    """A kernel that falls with the distance between two vectors."""
+
+    _methods = ("landmarks", "icd", "fourier")
+    _norm: ClassVar[int]
+
+    def __init__(
+        self,
+        encoder: EncoderLike | None = None,
+        *,
+        bandwidth: float | str = "median",
+        rank: int = DEFAULT_RANK,
+        method: str = "landmarks",
+    ) -> None:
+        super().__init__(encoder, rank, method)
+        self.bandwidth: float | str = (
+            one_of("bandwidth, if not a number,", bandwidth, ("median", "scott", "silverman"))
+            if isinstance(bandwidth, str)
+            else positive_number("bandwidth", bandwidth)
+        )
+
+    @abstractmethod
+    def _frequencies(self, empty: Tensor, generator: torch.Generator) -> Tensor:
+        """Fill `empty` with draws from the kernel's Fourier transform at bandwidth 1."""
+
+    def _settings(self) -> dict[str, Any]:
+        return {"bandwidth": self.bandwidth, **super()._settings()}
+
+    def _sample_size(self) -> int:
+        needs_none = self.method == "fourier" and not isinstance(self.bandwidth, str)
+        return 0 if needs_none else super()._sample_size()
+
+    def _bandwidth_for(self, vectors: Tensor) -> float:
+        if not isinstance(self.bandwidth, str):
+            return self.bandwidth
+        if self.bandwidth == "median":
+            return _median_distance(vectors, self._norm)
+        count, width = vectors.shape
+        # The rules scale each coordinate's spread; the norm turns those into one distance.
+        spread = float(vectors.double().std(dim=0, correction=0).norm(self._norm))
+        effective = count if self.bandwidth == "scott" else count * (width + 2) / 4
+        return float(spread * effective ** (-1 / (width + 4))) or 1.0
+
+    def _fit(self, sample: Inputs, seed: int) -> FeatureMap:
+        if self.method != "fourier":
+            return super()._fit(sample, seed)
+        needs_rows = self._sample_size() > 0
+        vectors = self._usable_vectors(sample) if needs_rows else sample.vectors(self.encoder)
+        # Drawn on the CPU, so that a seed gives the same features on every device.
+        generator = torch.Generator().manual_seed(seed)
+        empty = torch.empty(self.rank, vectors.shape[1], dtype=torch.float64, device="cpu")
+        frequencies = self._frequencies(empty, generator) / self._bandwidth_for(vectors)
+        phases = empty.new_empty(self.rank).uniform_(0, 2 * math.pi, generator=generator)
+        return FourierMap(self.encoder, frequencies.to(sample.device), phases.to(sample.device))
+
+    def _restore(self, state: dict[str, Any]) -> FeatureMap:
+        if self.method != "fourier":
+            return super()._restore(state)
+        return FourierMap(self.encoder, state["frequencies"], state["phases"])
+
+
+def _median_distance(vectors: Tensor, norm: int) -> float:
+    """The median of the positive distances, since repeated rows would pull it to zero."""
+    distances = torch.pdist(vectors[:_MEDIAN_ROWS], p=norm)
+    if not distances.any():
+        distances = (vectors - vectors[0]).norm(norm, dim=1)
+    positive = distances[distances > 0]
+    return float(positive.median()) if len(positive) else 1.0

@@ -1,0 +1,1 @@
+"""Feature maps: fitted kernels, whose inner products give the kernel."""

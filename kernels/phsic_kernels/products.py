@@ -1,0 +1,47 @@
+"""Matrix products, by the faster of the two libraries that torch ships for CPUs."""
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+# torch sends float32 products to MKL, which leaves AVX-512 unused on AMD; oneDNN uses it.
+_HAS_ONEDNN = (
+    torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+)
+_LEAST_MULTIPLICATIONS = 2**23  # below this, setting oneDNN up costs more than it saves
+
+
+def inner_products(rows: Tensor, others: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`rows @ others.T + bias`."""
+    if (
+        _HAS_ONEDNN
+        and rows.is_cpu
+        and rows.dtype == others.dtype == torch.float32
+        and rows.numel() * len(others) >= _LEAST_MULTIPLICATIONS
+        and not (torch.is_grad_enabled() and (rows.requires_grad or others.requires_grad))
+    ):
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(
+            rows.contiguous(), others.contiguous(), bias, "none", [], ""
+        )
+        return product
+    return torch.nn.functional.linear(rows, others, bias)
+
+
+class FastLinearLayers(TorchFunctionMode):
+    """Within this context, on this thread, a model's linear layers use `inner_products`."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):  # type: ignore[no-untyped-def]
+        if func is torch.nn.functional.linear and not kwargs:
+            return inner_products(*args)
+        return func(*args, **(kwargs or {}))
+
+
+def centred(features: Tensor, mean: Tensor, dtype: torch.dtype) -> Tensor:
+    """`features - mean` in `dtype`, keeping the digits that a large float64 mean would cost."""
+    rounded = mean.to(features.dtype)
+    difference = features - rounded
+    if features.dtype != mean.dtype:
+        difference -= (mean - rounded).to(features.dtype)
+    return difference.to(dtype)

@@ -1,0 +1,1 @@
+"""Pairs from any source, in batches, on one machine or a cluster."""

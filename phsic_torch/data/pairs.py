@@ -1,0 +1,195 @@
+"""Columns, files and streams of pairs behind one interface."""
+
+import io
+import itertools
+import json
+import tempfile
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from phsic_kernels.inputs import Values
+from phsic_torch.data.values import all_values, as_values, value_batches
+from phsic_torch.reading import PairFile
+
+Batch = tuple[Values, Values]
+
+_STREAM_ROWS = 4096
+
+
+class Pairs(ABC):
+    @abstractmethod
+    def batches(self, size: int) -> Iterator[Batch]: ...
+
+    def known_count(self) -> int | None:
+        """The number of pairs, where it takes no pass to find."""
+        return None
+
+    def first(self) -> Batch:
+        """The first pair, which tells texts from vectors."""
+        return _refuse_none(next(self.batches(1), None))
+
+    def rereadable(self) -> "Pairs":
+        return self
+
+    def shards(self, count: int) -> list["Pairs"]:
+        """Consecutive pieces that can be sent to other machines."""
+        batches = list(self.batches(_STREAM_ROWS))
+        step = max(1, -(-len(batches) // count))
+        return [_Held(batches[at : at + step]) for at in range(0, len(batches), step)]
+
+
+def as_pairs(xs: Any, ys: Any = None) -> Pairs:
+    """Two columns; or, with no `ys`, a pair file or an iterable of pairs or of batches."""
+    if isinstance(xs, Pairs):
+        return xs
+    if ys is None:
+        return _File(xs) if isinstance(xs, PairFile) else _Stream(_unzipped(xs))
+    xs, ys = ([side] if isinstance(side, str) else side for side in (xs, ys))
+    if isinstance(xs, Sized) and isinstance(ys, Sized):
+        return _Columns(xs, ys)
+    return _Stream(_zipped(xs, ys, _STREAM_ROWS))
+
+
+class _Columns(Pairs):
+    def __init__(self, xs: Sized, ys: Sized) -> None:
+        if len(xs) != len(ys):
+            raise ValueError(f"xs has {len(xs):,} rows but ys has {len(ys):,}: they must pair up")
+        self._xs, self._ys = xs, ys
+
+    def batches(self, size: int) -> Iterator[Batch]:
+        return _zipped(self._xs, self._ys, size)
+
+    def known_count(self) -> int:
+        return len(self._xs)
+
+    def first(self) -> Batch:
+        # From a batch, since one missing cell cannot tell texts from numbers.
+        xs, ys = _refuse_none(next(self.batches(256), None))
+        return xs[:1], ys[:1]
+
+
+class _File(Pairs):
+    def __init__(self, file: PairFile) -> None:
+        self._file = file
+
+    def batches(self, size: int) -> Iterator[Batch]:
+        return ((as_values(batch.xs), as_values(batch.ys)) for batch in self._file.batches(size))
+
+    def shards(self, count: int) -> list[Pairs]:
+        return [_File(shard) for shard in self._file.shards(count)]
+
+
+class _Held(Pairs):
+    def __init__(self, batches: list[Batch]) -> None:
+        # A slice of a tensor would travel with all of its storage.
+        self._batches = [(_owned(xs), _owned(ys)) for xs, ys in batches]
+
+    def batches(self, size: int) -> Iterator[Batch]:
+        return _cut(self._batches, size)
+
+
+class _Stream(Pairs):
+    """Pairs that go by once."""
+
+    def __init__(self, batches: Iterator[Batch]) -> None:
+        self._batches = batches
+
+    def batches(self, size: int) -> Iterator[Batch]:
+        return _cut(self._batches, size)
+
+    def first(self) -> Batch:
+        xs, ys = _refuse_none(next(self._batches, None))
+        self._batches = itertools.chain([(xs, ys)], self._batches)
+        return xs[:1], ys[:1]
+
+    def rereadable(self) -> Pairs:
+        return _Spooled(self._batches)
+
+
+class _Spooled(Pairs):
+    """A stream copied to a temporary file, for work that needs a second look at it."""
+
+    def __init__(self, batches: Iterator[Batch]) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - closed with this object
+        weakref.finalize(self, self._file.close)
+        self._spans = [(self._write(xs), self._write(ys)) for xs, ys in batches]
+
+    def batches(self, size: int) -> Iterator[Batch]:
+        return _cut(((self._read(*x), self._read(*y)) for x, y in self._spans), size)
+
+    def _write(self, values: Values) -> tuple[int, int]:
+        start = self._file.tell()
+        if isinstance(values, Tensor):
+            exact = values.float() if values.element_size() == 2 else values
+            np.save(self._file, exact.numpy(force=True), allow_pickle=False)
+        else:
+            self._file.write(json.dumps(values).encode())
+        return start, self._file.tell() - start
+
+    def _read(self, start: int, size: int) -> Values:
+        self._file.seek(start)
+        data = self._file.read(size)
+        return as_values(json.loads(data) if data.startswith(b"[") else np.load(io.BytesIO(data)))
+
+
+def _zipped(xs: Any, ys: Any, size: int) -> Iterator[Batch]:
+    empty: Values = []
+    sides = value_batches(xs, size), value_batches(ys, size)
+    done = 0
+    for x, y in itertools.zip_longest(*sides, fillvalue=empty):
+        if len(x) != len(y):
+            short, long = ("xs", "ys") if len(x) < len(y) else ("ys", "xs")
+            rows = done + min(len(x), len(y))
+            raise ValueError(f"{short} ends after {rows:,} rows but {long} goes on")
+        done += len(x)
+        yield x, y
+
+
+def _unzipped(items: Any) -> Iterator[Batch]:
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        raise TypeError(
+            f"give xs and ys, or pairs alone, got one {type(items).__name__}. "
+            "For a file, pass read_pairs(path)"
+        )
+    for is_batch, run in itertools.groupby(map(_sides, items), key=_is_batch):
+        if is_batch:
+            for xs, ys in run:
+                yield from as_pairs(xs, ys).batches(_STREAM_ROWS)
+            continue
+        while rows := list(itertools.islice(run, _STREAM_ROWS)):
+            yield all_values([x for x, _ in rows]), all_values([y for _, y in rows])
+
+
+def _sides(item: Any) -> tuple[Any, Any]:
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        raise TypeError(f"with no ys, each item must be a pair (x, y), got {str(item)[:40]!r}")
+    return item[0], item[1]
+
+
+def _is_batch(pair: tuple[Any, Any]) -> bool:
+    x = pair[0]
+    if isinstance(x, list | tuple):
+        return not x or isinstance(x[0], str | list | tuple) or np.ndim(x[0]) > 0
+    is_text_array = getattr(getattr(x, "dtype", None), "kind", "f") in "OUT"
+    return getattr(x, "ndim", 0) > (0 if is_text_array else 1)
+
+
+def _cut(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
+    for xs, ys in batches:
+        for start in range(0, len(xs), size):
+            yield xs[start : start + size], ys[start : start + size]
+
+
+def _owned(values: Values) -> Values:
+    return values.detach().cpu().clone() if isinstance(values, Tensor) else values
+
+
+def _refuse_none(batch: Batch | None) -> Batch:
+    if batch is None:
+        raise ValueError("there are no pairs: xs and ys are empty")
+    return batch

@@ -1,0 +1,1 @@
+"""Measuring scorers by 1-in-N response selection."""

@@ -1,0 +1,1 @@
+"""Choosing the consistent pairs of a noisy corpus."""

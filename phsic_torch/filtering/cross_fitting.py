@@ -1,0 +1,111 @@
+"""Scoring every pair by a model that was fitted without it."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from phsic_kernels.encoders.base import composed
+from phsic_kernels.inputs import Values
+from phsic_torch.data.passes import Passes, Shard
+from phsic_torch.data.values import picked
+from phsic_torch.scoring.form import Form
+from phsic_torch.scoring.moments import Moments
+from phsic_torch.scoring.scorer import Scorer
+from phsic_torch.scoring.space import Space
+from phsic_torch.scoring.tally import Tally
+
+FOLDS = 5
+_LEFT_OUT = 255
+
+
+@dataclass(frozen=True)
+class CrossFit:
+    """Pairs split into folds, with one set of feature maps for them all."""
+
+    model: Scorer
+    passes: Passes
+    space: Space
+    folds: Any  # one byte for each pair
+
+    @classmethod
+    def prepare(cls, model: Scorer, passes: Passes) -> "CrossFit":
+        passes.allow_rereading()
+        space = model._new_space(passes)
+        folds = passes.each("reading", functools.partial(_folds_of, seed=model._seed))
+        return cls(model, passes, space, np.concatenate(folds))
+
+    def scores(self, trusted: Any = True) -> tuple[Tensor, Tally]:
+        """Each pair's score under the model of the other folds' `trusted` pairs."""
+        forms = self._forms(np.where(trusted, self.folds, _LEFT_OUT))
+        work = functools.partial(_scores_of, forms=forms, folds=self.folds)
+        scores, tallies = zip(*self.passes.each("scoring", work), strict=True)
+        return torch.cat(scores), sum(tallies, Tally())
+
+    def _forms(self, folds: Any) -> list[Form]:
+        names = self.model._comoments
+        work = functools.partial(_moments_of, space=self.space, names=names, folds=folds)
+        moments = self.passes.total("fitting", work, _added)
+        total = functools.reduce(operator.add, moments)
+        if total.count - max(fold.count for fold in moments) < 2:
+            raise ValueError(
+                f"{total.count:,} usable pairs are too few, or too much alike, to judge each by "
+                "the others: give more pairs, or filter with a fitted model"
+            )
+        return [self.model._solve(self.space, total - moments.pop(0)) for _ in range(FOLDS)]
+
+
+def _folds_of(shard: Shard, seed: int) -> Any:
+    """By content, so that copies of a pair share a fold and cannot vouch for each other."""
+    folds = bytearray()
+    for _, xs, ys in shard.batches(8192):
+        folds.extend(
+            xxhash.xxh3_64_intdigest(y, xxhash.xxh3_64_intdigest(x, seed)) % FOLDS
+            for x, y in zip(_contents(xs), _contents(ys), strict=True)
+        )
+    return np.frombuffer(folds, dtype=np.uint8)
+
+
+def _contents(values: Values) -> Any:
+    if isinstance(values, Tensor):
+        return values.detach().double().cpu().contiguous().numpy()
+    return [text.encode(errors="surrogatepass") for text in composed(values)]
+
+
+def _by_fold(shard: Shard, size: int, folds: Any) -> Iterator[tuple[int, Any, Values, Values]]:
+    """Batches whose pairs are all of one fold: the fold, the pairs' positions, xs and ys."""
+    for rows, xs, ys in shard.batches(size * FOLDS):
+        for fold in range(FOLDS):
+            places = np.flatnonzero(folds[rows.start : rows.stop] == fold)
+            if len(places):
+                yield fold, places + rows.start, picked(xs, places), picked(ys, places)
+
+
+@torch.no_grad()
+def _moments_of(shard: Shard, space: Space, names: tuple[str, ...], folds: Any) -> list[Moments]:
+    moments = [Moments.empty(space.widths, names, space.device) for _ in range(FOLDS)]
+    for fold, rows, xs, ys in _by_fold(shard, space.batch_rows(), folds):
+        x, y = space.inputs(rows, xs, ys)
+        features, _ = space.features(x, y, Tally())
+        moments[fold].absorb(features, torch.promote_types(x.dtype, y.dtype))
+    return moments
+
+
+def _added(first: list[Moments], second: list[Moments]) -> list[Moments]:
+    return [a + b for a, b in zip(first, second, strict=True)]
+
+
+@torch.no_grad()
+def _scores_of(shard: Shard, forms: list[Form], folds: Any) -> tuple[Tensor, Tally]:
+    tally = Tally()
+    scores = torch.full((len(folds) - shard.first_row,), math.nan, device="cpu")
+    for fold, rows, xs, ys in _by_fold(shard, forms[0].space.batch_rows(), folds):
+        scores[rows - shard.first_row] = forms[fold].score(rows, xs, ys, tally).float().cpu()
+    return scores[: tally.rows].clone(), tally

@@ -1,0 +1,141 @@
+"""`filter_pairs` and its result."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from phsic_torch.data.pairs import Pairs, as_pairs
+from phsic_torch.data.passes import Passes
+from phsic_torch.data.values import listed
+from phsic_torch.errors import import_extra
+from phsic_torch.filtering.cross_fitting import CrossFit
+from phsic_torch.reading import PairFile
+from phsic_torch.scoring.kernel_pmi import KernelPMI
+from phsic_torch.scoring.ranking import best_first
+from phsic_torch.scoring.scorer import Scorer
+from phsic_torch.table import Table, html_table
+from phsic_torch.writing import write_selected
+
+_EXAMPLES = 3
+# The refit drops what would be rejected, within these shares: enough to shed the noise under a
+# lenient cut, and not so much that a strict one starves the model.
+_LEAST_DROPPED, _MOST_DROPPED = 0.1, 0.5
+
+
+class Example(NamedTuple):
+    row: int
+    x: Any
+    y: Any
+    score: float
+    kept: bool
+
+
+@dataclass(frozen=True)
+class FilterResult:
+    """`scores` and `kept` have one entry for each pair. `cut` is the lowest score that is kept."""
+
+    scores: Tensor
+    kept: Tensor
+    cut: float
+    near_cut: Table[Example]
+    _file: PairFile | None = None
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """The numbers of pairs kept, and rejected for each reason."""
+        kept, unscorable = int(self.kept.sum()), int(self.scores.isnan().sum())
+        low = len(self.kept) - kept - unscorable
+        return {"kept": kept, "low_score": low, "unscorable": unscorable}
+
+    def write(self, kept: Any, rejected: Any = ()) -> None:
+        """Copy the records of a `read_pairs` file unchanged. Aligned files take two paths each."""
+        if self._file is None:
+            raise ValueError("only pairs from read_pairs can be written: select yours by `kept`")
+        write_selected(self._file, self.kept.numpy(), kept, rejected)
+
+    def to_pandas(self) -> Any:
+        """The score and verdict of each pair, to join to your own table."""
+        columns = {"score": self.scores.numpy(), "kept": self.kept.numpy()}
+        return import_extra("pandas", "pandas").DataFrame(columns)
+
+    def _repr_html_(self) -> str:
+        summary = html_table([*self.counts, "cut"], [[*self.counts.values(), self.cut]])
+        return summary + html_table(Example._fields, self.near_cut, "pairs near the cut")
+
+
+def filter_pairs(
+    xs: Any,
+    ys: Any = None,
+    *,
+    keep: float | None = None,
+    threshold: float | None = None,
+    model: Scorer | None = None,
+    client: Any = None,
+) -> FilterResult:
+    """Keep the best fraction of the pairs, or those that score at least `threshold`.
+
+    A fitted `model` scores them as it is. An unfitted one, by default `KernelPMI()`, only lends
+    its settings: each pair is scored by a fit on the other folds, less their worst pairs.
+    """
+    _check_cut(keep, threshold)
+    model = KernelPMI() if model is None else model
+    if not isinstance(model, Scorer):
+        raise TypeError(f"model must be a KernelPMI or a PHSIC, got {type(model).__name__}")
+    pairs = as_pairs(xs, ys).rereadable()
+    pairs.first()
+    with torch.no_grad():
+        if model.n_pairs:
+            scores = model.score(pairs, client=client).float().cpu()
+        else:
+            scores = _cross_fitted_scores(model, Passes(pairs, client), keep, threshold)
+    order = best_first(scores)
+    count = _count_kept(scores, keep, threshold)
+    cut = float(scores[order[count - 1]]) if count else math.inf
+    file = xs if isinstance(xs, PairFile) else None
+    return FilterResult(scores, _first(order, count), cut, _near(pairs, scores, order, count), file)
+
+
+def _check_cut(keep: float | None, threshold: float | None) -> None:
+    if (keep is None) == (threshold is None):
+        raise ValueError("give either keep (a fraction) or threshold (a score), and not both")
+    if keep is not None and not (isinstance(keep, Real) and 0 <= keep <= 1):
+        raise ValueError(f"keep must be a fraction from 0 to 1, got {keep!r}")
+    if threshold is not None and (not isinstance(threshold, Real) or math.isnan(threshold)):
+        raise ValueError(f"threshold must be a number, got {threshold!r}")
+
+
+def _cross_fitted_scores(
+    model: Scorer, passes: Passes, keep: float | None, threshold: float | None
+) -> Tensor:
+    cross_fit = CrossFit.prepare(model, passes)
+    scores, tally = cross_fit.scores()
+    tally.warn(None)
+    usable = tally.rows - tally.unscorable
+    least, most = (math.ceil(usable * (1 - share)) for share in (_MOST_DROPPED, _LEAST_DROPPED))
+    trusted = min(max(_count_kept(scores, keep, threshold), least), most)
+    return cross_fit.scores(_first(best_first(scores), trusted).numpy())[0]
+
+
+def _count_kept(scores: Tensor, keep: float | None, threshold: float | None) -> int:
+    if keep is None:
+        return int((scores.double() >= float(threshold or 0)).sum())
+    return min(round(keep * len(scores)), int((~scores.isnan()).sum()))
+
+
+def _first(order: Tensor, count: int) -> Tensor:
+    return torch.zeros_like(order, dtype=torch.bool).index_fill_(0, order[:count], True)
+
+
+def _near(pairs: Pairs, scores: Tensor, order: Tensor, count: int) -> Table[Example]:
+    start = max(count - _EXAMPLES, 0)
+    rows = order[start : count + _EXAMPLES]
+    rows = rows[~scores[rows].isnan()]
+    xs, ys = map(listed, Passes(pairs).rows_at(rows.numpy()))
+    kept = (np.arange(start, start + len(rows)) < count).tolist()
+    found = zip(rows.tolist(), xs, ys, scores[rows].tolist(), kept, strict=True)
+    return Table((Example(*fields) for fields in found), Example._fields)

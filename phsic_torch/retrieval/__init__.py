@@ -1,0 +1,1 @@
+"""Finding the best responses to a query among many."""

@@ -1,0 +1,1 @@
+"""The two kernel scorers, and the moments that they share."""

@@ -1,0 +1,142 @@
+"""A fitted score as an inner product: one vector for x, one for y."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from phsic_kernels.checks import positive_number, saved_floats
+from phsic_kernels.encoders.base import Side
+from phsic_kernels.inputs import Inputs, Values
+from phsic_kernels.maps.base import Projection
+from phsic_kernels.products import centred
+from phsic_torch.data.values import as_one_row_if_flat, value_batches
+from phsic_torch.progress import progress_bar
+from phsic_torch.scoring.space import SIDES, Space
+from phsic_torch.scoring.tally import Tally
+
+
+@dataclass(frozen=True)
+class Form:
+    """With a = (f(x) - means[x]) @ matrices[x] and b likewise, PHSIC's score is a . b.
+
+    KernelPMI's is sum(gains a b + penalties (a^2 + b^2)) + cosine_weight cos(x, y) + constant.
+    A matrix that is None is the identity. A form never changes once it is made.
+    """
+
+    space: Space
+    means: dict[Side, Tensor]
+    matrices: dict[Side, Tensor | None]
+    gains: Tensor | None = None
+    penalties: Tensor | None = None
+    cosine_weight: float = 0.0
+    constant: float = 0.0
+    chosen: dict[str, float] = field(default_factory=dict)  # the settings used, for display
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_projections"}
+
+    @cached_property
+    def _projections(self) -> dict[Side, Projection]:
+        return {s: self.space.maps[s].projection(self.means[s], self.matrices[s]) for s in SIDES}
+
+    @property
+    def width(self) -> int:
+        matrix = self.matrices["y"]
+        width = len(self.means["y"]) if matrix is None else matrix.shape[1]
+        plain = self._plain_columns("y")
+        return width + (0 if self.gains is None else 2 + plain.stop - plain.start)
+
+    def vectors(self, inputs: Inputs) -> Tensor:
+        """Rows for unscorable inputs are arbitrary: see `inputs.usable` afterwards."""
+        projected = self._projections[inputs.side](inputs)
+        if not self.cosine_weight:
+            return self._completed(projected, projected[:, :0], inputs.side)
+        plain_map = self.space.maps[inputs.side].parts[self.space.recipes[inputs.side].plain or 0]
+        return self._completed(projected, plain_map(inputs).to(inputs.dtype), inputs.side)
+
+    def vectors_of_features(self, features: Tensor, side: Side) -> Tensor:
+        plain = features[:, self._plain_columns(side)].double()
+        return self._completed(self.projected(features, side), plain, side)
+
+    def projected(self, features: Tensor, side: Side) -> Tensor:
+        """a or b, in float64."""
+        mean, matrix = self.means[side], self.matrices[side]
+        rows = centred(features[:, : len(mean)].double(), mean, torch.float64)
+        return rows if matrix is None else rows @ matrix
+
+    def _plain_columns(self, side: Side) -> slice:
+        if not self.cosine_weight:
+            return slice(0, 0)
+        return self.space.maps[side].columns_of(self.space.recipes[side].plain or 0)
+
+    def _completed(self, projected: Tensor, plain: Tensor, side: Side) -> Tensor:
+        if self.gains is None or self.penalties is None:
+            return projected
+        own_term = (projected.square() @ self.penalties.to(projected.dtype))[:, None]
+        one = torch.ones_like(own_term)
+        if side == "y":
+            return torch.cat([projected, one, own_term, plain], dim=1)
+        gained = projected * self.gains.to(projected.dtype)
+        return torch.cat([gained, own_term + self.constant, one, plain * self.cosine_weight], dim=1)
+
+    def score(self, rows: Sequence[int], xs: Values, ys: Values, tally: Tally) -> Tensor:
+        """The scores of one batch of pairs, with NaN for the unscorable."""
+        x, y = self.space.inputs(rows, xs, ys)
+        scores = (self.vectors(x) * self.vectors(y)).sum(dim=1)
+        tally.note(x, y)
+        return scores.masked_fill(~(x.usable & y.usable), math.nan)
+
+    def column_batches(
+        self, column: Any, side: Side, tally: Tally
+    ) -> Iterator[tuple[Values, Tensor, Tensor]]:
+        """For each batch of one side: its values, its vectors, and which of them are usable."""
+        column = as_one_row_if_flat(column, self.space.maps[side].input_width)
+        start = 0
+        with progress_bar("encoding", len(column) if isinstance(column, list) else None) as bar:
+            for values in value_batches(column, self.space.batch_rows()):
+                inputs = Inputs(values, side, self.space.device, range(start, start + len(values)))
+                vectors = self.vectors(inputs)
+                tally.note(inputs)
+                yield values, vectors, inputs.usable
+                start += len(values)
+                bar.update(len(values))
+
+    def column_vectors(self, column: Any, side: Side, tally: Tally) -> tuple[Tensor, Tensor]:
+        """The vectors of a whole column, and which of them are usable."""
+        batches = [batch[1:] for batch in self.column_batches(column, side, tally)]
+        if not batches:
+            none = torch.zeros(0, self.width, device=self.space.device)
+            return none, none[:, 0].bool()
+        vectors, usable = zip(*batches, strict=True)
+        return torch.cat(vectors), torch.cat(usable)
+
+    def to_state(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__getstate__().items() if name != "space"}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], space: Space) -> "Form":
+        means: dict[Side, Tensor] = {}
+        matrices: dict[Side, Tensor | None] = {}
+        ranks = set()
+        for side in SIDES:
+            width, matrix = space.kernel_width(side), state["matrices"][side]
+            means[side] = saved_floats("a mean", state["means"][side], width).double()
+            if matrix is not None:
+                matrix = saved_floats("a projection", matrix, width, None).double()
+            matrices[side] = matrix
+            ranks.add(width if matrix is None else matrix.shape[1])
+        if len(ranks) > 1:
+            raise ValueError("the two sides' projections differ in width")
+        gains = penalties = None
+        if state["gains"] is not None:
+            gains = saved_floats("the gains", state["gains"], *ranks).double()
+            penalties = saved_floats("the penalties", state["penalties"], *ranks).double()
+        weight = positive_number("cosine_weight", state["cosine_weight"], or_zero=True)
+        chosen = {str(name): value + 0 for name, value in state["chosen"].items()}
+        constant = float(state["constant"])
+        return cls(space, means, matrices, gains, penalties, weight, constant, chosen)

@@ -1,0 +1,152 @@
+"""The PMI of a joint Gaussian over kernel features."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from phsic_kernels.checks import positive_number, whole_number
+from phsic_kernels.encoders.base import Side
+from phsic_torch.data.pairs import Batch
+from phsic_torch.devices import DeviceLike
+from phsic_torch.scoring.canonical import Canonical, canonical_directions
+from phsic_torch.scoring.form import Form
+from phsic_torch.scoring.moments import Moments
+from phsic_torch.scoring.recipes import kernel_pmi_recipes
+from phsic_torch.scoring.scorer import KernelLike, Scorer
+from phsic_torch.scoring.space import SIDES, Recipe, Space
+
+# The rules are functions of the moments alone, so a merged model equals one fitted whole.
+_RIDGE_PAIRS = 16  # the ridge is this many pairs' worth of the total variance
+_LEXICAL_SHARE = 1 / 3  # the lexical kernel's variance, against the main kernel's
+_COSINE_STEP = 0.75  # of a Newton step, which overshoots since true pairs' cosines vary more
+_NATS_PER_BIT = math.log(2)
+
+
+class KernelPMI(Scorer):
+    """Pointwise mutual information in bits, from whitened kernel features.
+
+    `kernel` is a kernel, used as it is, or an encoder, which gets a Gaussian kernel and a lexical
+    one; by default a small sentence model. The other settings follow from the training pairs
+    unless given: `ridge` is added to each side's covariance, `rank` is the number of canonical
+    directions, `lexical_weight` that of a kernel on hashed words, and `cosine_weight` the bits
+    added for each standard deviation of the plain cosine of x and y. A weight of 0 leaves it out.
+    """
+
+    _comoments = ("xy", "xx", "yy")
+
+    def __init__(
+        self,
+        kernel: KernelLike = None,
+        kernel_y: KernelLike = None,
+        device: DeviceLike = None,
+        *,
+        ridge: float | None = None,
+        rank: int | None = None,
+        lexical_weight: float | None = None,
+        cosine_weight: float | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(kernel, kernel_y, device, seed)
+        self._ridge = _optional_weight("ridge", ridge)
+        self._rank = None if rank is None else whole_number("rank", rank)
+        self._lexical_weight = _optional_weight("lexical_weight", lexical_weight)
+        self._cosine_weight = _optional_weight("cosine_weight", cosine_weight)
+
+    def hsic(self) -> float:
+        """The squared norm of the features' cross-covariance, as `PHSIC` has it for this kernel."""
+        space, moments = self._ready().space, self._ready().statistics.moments
+        x, y = (self._feature_weights(space, moments, side) for side in SIDES)
+        return float(x @ moments.covariance("xy")[: len(x), : len(y)].square() @ y)
+
+    def _settings(self) -> dict[str, Any]:
+        weights = {"lexical_weight": self._lexical_weight, "cosine_weight": self._cosine_weight}
+        return {"ridge": self._ridge, "rank": self._rank, **weights}
+
+    def _recipes(self, first: Batch) -> dict[Side, Recipe]:
+        choices = {side: self._choice(side) for side in SIDES}
+        return kernel_pmi_recipes(choices, first, self._lexical_weight, self._cosine_weight)
+
+    def _feature_weights(self, space: Space, moments: Moments, side: Side) -> Tensor:
+        """The weight of the kernel to which each feature belongs."""
+        variances = moments.comoments[side * 2].diagonal()[: space.kernel_width(side)]
+        weights = torch.ones_like(variances)
+        if part := space.recipes[side].lexical:
+            lexical = space.maps[side].columns_of(part)
+            main, words = float(variances[: lexical.start].sum()), float(variances[lexical].sum())
+            by_rule = _LEXICAL_SHARE * main / words if main > 0 and words > 0 else 1.0
+            weights[lexical] = self._lexical_weight or by_rule
+        return weights
+
+    def _solve(self, space: Space, moments: Moments) -> Form:
+        covariances = {name: moments.covariance(name) for name in self._comoments}
+        widths = {side: space.kernel_width(side) for side in SIDES}
+        ridged, chosen = {}, {}
+        for side, width in widths.items():
+            ridged[side] = covariances[side * 2][:width, :width].clone()
+            variance = float(ridged[side].diagonal()[space.maps[side].columns_of(0)].sum())
+            by_rule = _RIDGE_PAIRS * variance / moments.count if variance > 0 else 1.0
+            ridge = chosen[f"ridge_{side}"] = by_rule if self._ridge is None else self._ridge
+            # Weighting a kernel's features up is the same as weighting their ridge down.
+            weights = self._feature_weights(space, moments, side)
+            ridged[side].diagonal().add_(ridge / weights)
+            if space.recipes[side].lexical:
+                chosen[f"lexical_weight_{side}"] = float(weights[-1])
+        cross = covariances["xy"][: widths["x"], : widths["y"]]
+        canonical = canonical_directions(ridged["x"], ridged["y"], cross, self._rank, self._seed)
+        weight, deviation, mean_cosine = self._plain_cosine(space, moments, covariances, canonical)
+        s = canonical.correlations
+        gains = s / (1 - s**2) / _NATS_PER_BIT
+        information = -float(torch.log2(1 - s**2).sum()) / 2
+        return Form(
+            space,
+            {side: moments.means[side][:width] for side, width in widths.items()},
+            {"x": canonical.x, "y": canonical.y},
+            gains,
+            -s * gains / 2,
+            weight / deviation,
+            information - weight / deviation * mean_cosine,
+            chosen | {"rank": len(s), "cosine_weight": weight},
+        )
+
+    def _plain_cosine(
+        self, space: Space, moments: Moments, covariances: dict[str, Tensor], canonical: Canonical
+    ) -> tuple[float, float, float]:
+        """The cosine's weight, and its standard deviation and mean over mismatched pairs.
+
+        The weight makes up for the part of the true pairs' higher cosine that the canonical
+        directions fail to predict: nearly all of it with few pairs, and little with many.
+        """
+        parts = [space.recipes[side].plain for side in SIDES]
+        if parts[0] is None or parts[1] is None:
+            return 0.0, 1.0, 0.0
+        x, y = space.maps["x"].columns_of(parts[0]), space.maps["y"].columns_of(parts[1])
+        xx, yy = covariances["xx"][x, x], covariances["yy"][y, y]
+        mean_x, mean_y = moments.means["x"][x], moments.means["y"][y]
+        variance = float((xx * yy).sum() + mean_x @ yy @ mean_x + mean_y @ xx @ mean_y)
+        if variance < 1e-12:
+            return 0.0, 1.0, 0.0
+        deviation, weight = math.sqrt(variance), self._cosine_weight
+        if weight is None:
+            with_a = covariances["xx"][x, : len(canonical.x)] @ canonical.x
+            with_b = covariances["yy"][y, : len(canonical.y)] @ canonical.y
+            predicted = (with_a * with_b * canonical.correlations).sum()
+            missed = float(covariances["xy"][x, y].trace() - predicted)
+            weight = max(0.0, _COSINE_STEP * missed / deviation / _NATS_PER_BIT)
+        return weight, deviation, float(mean_x @ mean_y)
+
+    def _directions(self, form: Form, features: dict[str, Tensor]) -> dict[str, Tensor]:
+        # Each correlation is a mean of a b over the training pairs, so gains a b splits by pair.
+        assert form.gains is not None and form.penalties is not None
+        correlations = (-2 * form.penalties / form.gains).nan_to_num()
+        scale = ((1 - correlations**2) * _NATS_PER_BIT).rsqrt()
+        return {
+            side: matrix @ (form.projected(features[side], side)[0] * scale)
+            for side, matrix in form.matrices.items()
+            if matrix is not None
+        }
+
+
+def _optional_weight(name: str, value: float | None) -> float | None:
+    return None if value is None else positive_number(name, value, or_zero=True)

@@ -1,0 +1,125 @@
+"""Counts, means and centred co-moments, which add and subtract (Chan, Golub and LeVeque)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from phsic_kernels.checks import saved_floats, whole_number
+from phsic_kernels.products import inner_products
+
+_BLOCK = 768  # of a symmetric product, only the blocks on and above the diagonal are computed
+
+
+@dataclass
+class Moments:
+    """All in float64. `comoments` holds sums of centred products: "xy", and perhaps "xx", "yy".
+
+    Of "xx" and "yy" only the upper triangle is kept right.
+    """
+
+    count: int
+    means: dict[str, Tensor]
+    comoments: dict[str, Tensor]
+
+    @classmethod
+    def empty(
+        cls, widths: dict[str, int], names: tuple[str, ...], device: torch.device
+    ) -> "Moments":
+        def zeros(sides: str) -> Tensor:
+            return torch.zeros([widths[s] for s in sides], dtype=torch.float64, device=device)
+
+        return cls(0, {side: zeros(side) for side in "xy"}, {name: zeros(name) for name in names})
+
+    def absorb(self, features: dict[str, Tensor], dtype: torch.dtype) -> None:
+        """Add a batch in place, multiplying in `dtype` after taking away the batch's own mean."""
+        count = len(features["x"])
+        if not count:
+            return
+        columns, means, rests = {}, {}, {}
+        for side, rows in features.items():
+            provisional = rows.mean(dim=0)
+            centred = (rows - provisional).to(dtype)
+            columns[side], rests[side] = centred.T, centred.mean(dim=0).double()
+            means[side] = provisional.double() + rests[side]
+        if len(self.comoments) > 1:  # each is used in several products, so transpose it once
+            columns = {side: transposed.contiguous() for side, transposed in columns.items()}
+        for (left, right), total in self.comoments.items():
+            if left != right:
+                total += inner_products(columns[left], columns[right])
+            else:
+                for at in range(0, len(total), _BLOCK):
+                    block = inner_products(columns[left][at : at + _BLOCK], columns[left][at:])
+                    total[at : at + _BLOCK, at:] += block
+        self._move_means(count, means, rests)
+
+    def _move_means(self, count: int, means: dict[str, Tensor], rests: dict[str, Tensor]) -> None:
+        """Account for `count` rows whose products, about `means - rests`, were just added."""
+        total = self.count + count
+        gaps = {side: means[side] - self.means[side] for side in "xy"}
+        weight = self.count * count / total if total else 0.0
+        for (left, right), comoment in self.comoments.items():
+            scaled = torch.stack([gaps[left] * weight, rests[left] * -count], dim=1)
+            comoment.addmm_(scaled, torch.stack([gaps[right], rests[right]]))
+        share = count / total if total else 0.0
+        self.count, self.means = total, {s: self.means[s] + gaps[s] * share for s in "xy"}
+
+    def __add__(self, other: "Moments") -> "Moments":
+        return self._combined(other, 1)
+
+    def __sub__(self, other: "Moments") -> "Moments":
+        return self._combined(other, -1)
+
+    def _combined(self, other: "Moments", sign: int) -> "Moments":
+        device = self.means["x"].device
+        sums = {
+            name: mine.add(other.comoments[name].to(device), alpha=sign)
+            for name, mine in self.comoments.items()
+        }
+        result = Moments(self.count, self.means, sums)
+        means = {side: mean.to(device) for side, mean in other.means.items()}
+        result._move_means(sign * other.count, means, {s: m * 0 for s, m in means.items()})
+        return result
+
+    def covariance(self, name: str) -> Tensor:
+        comoment = self.comoments[name]
+        if name == "xy":
+            return comoment / self.count
+        return comoment.triu().add_(comoment.triu(1).T).div_(self.count)
+
+    def widened(self, columns: dict[str, Tensor], widths: dict[str, int]) -> "Moments":
+        """The same moments among more columns, in which every row so far was zero."""
+        if all(len(columns[side]) == widths[side] for side in "xy"):
+            return self
+        wide = Moments.empty(widths, tuple(self.comoments), self.means["x"].device)
+        wide.count = self.count
+        for side, mean in self.means.items():
+            wide.means[side][columns[side]] = mean
+        for name, comoment in self.comoments.items():
+            wide.comoments[name][columns[name[0]][:, None], columns[name[1]]] = comoment
+        return wide
+
+    def to_state(self) -> dict[str, Any]:
+        packed = {n: m if n == "xy" else m[_upper(m)] for n, m in self.comoments.items()}
+        return {"count": self.count, "means": self.means, "comoments": packed}
+
+    @classmethod
+    def from_state(
+        cls, state: dict[str, Any], widths: dict[str, int], names: tuple[str, ...]
+    ) -> "Moments":
+        means = {s: saved_floats("a mean", state["means"][s], widths[s]).double() for s in "xy"}
+        comoments = {}
+        for name in names:
+            rows, columns, saved = widths[name[0]], widths[name[1]], state["comoments"][name]
+            if name == "xy":
+                comoments[name] = saved_floats(name, saved, rows, columns).double()
+            else:
+                packed = saved_floats(name, saved, rows * (rows + 1) // 2).double()
+                square = packed.new_zeros(rows, rows)
+                comoments[name] = square.masked_scatter_(_upper(square), packed)
+        return cls(whole_number("count", state["count"], 0, 2**62), means, comoments)
+
+
+def _upper(square: Tensor) -> Tensor:
+    return torch.ones_like(square, dtype=torch.bool).triu_()

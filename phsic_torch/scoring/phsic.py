@@ -1,0 +1,69 @@
+"""Pointwise HSIC (Yokoi, Kobayashi, Fukumizu, Suzuki and Inui, 2018)."""
+
+from typing import Any
+
+from torch import Tensor
+
+from phsic_kernels.encoders.base import Side
+from phsic_kernels.kernels.base import Kernel
+from phsic_kernels.kernels.linear import Cosine
+from phsic_torch.data.pairs import Batch
+from phsic_torch.devices import DeviceLike
+from phsic_torch.scoring.form import Form
+from phsic_torch.scoring.moments import Moments
+from phsic_torch.scoring.scorer import KernelLike, Scorer
+from phsic_torch.scoring.space import SIDES, Recipe, Space
+
+
+class PHSIC(Scorer):
+    """PHSIC(x, y) = (f(x) - mean f)^T C (g(y) - mean g), with C the covariance of the features.
+
+    `kernel` is a kernel, or an encoder to put under `Cosine`; by default a small sentence model.
+    `kernel_y=None` means the same settings as for x. `centred=False` takes the means as zero.
+    """
+
+    _comoments = ("xy",)
+
+    def __init__(
+        self,
+        kernel: KernelLike = None,
+        kernel_y: KernelLike = None,
+        device: DeviceLike = None,
+        *,
+        centred: bool = True,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(kernel, kernel_y, device, seed)
+        self._centred = bool(centred)
+
+    def hsic(self) -> float:
+        """The squared norm of C, which is the mean score of the training pairs."""
+        return float(self._covariance(self._ready().statistics.moments).square().sum())
+
+    def _settings(self) -> dict[str, Any]:
+        return {"centred": self._centred}
+
+    def _recipes(self, first: Batch) -> dict[Side, Recipe]:
+        recipes = {}
+        for side, values in zip(SIDES, first, strict=True):
+            choice = self._choice(side)
+            kernel = choice if isinstance(choice, Kernel) else Cosine(choice)
+            recipes[side] = Recipe([kernel if isinstance(values, Tensor) else kernel._for_text()])
+        return recipes
+
+    def _covariance(self, moments: Moments) -> Tensor:
+        covariance = moments.covariance("xy")
+        if self._centred:
+            return covariance
+        return covariance.addr(moments.means["x"], moments.means["y"])
+
+    def _solve(self, space: Space, moments: Moments) -> Form:
+        covariance = self._covariance(moments)
+        means = {side: moments.means[side] * self._centred for side in SIDES}
+        # C goes to the wider side, so that the vectors to multiply have the smaller width.
+        if covariance.shape[0] >= covariance.shape[1]:
+            return Form(space, means, {"x": covariance, "y": None})
+        return Form(space, means, {"x": None, "y": covariance.T})
+
+    def _directions(self, form: Form, features: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {side: features[side][0].double() - mean for side, mean in form.means.items()}

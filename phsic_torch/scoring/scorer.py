@@ -1,0 +1,308 @@
+"""The interface that PHSIC and KernelPMI share."""
+
+import copy
+import functools
+import math
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from phsic_kernels.checks import whole_number
+from phsic_kernels.encoders.base import Encoder, Side
+from phsic_kernels.inputs import Values
+from phsic_kernels.kernels.base import EncoderLike, Kernel, as_encoder
+from phsic_kernels.products import inner_products
+from phsic_kernels.restoring import Restorer
+from phsic_torch.data.pairs import Batch, Pairs, as_pairs
+from phsic_torch.data.passes import Passes, Shard
+from phsic_torch.data.values import all_values, as_one_row_if_flat
+from phsic_torch.devices import DeviceLike, resolve_device
+from phsic_torch.retrieval.index import Index
+from phsic_torch.scoring import explaining, significance
+from phsic_torch.scoring.fitted import Fitted, on_device
+from phsic_torch.scoring.form import Form
+from phsic_torch.scoring.moments import Moments
+from phsic_torch.scoring.ranking import Hits, as_hits, best_first, distinct
+from phsic_torch.scoring.space import SIDES, Recipe, Space
+from phsic_torch.scoring.tally import Tally
+from phsic_torch.scoring.training import Statistics, gather_statistics
+from phsic_torch.table import html_table
+
+KernelLike = Kernel | EncoderLike | None
+Choice = Kernel | Encoder | None
+
+_P_VALUE_ROWS = 1024
+
+
+class Scorer(ABC):
+    """Wherever a method takes `xs, ys`, `xs` alone may be `read_pairs(...)` or a stream of pairs."""
+
+    _comoments: ClassVar[tuple[str, ...]]
+
+    def __init__(
+        self, kernel: KernelLike, kernel_y: KernelLike, device: DeviceLike, seed: int
+    ) -> None:
+        self._choices: dict[Side, Choice] = {"x": _as_choice(kernel), "y": _as_choice(kernel_y)}
+        self._device = resolve_device(device)
+        self._seed = whole_number("seed", seed, 0, 2**32)
+        self._fitted: Fitted | None = None
+
+    @abstractmethod
+    def _settings(self) -> dict[str, Any]:
+        """The keyword arguments of the subclass that decide its scores."""
+
+    @abstractmethod
+    def _recipes(self, first: Batch) -> dict[Side, Recipe]:
+        """The kernels for data that starts with this pair."""
+
+    @abstractmethod
+    def _solve(self, space: Space, moments: Moments) -> Form: ...
+
+    @abstractmethod
+    def _directions(self, form: Form, features: dict[str, Tensor]) -> dict[str, Tensor]:
+        """For one pair, the vectors whose products with a training pair's features give its term."""
+
+    @abstractmethod
+    def hsic(self) -> float:
+        """The squared norm of the features' cross-covariance: 0 if x and y are independent."""
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @property
+    def n_pairs(self) -> int:
+        """The number of pairs fitted so far."""
+        return self._fitted.count if self._fitted else 0
+
+    def fit(self, xs: Any, ys: Any = None, *, client: Any = None) -> Self:
+        """Learn from pairs, forgetting any earlier ones. `client` is a `distributed.Client`."""
+        passes = Passes(as_pairs(xs, ys), client)
+        fitted = self._trained(None, passes)
+        if fitted.count < 2:
+            raise ValueError(
+                f"fitting needs at least 2 usable pairs, got {fitted.count} "
+                f"among {fitted.statistics.tally.rows}"
+            )
+        fitted.form(self._solve)
+        fitted.statistics.tally.warn("they were left out of the fit")
+        self._fitted = fitted
+        return self
+
+    def partial_fit(self, xs: Any, ys: Any = None, *, client: Any = None) -> Self:
+        """Learn from more pairs. The first call fixes any bandwidth and landmarks."""
+        pairs, before = as_pairs(xs, ys), self._fitted
+        if pairs.known_count() == 0:
+            return self
+        added = self._trained(before, Passes(pairs, client))
+        added.statistics.tally.warn("they were left out of the fit")
+        self._fitted = before.merged(added.space, added.statistics) if before else added
+        return self
+
+    def merge(self, other: Self) -> Self:
+        """Add the pairs of a model with the same settings and features: see `empty_copy`."""
+        if type(other) is not type(self):
+            raise TypeError(f"cannot merge a {type(other).__name__} into a {type(self).__name__}")
+        for name, value in self._settings().items():
+            if value != other._settings()[name]:
+                raise ValueError(
+                    f"cannot merge models whose {name} differs: "
+                    f"{value!r} and {other._settings()[name]!r}"
+                )
+        if self._fitted is None or other._fitted is None:
+            raise ValueError("cannot merge a model that is not fitted: call fit on both first")
+        self._fitted = self._fitted.merged(other._fitted.space, other._fitted.statistics)
+        return self
+
+    def empty_copy(self) -> Self:
+        """A model with these fitted features and no pairs, for a shard that will be merged."""
+        space = self._ready(least=0).space
+        empty = copy.copy(self)
+        empty._fitted = Fitted(space, Statistics.empty(space, self._comoments))
+        return empty
+
+    def score(self, xs: Any, ys: Any = None, *, client: Any = None) -> Tensor:
+        """One score for each pair, or NaN where a side is blank. Gradients reach given tensors."""
+        work = functools.partial(_scores_of, form=self._form())
+        results = Passes(self._pairs(xs, ys), client).each("scoring", work)
+        sum((tally for _, tally in results), Tally()).warn("their scores are nan")
+        scores = [batch for batches, _ in results for batch in batches]
+        return torch.cat(scores) if scores else torch.zeros(0, device=self._device)
+
+    def score_matrix(self, xs: Any, ys: Any) -> Tensor:
+        """The (n, m) scores of every x with every y."""
+        form, tally = self._form(), Tally()
+        a, usable_x = form.column_vectors(xs, "x", tally)
+        b, usable_y = form.column_vectors(ys, "y", tally)
+        tally.warn("their scores are nan")
+        dtype = torch.promote_types(a.dtype, b.dtype)
+        scores = inner_products(a.to(dtype), b.to(dtype))
+        return scores.masked_fill_(~usable_x[:, None], math.nan).masked_fill_(~usable_y, math.nan)
+
+    @torch.no_grad()
+    def rank(
+        self, query: Any, documents: Any, top_k: int | None = None, return_documents: bool = False
+    ) -> Hits:
+        """Dicts of `corpus_id`, `score` and perhaps `text`, best first, as `CrossEncoder.rank`."""
+        top_k = None if top_k is None else whole_number("top_k", top_k, 0)
+        query, values = self._one(query, "x"), self._column(documents, "y")
+        unique, places = distinct(values)
+        scores = self.score_matrix(query, unique)[0].cpu()[places.cpu()]
+        order = best_first(scores)[:top_k]
+        text = values.__getitem__ if return_documents else None
+        return as_hits(order.tolist(), scores[order].tolist(), text)
+
+    def index(self, responses: Any, *, method: str = "exact") -> Index:
+        """The responses, projected once for search. `method` is "exact", "faiss" or "ivf"."""
+        return Index(self._form(), method, type(self).__name__, self._seed).add(responses)
+
+    def percentile(self, xs: Any, ys: Any = None) -> Tensor:
+        """The percentage of mismatched training pairs that each pair outscores."""
+        scores = self.score(xs, ys)
+        return significance.percentiles(scores, self._ready().mismatched(self._form()))
+
+    @torch.no_grad()
+    def p_value(self, xs: Any = None, ys: Any = None, *, permutations: int = 999) -> float:
+        """A permutation test of HSIC: small if x and y are related.
+
+        It shuffles 512 of the training pairs, or up to 1,024 of the pairs given.
+        """
+        permutations = whole_number("permutations", permutations)
+        space, features = self._ready().space, self._ready().statistics.reference.features
+        if xs is not None:
+            passes = Passes(self._pairs(xs, ys))
+            passes.first()
+            rows, sample = passes.sample(_P_VALUE_ROWS, self._seed)
+            features, _ = space.features(*space.inputs(rows, *sample), Tally())
+        fx, fy = (features[side][:, : space.kernel_width(side)] for side in SIDES)
+        return significance.permutation_p_value(fx, fy, permutations, self._seed)
+
+    @torch.no_grad()
+    def explain(
+        self, x: Any, y: Any, train_xs: Any, train_ys: Any = None, *, top_k: int = 5
+    ) -> explaining.Explanation:
+        """The training pairs, passed in again, that raise and lower one pair's score most."""
+        top_k = whole_number("top_k", top_k)
+        form, pair = self._form(), (self._one(x, "x"), self._one(y, "y"))
+        features, usable = form.space.features(*form.space.inputs([0], *pair), Tally())
+        if not usable.all():
+            raise ValueError("the pair has a blank text or no known word, so it has no score")
+        score = float(form.score([0], *pair, Tally()))
+        passes = Passes(as_pairs(train_xs, train_ys))
+        directions = self._directions(form, features)
+        return explaining.explain(form, directions, self.n_pairs, passes, score, top_k)
+
+    def _choice(self, side: Side) -> Choice:
+        return self._choices[side] or self._choices["x"]
+
+    @torch.no_grad()
+    def _new_space(self, passes: Passes) -> Space:
+        space = Space.fit(self._recipes(passes.first()), passes, self._device, self._seed)
+        return space.covering(passes)
+
+    def _trained(self, before: Fitted | None, passes: Passes) -> Fitted:
+        """The statistics of these pairs alone, in the features of `before` if there is one."""
+        space = before.space.covering(passes) if before else self._new_space(passes)
+        rows_before = before.count if before else 0
+        statistics = gather_statistics(passes, space, self._comoments, self._seed, rows_before)
+        return Fitted(space, statistics)
+
+    def _ready(self, least: int = 2) -> Fitted:
+        fitted = self._fitted
+        if fitted is None or fitted.count < least:
+            raise ValueError(
+                f"this {type(self).__name__} is not fitted yet: call fit(xs, ys) "
+                "with at least 2 pairs, or load a saved model"
+            )
+        return fitted
+
+    def _form(self) -> Form:
+        return self._ready().form(self._solve)
+
+    def _pairs(self, xs: Any, ys: Any) -> Pairs:
+        if ys is None:
+            return as_pairs(xs)
+        return as_pairs(self._rows(xs, "x"), self._rows(ys, "y"))
+
+    def _rows(self, column: Any, side: Side) -> Any:
+        rows = as_one_row_if_flat(column, self._ready().space.maps[side].input_width)
+        return [rows] if isinstance(rows, int | float) else rows
+
+    def _column(self, column: Any, side: Side) -> Values:
+        return all_values(self._rows(column, side))
+
+    def _one(self, value: Any, side: Side) -> Values:
+        values = self._column(value, side)
+        if len(values) != 1:
+            raise ValueError(f"expected one text or vector for {side}, got {len(values)}")
+        return values
+
+    def __repr__(self) -> str:
+        given = zip(("kernel", "kernel_y"), self._choices.values(), strict=True)
+        arguments = {**dict(given), **self._settings()}
+        shown = ", ".join(f"{k}={v!r}" for k, v in arguments.items() if v is not None)
+        state = f"fitted on {self.n_pairs:,} pairs" if self._fitted else "not fitted"
+        return f"<{type(self).__name__}({shown}), {state}>"
+
+    def _repr_html_(self) -> str:
+        return html_table([], self._summary().items(), type(self).__name__)
+
+    def _summary(self) -> dict[str, str | int | float]:
+        facts: dict[str, str | int | float] = {"pairs": self.n_pairs}
+        if self._fitted:
+            space = self._fitted.space
+            for side, recipe in space.recipes.items():
+                facts[f"kernel_{side}"] = " + ".join(
+                    map(repr, recipe.kernels[: recipe.plain or None])
+                )
+                facts[f"features_{side}"] = space.kernel_width(side)
+        if self.n_pairs >= 2:
+            facts |= {**self._form().chosen, "hsic": self.hsic()}
+        return facts
+
+    def _to_state(self) -> dict[str, Any]:
+        fitted = self._ready(least=0)
+        return {
+            "choices": {side: _choice_state(choice) for side, choice in self._choices.items()},
+            "settings": self._settings(),
+            "seed": self._seed,
+            "space": fitted.space.to_state(),
+            "statistics": fitted.statistics.to_state(),
+            "form": self._form().to_state() if fitted.count >= 2 else None,
+        }
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any], device: torch.device, **given: Any) -> Self:
+        state, restorer = on_device(state, device), Restorer(**given)
+        choices = [_restored_choice(state["choices"][side], side, restorer) for side in SIDES]
+        model = cls(choices[0], choices[1], device, seed=state["seed"], **state["settings"])
+        space = Space.from_state(state["space"], restorer, device)
+        statistics = Statistics.from_state(state["statistics"], space, cls._comoments)
+        form = None if state["form"] is None else Form.from_state(state["form"], space)
+        model._fitted = Fitted(space, statistics, form)
+        return model
+
+
+def _as_choice(kernel: KernelLike) -> Choice:
+    return kernel if kernel is None or isinstance(kernel, Kernel) else as_encoder(kernel)
+
+
+def _choice_state(choice: Choice) -> dict[str, Any] | None:
+    if choice is None:
+        return None
+    return {"kernel" if isinstance(choice, Kernel) else "encoder": choice._to_state()}
+
+
+def _restored_choice(state: dict[str, Any] | None, side: Side, restorer: Restorer) -> Choice:
+    if state is None:
+        return None
+    if "kernel" in state:
+        return restorer.kernel(state["kernel"], side)
+    return restorer.encoder(state["encoder"], side)
+
+
+def _scores_of(shard: Shard, form: Form) -> tuple[list[Tensor], Tally]:
+    tally = Tally()
+    return [form.score(*batch, tally) for batch in shard.batches(form.space.batch_rows())], tally

@@ -1,0 +1,150 @@
+"""The fitted feature maps of the two sides."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from phsic_kernels.checks import MAX_WIDTH
+from phsic_kernels.encoders.base import Side
+from phsic_kernels.inputs import Inputs, Values
+from phsic_kernels.kernels.base import Kernel, WeightedSum
+from phsic_kernels.maps.stacked import StackedMap
+from phsic_kernels.restoring import Restorer
+from phsic_torch.data.passes import Passes, Shard
+from phsic_torch.scoring.tally import Tally
+
+SIDES: tuple[Side, Side] = ("x", "y")
+
+
+class Recipe(NamedTuple):
+    """One side's kernels: the user's first, then KernelPMI's additions at the given places."""
+
+    kernels: list[Kernel]
+    lexical: int | None = None
+    plain: int | None = None  # the cosine features, which may be the user's own kernel
+
+    @property
+    def sum(self) -> WeightedSum:
+        return WeightedSum([(1.0, kernel) for kernel in self.kernels])
+
+
+@dataclass(frozen=True)
+class Space:
+    recipes: dict[Side, Recipe]
+    maps: dict[Side, StackedMap]
+    device: torch.device
+
+    def __post_init__(self) -> None:
+        for side, width in self.widths.items():
+            if width > MAX_WIDTH:
+                raise ValueError(
+                    f"{side} has {width:,} features, whose covariance would take "
+                    f"{8 * width**2 / 2**30:.1f} GB; the limit is {MAX_WIDTH:,}. Lower the rank "
+                    "or width, or put very wide vectors through Gaussian(rank=...)"
+                )
+
+    @classmethod
+    def fit(
+        cls, recipes: dict[Side, Recipe], passes: Passes, device: torch.device, seed: int
+    ) -> "Space":
+        size = max(recipe.sum._sample_size() for recipe in recipes.values())
+        rows, values = passes.sample(size, seed) if size else ([0], passes.first())
+        maps = {
+            side: recipes[side].sum._fit(Inputs(column, side, device, rows), seed)
+            for side, column in zip(SIDES, values, strict=True)
+        }
+        return cls(recipes, maps, device)
+
+    @property
+    def widths(self) -> dict[str, int]:
+        return {side: feature_map.width for side, feature_map in self.maps.items()}
+
+    def kernel_width(self, side: Side) -> int:
+        """The number of features before those that are there only for the plain cosine."""
+        return self.maps[side].edges[self.recipes[side].plain or -1]
+
+    def batch_rows(self) -> int:
+        """On a CPU, rows that stay in its cache if narrow. On a GPU, a share of its memory."""
+        width = sum(max(m.width, m.input_width) for m in self.maps.values())
+        if self.device.type == "cpu":
+            return 4096 if 2048 <= width <= 4096 else 2048
+        memory = torch.cuda.get_device_properties(self.device).total_memory
+        return int(min(max(memory // (256 * width), 1024), 2**18))
+
+    def inputs(self, rows: Sequence[int], xs: Values, ys: Values) -> tuple[Inputs, Inputs]:
+        return Inputs(xs, "x", self.device, rows), Inputs(ys, "y", self.device, rows)
+
+    def features(self, x: Inputs, y: Inputs, tally: Tally) -> tuple[dict[str, Tensor], Tensor]:
+        """The features of the usable pairs, and which pairs those are."""
+        features: dict[str, Tensor] = {"x": self.maps["x"](x), "y": self.maps["y"](y)}
+        before = tally.unscorable
+        tally.note(x, y)
+        usable = x.usable & y.usable
+        if tally.unscorable > before:
+            features = {side: rows[usable] for side, rows in features.items()}
+        return features, usable
+
+    def covering(self, passes: Passes) -> "Space":
+        """This space, with a column for each new value that a `Delta` kernel meets."""
+        if not any(recipe.sum._grows for recipe in self.recipes.values()):
+            return self
+        passes.allow_rereading()
+        return passes.total("listing values", functools.partial(_covering, space=self), Space.union)
+
+    def union(self, other: "Space") -> "Space":
+        maps = {}
+        for side in SIDES:
+            mine, theirs = self.recipes[side], other.recipes[side]
+            if mine[1:] != theirs[1:] or not mine.sum._same_as(theirs.sum):
+                hint = " (their encoders' weights or settings differ)"
+                raise ValueError(
+                    f"cannot merge models whose kernels for {side} differ: {mine.sum!r} and "
+                    f"{theirs.sum!r}{hint if repr(mine.sum) == repr(theirs.sum) else ''}"
+                )
+            try:
+                maps[side] = self.maps[side].union(other.maps[side])
+            except ValueError as error:
+                raise ValueError(f"cannot merge the models' features of {side}: {error}") from None
+        return replace(self, maps=maps)
+
+    def columns_in(self, union: "Space") -> dict[str, Tensor]:
+        return {s: self.maps[s].columns_in(union.maps[s], self.device) for s in SIDES}
+
+    def to_state(self) -> dict[str, Any]:
+        return {
+            side: {
+                "kernels": [kernel._to_state() for kernel in recipe.kernels],
+                "lexical": recipe.lexical,
+                "plain": recipe.plain,
+                "map": self.maps[side].to_state(),
+            }
+            for side, recipe in self.recipes.items()
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], restorer: Restorer, device: torch.device) -> "Space":
+        recipes = {}
+        for side in SIDES:
+            kernels = [restorer.kernel(kernel, side) for kernel in state[side]["kernels"]]
+            lexical, plain = state[side]["lexical"], state[side]["plain"]
+            if repr(lexical) not in ("None", "1") or repr(plain) not in ("None", "0", "1", "2"):
+                raise ValueError(f"the kernels of {side} have unknown roles")
+            if len(kernels) != 1 + bool(lexical) + bool(plain) or plain not in (
+                None,
+                0,
+                len(kernels) - 1,
+            ):
+                raise ValueError(f"the kernels of {side} do not match their roles")
+            recipes[side] = Recipe(kernels, lexical, plain)
+        return cls(recipes, {s: recipes[s].sum._restore(state[s]["map"]) for s in SIDES}, device)
+
+
+def _covering(shard: Shard, space: Space) -> Space:
+    for batch in shard.batches(space.batch_rows()):
+        maps = {i.side: space.maps[i.side].covering(i) for i in space.inputs(*batch)}
+        space = replace(space, maps=maps)
+    return space
