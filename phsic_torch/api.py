@@ -10,7 +10,10 @@ from phsic_kernels.kernels.laplacian import Laplacian
 from phsic_kernels.kernels.linear import Cosine, Linear
 from phsic_torch.counting.streaming_pmi import StreamingPMI
 from phsic_torch.errors import InputError
+from phsic_torch.evaluation.evaluate import evaluate
+from phsic_torch.filtering.filter import filter_pairs
 from phsic_torch.reading import read_candidates, read_conllu, read_pairs, read_texts
+from phsic_torch.sample import sample_path
 from phsic_torch.saving import load, save
 from phsic_torch.scoring.kernel_pmi import KernelPMI
 from phsic_torch.scoring.phsic import PHSIC
@@ -29,10 +32,13 @@ __all__ = [
     "SentenceEncoder",
     "StreamingPMI",
     "WordVectors",
+    "evaluate",
+    "filter_pairs",
     "load",
     "read_candidates",
     "read_conllu",
     "read_pairs",
     "read_texts",
+    "sample_path",
     "save",
 ]

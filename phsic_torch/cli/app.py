@@ -4,13 +4,30 @@ from collections.abc import Callable
 
 import typer
 
+from phsic_torch.cli.demo import demo
+from phsic_torch.cli.evaluate import evaluate
+from phsic_torch.cli.explain import explain
+from phsic_torch.cli.filter import filter_records
+from phsic_torch.cli.fit import fit
 from phsic_torch.cli.info import info
 from phsic_torch.cli.merge import merge
 from phsic_torch.cli.option_groups import expand_option_groups
 from phsic_torch.cli.pmi import pmi
 from phsic_torch.cli.reporting import reported, use_utf8
+from phsic_torch.cli.rerank import rerank
+from phsic_torch.cli.retrieve import index, search
+from phsic_torch.cli.score import score
 
 COMMANDS: dict[str, Callable[..., None]] = {
+    "demo": demo,
+    "fit": fit,
+    "score": score,
+    "rerank": rerank,
+    "evaluate": evaluate,
+    "filter": filter_records,
+    "index": index,
+    "search": search,
+    "explain": explain,
     "pmi": pmi,
     "merge": merge,
     "info": info,

@@ -34,6 +34,7 @@ class KernelPMI(Scorer):
     added for each standard deviation of the plain cosine of x and y. A weight of 0 leaves it out.
     """
 
+    _measure = "kernel-pmi"
     _comoments = ("xy", "xx", "yy")
 
     def __init__(

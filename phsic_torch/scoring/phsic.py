@@ -22,6 +22,7 @@ class PHSIC(Scorer):
     `kernel_y=None` means the same settings as for x. `centred=False` takes the means as zero.
     """
 
+    _measure = "phsic"
     _comoments = ("xy",)
 
     def __init__(

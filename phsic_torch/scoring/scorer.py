@@ -37,8 +37,9 @@ _P_VALUE_ROWS = 1024
 
 
 class Scorer(ABC):
-    """Wherever a method takes `xs, ys`, `xs` alone may be `read_pairs(...)` or a stream of pairs."""
+    """In place of `xs, ys`, every method takes `read_pairs(...)` or a stream of pairs."""
 
+    _measure: ClassVar[str]
     _comoments: ClassVar[tuple[str, ...]]
 
     def __init__(
@@ -62,7 +63,7 @@ class Scorer(ABC):
 
     @abstractmethod
     def _directions(self, form: Form, features: dict[str, Tensor]) -> dict[str, Tensor]:
-        """For one pair, the vectors whose products with a training pair's features give its term."""
+        """For one pair, the vectors that turn a training pair's features into its term."""
 
     @abstractmethod
     def hsic(self) -> float:
@@ -160,8 +161,7 @@ class Scorer(ABC):
 
     def percentile(self, xs: Any, ys: Any = None) -> Tensor:
         """The percentage of mismatched training pairs that each pair outscores."""
-        scores = self.score(xs, ys)
-        return significance.percentiles(scores, self._ready().mismatched(self._form()))
+        return self._percentiles(self.score(xs, ys))
 
     @torch.no_grad()
     def p_value(self, xs: Any = None, ys: Any = None, *, permutations: int = 999) -> float:
@@ -193,6 +193,9 @@ class Scorer(ABC):
         passes = Passes(as_pairs(train_xs, train_ys))
         directions = self._directions(form, features)
         return explaining.explain(form, directions, self.n_pairs, passes, score, top_k)
+
+    def _percentiles(self, scores: Tensor) -> Tensor:
+        return significance.percentiles(scores, self._ready().mismatched(self._form()))
 
     def _choice(self, side: Side) -> Choice:
         return self._choices[side] or self._choices["x"]

@@ -73,9 +73,8 @@ class EmbeddingCache:
             self._path.parent.mkdir(parents=True, exist_ok=True)
         connection = sqlite3.connect(self._path or "", timeout=120, check_same_thread=False)
         connection.text_factory = bytes
-        connection.execute(
-            "CREATE TABLE IF NOT EXISTS embeddings (key BLOB PRIMARY KEY, checksum BLOB, value BLOB)"
-        )
+        columns = "key BLOB PRIMARY KEY, checksum BLOB, value BLOB"
+        connection.execute(f"CREATE TABLE IF NOT EXISTS embeddings ({columns})")
         return connection
 
     def _close(self) -> None:

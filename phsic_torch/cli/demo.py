@@ -1,0 +1,55 @@
+"""`phsic demo`."""
+
+from typing import TYPE_CHECKING
+
+from phsic_torch.cli.console import print_table, say
+from phsic_torch.sample import sample_path
+
+if TYPE_CHECKING:
+    from phsic_kernels.encoders.base import Encoder
+
+# None of these is in the sample.
+_QUERIES = ("What time does the last train go?", "My laptop shows an error when I turn it on.")
+_CANDIDATES = (
+    "Fry the onions in a little olive oil.",
+    "Try restarting it, and send me the message.",
+    "She is a very friendly dog.",
+    "At half past eleven, from platform one.",
+    "I hope that you feel better soon.",
+)
+
+
+def demo() -> None:
+    """Rerank responses and find collocations, on a small sample that ships with the package."""
+    from phsic_torch.counting.streaming_pmi import StreamingPMI
+    from phsic_torch.reading import read_pairs
+    from phsic_torch.scoring.kernel_pmi import KernelPMI
+
+    pairs = list(read_pairs(sample_path(), header=True, x="context", y="response"))
+    model = KernelPMI(_encoder()).fit(pairs)
+    print(f"Kernel scoring: KernelPMI fitted on {model.n_pairs} model-written exchanges.")
+    for query in _QUERIES:
+        print(f"\nResponses to: {query}")
+        hits = model.rank(query, _CANDIDATES, return_documents=True)
+        print_table(["score", "response"], ([f"{h['score']:.2f}", h["text"]] for h in hits))
+
+    counts = StreamingPMI(min_count=3, counter="exact")
+    counts.update_documents([text for pair in pairs for text in pair], window=1)
+    print("\nStreaming PMI: the neighbouring words that go together most in the same sample.\n")
+    best = counts.best_pairs(10)
+    print_table(["pair", "pmi", "count"], ([f"{x} {y}", f"{pmi:.2f}", n] for x, y, pmi, n in best))
+    print(f"\nNext, try your own pairs, or this sample:\n  phsic fit {sample_path()} -o chat.phsic")
+
+
+def _encoder() -> "Encoder":
+    from phsic_kernels.encoders.hashed import HashedNgrams
+    from phsic_kernels.encoders.sentence import default_encoder
+
+    encoder = default_encoder()
+    say(f"loading {encoder.name}, which is a download of 90 MB the first time")
+    try:
+        encoder._load()
+    except OSError:
+        say("the model cannot be downloaded (no network?): using the hashed encoder instead")
+        return HashedNgrams()
+    return encoder

@@ -1,0 +1,203 @@
+"""The options of every command that fits or loads a scorer."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from phsic_torch.cli.console import say
+
+if TYPE_CHECKING:
+    from phsic_kernels.encoders.base import Encoder, Side
+    from phsic_torch.retrieval.index import Index
+    from phsic_torch.scoring.scorer import KernelLike, Scorer
+
+KernelName = Literal["linear", "cosine", "gaussian", "laplacian", "delta"]
+Pairs = Annotated[str, typer.Argument(help="A table of pairs, or the x side of two aligned files.")]
+YFile = Annotated[str | None, typer.Argument(help="The y side of two aligned files.")]
+ModelFile = Annotated[str, typer.Argument(help="A file written by phsic fit.")]
+
+_VECTOR_SUFFIXES = (".txt", ".vec", ".bin", ".gz", ".bz2", ".xz")
+
+
+def _option(panel: str, metavar: str | None, help: str, *names: str) -> Any:
+    return typer.Option(
+        *names, help=help, metavar=metavar, rich_help_panel=panel, show_default=False
+    )
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    device: Annotated[str, typer.Option(metavar="NAME", help="cpu or cuda.")] = "cpu"
+    cache: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", envvar="PHSIC_CACHE", help="Keep sentence embeddings here."),
+    ] = None
+
+    def load(self, path: str, *kinds: str) -> Any:
+        """A saved file of one of these kinds."""
+        from phsic_torch.saving import kind_of, load
+
+        loaded = load(path, device=self.device, cache=self.cache)
+        if kind_of(loaded) not in kinds:
+            raise ValueError(f"{path} is of kind {kind_of(loaded)}, not {' or '.join(kinds)}")
+        say(f"measure: {loaded._measure}")
+        return loaded
+
+    def scorer(self, path: str) -> "Scorer":
+        scorer: Scorer = self.load(path, "kernel-pmi", "phsic")
+        return scorer
+
+    def index(self, path: str) -> "Index":
+        index: Index = self.load(path, "index")
+        return index
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    measure: Annotated[
+        Literal["kernel-pmi", "phsic"] | None,
+        _option("Model", None, "The default is kernel-pmi; phsic is the paper's estimator."),
+    ] = None
+    encoder: Annotated[
+        str | None,
+        _option(
+            "Model",
+            "NAME",
+            "A sentence model's name or folder, a word vector file, or hashed (no download).",
+        ),
+    ] = None
+    encoder_y: Annotated[str | None, _option("Model", "NAME", "Another encoder for y.")] = None
+    kernel: Annotated[
+        KernelName | None, _option("Model", None, "Use just this kernel, not the measure's own.")
+    ] = None
+    kernel_y: Annotated[KernelName | None, _option("Model", None, "Another kernel for y.")] = None
+    seed: Annotated[int, _option("Model", "N", "For samples and landmarks. The default is 0.")] = 0
+    uncentred: Annotated[
+        bool, _option("Model", None, "phsic: do not subtract the means.", "--uncentred")
+    ] = False
+    bandwidth: Annotated[
+        str | None, _option("Gaussian and Laplacian", "B", "A number, median, scott or silverman.")
+    ] = None
+    kernel_rank: Annotated[
+        int | None, _option("Gaussian and Laplacian", "N", "The most features.")
+    ] = None
+    kernel_method: Annotated[
+        Literal["landmarks", "icd", "fourier"] | None,
+        _option("Gaussian and Laplacian", None, "How features are made."),
+    ] = None
+    ridge: Annotated[float | None, _option("KernelPMI", "R", "Added to the covariances.")] = None
+    rank: Annotated[int | None, _option("KernelPMI", "N", "Canonical directions kept.")] = None
+    lexical_weight: Annotated[
+        float | None, _option("KernelPMI", "W", "Of the kernel on hashed words; 0 for none.")
+    ] = None
+    cosine_weight: Annotated[
+        float | None, _option("KernelPMI", "W", "Of the plain cosine; 0 for none.")
+    ] = None
+    prompt_x: Annotated[str | None, _option("Sentence models", "TEXT", "Put before x.")] = None
+    prompt_y: Annotated[str | None, _option("Sentence models", "TEXT", "Put before y.")] = None
+    keep_end: Annotated[
+        bool, _option("Sentence models", None, "Truncate long texts at the start.", "--keep-end")
+    ] = False
+    precision: Annotated[
+        Literal["float32", "bfloat16", "float16"] | None,
+        _option("Sentence models", None, "16 bits are faster on recent CPUs and on GPUs."),
+    ] = None
+    pooling: Annotated[
+        Literal["mean", "sum"] | None, _option("Word vectors", None, "The default is mean.")
+    ] = None
+    word_limit: Annotated[int | None, _option("Word vectors", "N", "Read only N words.")] = None
+
+    def scorer(self, run: RunOptions) -> "Scorer":
+        """An unfitted model of the chosen measure."""
+        measure = self.measure or "kernel-pmi"
+        if measure == "phsic":
+            self._refuse(
+                ("ridge", "rank", "lexical_weight", "cosine_weight"), "--measure kernel-pmi"
+            )
+        else:
+            self._refuse(("uncentred",), "--measure phsic")
+        model = self.scorer_of(measure, self.encoders(run), run)
+        say(f"measure: {measure}")
+        return model
+
+    def scorer_of(
+        self, measure: str, encoders: dict["Side", "Encoder"], run: RunOptions
+    ) -> "Scorer":
+        from phsic_torch.scoring.kernel_pmi import KernelPMI
+        from phsic_torch.scoring.phsic import PHSIC
+
+        names = self.kernel, self.kernel_y or self.kernel
+        if not {"gaussian", "laplacian"} & set(names):
+            self._refuse(("bandwidth", "kernel_rank", "kernel_method"), "--kernel gaussian")
+        x, y = self._kernel(names[0], encoders["x"]), self._kernel(names[1], encoders["y"])
+        if measure == "phsic":
+            return PHSIC(x, y, run.device, centred=not self.uncentred, seed=self.seed)
+        settings = self._given(ridge="ridge", rank="rank")
+        weights = self._given(lexical_weight="lexical_weight", cosine_weight="cosine_weight")
+        return KernelPMI(x, y, run.device, seed=self.seed, **settings, **weights)
+
+    def encoders(self, run: RunOptions) -> dict["Side", "Encoder"]:
+        from phsic_kernels.encoders.sentence import SentenceEncoder
+        from phsic_kernels.encoders.word_vectors import WordVectors
+
+        x = self._encoder(self.encoder, run)
+        y = x if self.encoder_y in (None, self.encoder) else self._encoder(self.encoder_y, run)
+        if SentenceEncoder not in (type(x), type(y)):
+            self._refuse(("prompt_x", "prompt_y", "keep_end", "precision"), "a sentence model")
+        if WordVectors not in (type(x), type(y)):
+            self._refuse(("pooling", "word_limit"), "a word vector file as --encoder")
+        return {"x": x, "y": y}
+
+    @property
+    def input_files(self) -> list[str]:
+        return [name for name in (self.encoder, self.encoder_y) if name and Path(name).is_file()]
+
+    def _encoder(self, name: str | None, run: RunOptions) -> "Encoder":
+        from phsic_kernels.encoders.hashed import HashedNgrams
+        from phsic_kernels.encoders.sentence import DEFAULT_MODEL, SentenceEncoder
+        from phsic_kernels.encoders.word_vectors import WordVectors
+
+        if name == "hashed":
+            return HashedNgrams()
+        if name and (Path(name).is_file() or name.lower().endswith(_VECTOR_SUFFIXES)):
+            return WordVectors(name, **self._given(pooling="pooling", limit="word_limit"))
+        return SentenceEncoder(
+            name or DEFAULT_MODEL,
+            keep="end" if self.keep_end else "start",
+            cache=run.cache,
+            **self._given(prompt_x="prompt_x", prompt_y="prompt_y", precision="precision"),
+        )
+
+    def _kernel(self, name: str | None, encoder: "Encoder") -> "KernelLike":
+        from phsic_kernels.kernels.delta import Delta
+        from phsic_kernels.restoring import VECTOR_KERNELS
+
+        if name is None:
+            return encoder
+        if name == "delta":
+            return Delta()
+        if name in ("linear", "cosine"):
+            return VECTOR_KERNELS[name](encoder)
+        settings = self._given(rank="kernel_rank", method="kernel_method")
+        if self.bandwidth is not None:
+            settings["bandwidth"] = _number_or_word(self.bandwidth)
+        return VECTOR_KERNELS[name](encoder, **settings)
+
+    def _given(self, **options: str) -> dict[str, Any]:
+        """Keyword arguments from those of the named options that were given."""
+        values = {argument: getattr(self, option) for argument, option in options.items()}
+        return {argument: value for argument, value in values.items() if value is not None}
+
+    def _refuse(self, options: tuple[str, ...], needs: str) -> None:
+        for option in options:
+            if getattr(self, option) is not getattr(FitOptions, option):
+                raise ValueError(f"--{option.replace('_', '-')} applies only with {needs}")
+
+
+def _number_or_word(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
