@@ -1,0 +1,31 @@
+PYTHON ?= python3
+DEVICE ?= cpu
+BIN := .venv/bin
+BENCHMARKS := $(filter-out __init__ common,$(basename $(notdir $(wildcard benchmarks/*.py))))
+
+.PHONY: demo test lint bench
+
+demo: .venv/installed
+	$(BIN)/phsic demo
+
+test: .venv/installed
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/benchmarks-installed
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name --device $(DEVICE) || exit; done
+
+.venv/installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable .
+	touch $@
+
+# phsic-cli has a `phsic` command of its own, so it is kept out of .venv.
+.venv/benchmarks-installed: .venv/installed benchmarks/requirements.txt
+	$(BIN)/pip install --quiet --requirement benchmarks/requirements.txt
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .bench/peers phsic-cli==0.1.0
+	touch $@
