@@ -46,8 +46,11 @@ class Delimited(FileTable):
         held: list[bytes] = []
         for data, _ in self.lines.blocks(bad, position):
             held.append(data)
-            if len(held) > 1 and b'"' not in data and sum(map(len, held)) <= self._quote_reach:
-                continue  # the cell is still open
+            size = sum(map(len, held))
+            # An open cell is tried again only at twice its size, which keeps the time linear.
+            too_soon = size < 2 * len(held[0]) and size <= self._quote_reach
+            if len(held) > 1 and too_soon and not self.source.stalled:
+                continue
             block = Block(b"".join(held), position)
             chunk, used = self._cut(block, fields, bad, records, final=False)
             yield chunk

@@ -98,11 +98,10 @@ class Shape:
         return columns, origins
 
     def _cell(self, record: Any, field: int) -> Any:
-        path = self.paths[field]
+        path, width = self.paths[field], self._widths[field]
         value = record
         for step in path:
             value = _child(value, step)
-        width = self._widths[field]
         return _vector(value, width) if width else utf8(text_of(value))
 
     def _turns(self, record: Any, key: str) -> list[tuple[list[str], Any]]:

@@ -21,7 +21,7 @@ from phsic_torch.reading import compression
 from phsic_torch.reading.compression import BrokenStream, Unsupported
 from phsic_torch.reading.settings import Paths
 
-BLOCK_BYTES = 2**20
+BLOCK_BYTES = 2**17  # larger blocks are no faster, and fragment the heap so that memory creeps
 
 
 def open_sources(paths: Paths) -> list["Source"]:

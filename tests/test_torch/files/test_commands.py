@@ -7,9 +7,10 @@ import sys
 import warnings
 
 import pytest
+import torch
 import typer
 
-from phsic_torch import StreamingPMI, load, save
+from phsic_torch import PHSIC, Linear, StreamingPMI, load, save
 from phsic_torch.cli.console import print_table
 from phsic_torch.cli.reporting import reported
 from tests.run_cli import run_cli
@@ -108,3 +109,17 @@ def test_a_closed_pipe_ends_quietly_and_output_is_utf8_in_any_locale(write):
         complaints = process.stderr.read().decode()
     assert process.returncode == 141
     assert "error" not in complaints.lower()
+
+
+def test_merged_scorers_score_as_one_fit(tmp_path):
+    xs, ys = torch.randn(2, 40, 3, generator=torch.Generator().manual_seed(0))
+    for name, rows in (("a", slice(0, 15)), ("b", slice(15, 40))):
+        save(PHSIC(Linear()).fit(xs[rows], ys[rows]), tmp_path / name)
+    assert run_cli("merge", tmp_path / "a", tmp_path / "b", "-o", tmp_path / "all").code == 0
+    xs_c, ys_c = xs - xs.mean(0), ys - ys.mean(0)
+    expected = ((xs_c @ xs_c.T) * (ys_c @ ys_c.T)).mean(1)
+    assert load(tmp_path / "all").score(xs, ys).tolist() == pytest.approx(
+        expected.tolist(), abs=1e-4
+    )
+    other_kind = run_cli("merge", tmp_path / "a", counted(tmp_path / "c", [("a", "b")]), "-o", "-")
+    assert "is of kind phsic but" in other_kind.err

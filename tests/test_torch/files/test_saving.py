@@ -113,7 +113,7 @@ def test_an_altered_state_with_a_right_checksum_loads_or_is_refused(write, saved
     except InputError as error:
         assert "altered" in str(error)
     else:
-        assert model._summary()
+        assert saving.kind_of(model) == kind
 
 
 SAVER = """
