@@ -1,10 +1,12 @@
 """Counting files on this machine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
-from phsic_torch.counting.bookmarks import Bookmark, Cursor
+from phsic_torch.counting.bookmarks import Bookmark, Cursor, is_regular_file
 from phsic_torch.counting.feeding import Feed
+from phsic_torch.counting.inputs import Columns
 from phsic_torch.errors import InputError
 
 if TYPE_CHECKING:
@@ -28,10 +30,19 @@ def count_input(
         cursor.advance(columns)
         counted(len(columns[0]))
 
-    for columns in cursor.batches:
+    for columns in _read_ahead(cursor.batches) if is_regular_file(source.path) else cursor.batches:
         try:
             with model._changing():
                 feed.add([source.batch(columns, cursor.mark.records)], advance)
         except ValueError as error:
             raise InputError(f"{source.path}: {error}") from None
     return [f"{source.path}: {message}" for message in feed.warnings()]
+
+
+def _read_ahead(batches: Iterator[Columns]) -> Iterator[Columns]:
+    """Read the next batch while this one is counted. Not for pipes, whose reads may never end."""
+    with ThreadPoolExecutor(1) as reader:
+        coming = reader.submit(next, batches, None)
+        while (columns := coming.result()) is not None:
+            coming = reader.submit(next, batches, None)
+            yield columns

@@ -48,8 +48,6 @@ def count_keys(keys: Tensor) -> Chunk:
     """How often each key occurs. Negative keys are left out."""
     keys = sort_keys(keys)
     keys = keys[int(torch.searchsorted(keys, 0)) :]
-    if loops := compiled_loops(keys):
-        return as_chunk(loops.count_runs(keys.numpy()))
     distinct, counts = torch.unique_consecutive(keys, return_counts=True)
     return distinct, counts
 

@@ -58,10 +58,11 @@ class Settings:
 def whole_number(name: str, value: Any, low: int, high: int = 2**60) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be a whole number, got {value!r}")
+    value = operator.index(value)
     if not low <= value <= high:
         allowed = f"at least {low:,}" if value < low else f"at most {high:,}"
         raise ValueError(f"{name} must be {allowed}, got {value}")
-    return operator.index(value)
+    return int(value)
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

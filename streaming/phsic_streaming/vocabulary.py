@@ -4,6 +4,7 @@ import itertools
 import sys
 import unicodedata
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,17 +48,24 @@ class Vocabulary:
         known = map(self._ids.get, spellings, itertools.repeat(_UNSEEN))
         ids = np.fromiter(known, np.int64, len(spellings))
         unseen = np.flatnonzero(ids == _UNSEEN)
-        ids[unseen] = [self._add(spellings[at]) for at in unseen.tolist()]  # type: ignore[arg-type]
+        ids[unseen] = self._add_unseen([spellings[at] for at in unseen.tolist()])
         return ids
 
-    def _add(self, spelling: Word) -> int:
-        word = self.normalize(spelling)
-        if self._stop_words and isinstance(word, str) and word.lower() in self._stop_words:
-            number = LEFT_OUT
-        elif (number := self._ids.setdefault(word, len(self.words))) == len(self.words):
-            self.words.append(word)
-        self._ids[spelling] = number
-        return number
+    def _add_unseen(self, spellings: list[Any]) -> list[int]:
+        ids, words, stop_words = self._ids, self.words, self._stop_words
+        numbers = []
+        for spelling in spellings:
+            number = ids.get(spelling)
+            if number is None:
+                word = self.normalize(spelling)
+                if stop_words and isinstance(word, str) and word.lower() in stop_words:
+                    number = LEFT_OUT
+                elif (number := ids.get(word)) is None:
+                    words.append(word)
+                    number = ids[word] = len(words) - 1
+                ids[spelling] = number
+            numbers.append(number)
+        return numbers
 
     def truncate(self, size: int) -> None:
         """Forget the words after the first `size`, as if a failed call had never added them."""

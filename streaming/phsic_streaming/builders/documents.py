@@ -4,6 +4,7 @@ With D the document-by-word count matrix, the pair counts are D^T D less the col
 diagonal. The lower triangle is computed a few rows at a time, so no document needs much memory.
 """
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -91,7 +92,9 @@ def _product_rows(entries: Tensor, documents: Tensor, words: Tensor, counts: Ten
     left = _sparse(words[entries], documents[entries], counts[entries], shape[::-1])
     near = words < shape[1]
     right = _sparse(documents[near], words[near], counts[near], shape)
-    product = torch.sparse.mm(left, right).coalesce()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        product = torch.sparse.mm(left, right).coalesce()
     xs, ys = product.indices()
     totals = counts.new_zeros(shape[1]).index_add_(0, words[entries], counts[entries])
     sums = product.values().long() - totals[xs] * (xs == ys)

@@ -101,18 +101,6 @@ def add_sorted(keys: Ints, counts: Ints, more_keys: Ints, more_counts: Ints) -> 
 
 
 @_compile
-def count_runs(keys: Ints) -> tuple[Ints, Ints]:
-    distinct, ends = np.empty(len(keys) + 1, np.int64), np.empty(len(keys) + 1, np.int64)
-    out, previous = 0, -1
-    ends[0] = 0
-    for at in range(len(keys)):
-        out += keys[at] != previous
-        previous = keys[at]
-        distinct[np.uint64(out)], ends[np.uint64(out)] = previous, at + 1
-    return distinct[1 : out + 1], ends[1 : out + 1] - ends[:out]
-
-
-@_compile
 def product_rows(
     entries: Ints, starts: Ints, words: Ints, counts: Ints, size: int
 ) -> tuple[Ints, Ints]:
@@ -160,52 +148,48 @@ def find_pieces(data: NDArray[np.uint8], offsets: Ints) -> tuple[Ints, Ints]:
 
 
 @_compile
-def _word_at(eights: Ints, start: int, stop: int) -> int:
-    """Up to seven bytes, and in the top byte how many, or 8 if more follow."""
-    size = min(stop - start, 8)
-    return int(eights[np.uint64(start)] & ((1 << 8 * min(size, 7)) - 1) | size << 56)
+def _masked(eight: int, size: int) -> int:
+    """The first `size` of eight bytes."""
+    half = 4 * min(max(size, 0), 8)
+    return eight & ~((-1 << half) << half)
 
 
 @_compile
-def _slot(eights: Ints, start: int, stop: int, bits: int) -> np.uint64:
-    mixed = _word_at(eights, start, stop) * _ODD
-    for at in range(start + 7, stop, 7):
-        mixed = ((mixed ^ mixed >> 29) + _word_at(eights, at, stop)) * _ODD
-    return np.uint64((mixed ^ mixed >> 29) * _ODD) >> np.uint64(64 - bits)
+def number_spans(eights: Ints, starts: Ints, stops: Ints, bits: int) -> tuple[Any, Ints]:
+    """Dictionary-encode byte spans, or as many as half fill a table of 2^bits slots.
 
-
-@_compile
-def number_spans(eights: Ints, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
-    """Dictionary-encode byte spans. `eights[i]` is the eight bytes from byte i on."""
-    places, firsts = np.empty(len(starts), np.int64), np.empty(len(starts), np.int64)
-    at = distinct = 0
-    bits = 15
-    while at < len(starts):
-        bits += 2
-        heads, numbers = np.full(1 << bits, -1, np.int64), np.empty(1 << bits, np.int32)
-        mask = np.uint64((1 << bits) - 1)
-        for number, first in enumerate(firsts[:distinct]):
-            slot = _slot(eights, starts[first], stops[first], bits)
-            while heads[slot] >= 0:
-                slot = (slot + np.uint64(1)) & mask
-            heads[slot], numbers[slot] = _word_at(eights, starts[first], stops[first]), number
-        while at < len(starts) and distinct < 1 << bits - 1:
-            start, stop = starts[at], stops[at]
-            head, slot = _word_at(eights, start, stop), _slot(eights, start, stop, bits)
-            while heads[slot] >= 0:
-                same = heads[slot] == head
-                if same and stop - start > 7:
-                    other, end = starts[firsts[numbers[slot]]], stops[firsts[numbers[slot]]]
-                    same = end - other == stop - start
-                    for step in range(7, (stop - start) * same, 7):
-                        theirs = _word_at(eights, other + step, end)
-                        same &= _word_at(eights, start + step, stop) == theirs
-                if same:
-                    break
-                slot = (slot + np.uint64(1)) & mask
-            if heads[slot] < 0:
-                heads[slot], numbers[slot], firsts[distinct] = head, distinct, at
+    `eights[i]` is the eight bytes from byte i on. Two words hold a span of up to 15 bytes with its
+    length, so that nearly every word of a text is hashed and compared without a loop.
+    """
+    places, firsts = np.empty(len(starts), np.int32), np.empty(1 << bits - 1, np.int64)
+    table, heads = np.full(1 << bits, -1, np.int32), np.empty((1 << bits - 1, 2), np.int64)
+    distinct = 0
+    for at in range(len(starts)):
+        start, size = starts[at], stops[at] - starts[at]
+        low = _masked(eights[np.uint64(start)], size)
+        high = _masked(eights[np.uint64(start + 8)], min(size - 8, 7)) | min(size, 16) << 56
+        mixed = low * _ODD
+        if size > 15:
+            for step in range(15, size, 8):
+                mixed = (mixed ^ mixed >> 29 ^ _masked(eights[start + step], size - step)) * _ODD
+        home = ((mixed ^ mixed >> 29 ^ high) * _ODD) >> (64 - bits)
+        for probe in range(1 << bits):
+            slot = np.uint64((home + probe) & ((1 << bits) - 1))
+            if table[slot] < 0:
+                table[slot] = places[at] = distinct
+                heads[distinct, 0], heads[distinct, 1], firsts[distinct] = low, high, at
                 distinct += 1
-            places[at] = numbers[slot]
-            at += 1
+                break
+            place = np.uint64(table[slot])
+            same = (heads[place, 0] == low) & (heads[place, 1] == high)
+            if same and size > 15:
+                other = starts[firsts[place]]
+                same = stops[firsts[place]] - other == size
+                for step in range(15, size * same, 8):
+                    same &= _masked(eights[start + step] ^ eights[other + step], size - step) == 0
+            if same:
+                places[at] = place
+                break
+        if distinct == len(firsts):
+            return places[: at + 1], firsts
     return places, firsts[:distinct]

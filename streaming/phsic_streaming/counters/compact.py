@@ -45,7 +45,7 @@ class CompactCounter(ExactCounter):
             self._keep_share(0.9 * _AFTER_PRUNING * self.memory / self.nbytes)
 
     def _grades(self, keys: Tensor, counts: Tensor) -> Tensor:
-        """The exponent and six leading bits of each count, then five bits of noise to split ties."""
+        """Each count's exponent and six leading bits, then five bits of noise to split ties."""
         levels = (counts.float().view(torch.int32) >> 17) - (127 << 6)
         return levels << 5 | mix(keys, self.seed + self.prunings) & 31
 

@@ -30,7 +30,7 @@ class _Layer(NamedTuple):
 class Tomb(Sketch):
     """Morris counters whose levels are kept in layers of Bloom filters with narrow cells.
 
-    A key at level r moves up with probability b^-r and reads as (b^r - 1) / (b - 1), rounded.
+    A key at level r moves up with probability b^-r and reads as (b^r - 1) / (b - 1).
     Without collisions that is unbiased, with a spread of about 35% of the count. A layer's value
     is the least of the key's cells, and a full layer carries on into the next. Cell-by-cell
     addition would add logarithms, so two of these cannot be merged.
@@ -56,8 +56,8 @@ class Tomb(Sketch):
             self.layers.append(_Layer(bits, first_byte, size * 8 // bits, salt))
             first_byte += size
         levels = range(sum(layer.height for layer in self.layers) + 1)
-        values = [min(round((BASE**level - 1) / (BASE - 1)), 2**62) for level in levels]
-        self._values = torch.tensor(values, device=device)
+        values = [min((BASE**level - 1) / (BASE - 1), 2.0**62) for level in levels]
+        self._values = torch.tensor(values, dtype=torch.float64, device=device)
         stay = [1 - BASE**-level for level in levels]
         self._log_stay = torch.tensor(stay, dtype=torch.float64, device=device).log()
         self._log_stay.clamp_(max=-(2.0**-62))
@@ -72,7 +72,8 @@ class Tomb(Sketch):
             floor += layer.height
 
     def get(self, keys: Tensor) -> Tensor:
-        return self._values[self._levels(keys)]
+        # Rounding up or down at random, always alike for one key, keeps small counts unbiased.
+        return (self._values[self._levels(keys)] + uniform(keys, self.seed)).long()
 
     def _climb(self, keys: Tensor, levels: Tensor, counts: Tensor) -> Tensor:
         """The levels after `counts` single updates: the wait for each step up is geometric."""

@@ -1,0 +1,112 @@
+import gzip
+
+import pytest
+
+from phsic_torch import StreamingPMI, load
+from tests.run_cli import run_cli
+from tests.test_streaming import oracle
+
+DOCUMENTS = oracle.zipf_documents(300)
+TEXT = "".join(" ".join(words) + "\n" for words in DOCUMENTS)
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "text.txt").write_text(TEXT)
+
+
+def table(*arguments, stdin=b""):
+    code, out, err = run_cli("pmi", *arguments, stdin=stdin)
+    assert code == 0, err
+    return [line.split("\t") for line in out.splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("flags", "pairing"),
+    [((), ()), (("--window", 2), (2,)), (("--window", 2, "--two-sided"), (2, True))],
+)
+def test_tsv_holds_the_true_lists(flags, pairing):
+    header, *rows = table("text.txt", *flags, "--top-k", 2, "--min-count", 3)
+    counts = oracle.pair_counts(DOCUMENTS, *pairing)
+    scores = oracle.pmi_table(counts)
+    assert header == ["x", "y", "pmi", "count"] and oracle.accuracy(rows, counts, 2, 3) == 1
+    for x, y, score, count in rows:
+        assert (float(score), int(count)) == (pytest.approx(scores[x, y], abs=1e-5), counts[x, y])
+
+
+def test_gzip_on_standard_input():
+    assert table("-", stdin=gzip.compress(TEXT.encode())) == table("text.txt")
+
+
+def test_weighted_pairs_keep_their_text(tmp_path):
+    (tmp_path / "p.csv").write_text('source,n,target\nNA,7,"a\tb"\n007,7,\x1b[1m\n')
+    rows = table("p.csv", "--pairs", "--weight", "n", "--measure", "npmi")
+    assert rows[0][2] == "npmi"
+    assert rows[1:] == [["NA", "a\\tb", "1", "7"], ["007", "\\x1b[1m", "1", "7"]]
+
+
+def test_lower_casing_and_stop_words(tmp_path):
+    (tmp_path / "stop.txt").write_text("of\n\nthe\n")
+    options = "--window", 1, "--min-count", 1, "--lowercase", "--stop-words", "stop.txt"
+    assert table("-", *options, stdin="Cup of Green tea.\nThe END\n")[1:] == [
+        ["green", "tea", "0", "1"]
+    ]
+
+
+def test_words_cues_best_pairs_and_health():
+    model = StreamingPMI().update_documents(DOCUMENTS)
+    for flags, expected in (
+        (("--word", "w3"), model.top("w3")),
+        (("--cue", "w3", "--cue", "w4"), model.top_for_cues(["w3", "w4"])),
+        (("--best", 4), model.best_pairs(4)),
+    ):
+        assert [row[1] for row in table("text.txt", *flags)[1:]] == [row.y for row in expected]
+    report = dict(table("text.txt", "--memory", "1KB", "--health"))
+    assert report["reliable"] == "False" and float(report["estimated_mutual_information"]) > 0
+    assert "warning: the lists are unreliable" in run_cli("pmi", "text.txt", "--memory", "1KB").err
+
+
+def test_resume_keeps_the_settings_and_skips_what_it_has_seen():
+    half = "".join(TEXT.splitlines(keepends=True)[:150])
+    table("-", "--window", 2, "--top-k", 3, "--save", "saved", stdin=half)
+    whole = table("text.txt", "--window", 2, "--top-k", 3)
+    assert table("-", "--resume", "saved", stdin=TEXT) == whole
+    assert table("-", "--resume", "saved", "--save", "saved", stdin=TEXT[len(half) :]) == whole
+    relisted = "--top-k", 1, "--measure", "t-score"
+    assert table("--resume", "saved", *relisted) == table("text.txt", "--window", 2, *relisted)
+
+
+def test_merge_and_info():
+    for name in "ab":
+        table("text.txt", "--save", name)
+    assert run_cli("merge", "a", "b", "-o", "both").code == 0
+    counts = oracle.pair_counts(DOCUMENTS)
+    assert load("both").count("w0", "w1") == 2 * counts["w0", "w1"]
+    assert f"pairs\t{2 * counts.total()}\n" in run_cli("info", "both").out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "give the files"),
+        ("absent.txt", "no such file"),
+        ("-", "holds no records"),
+        ("text.txt --pairs --window 2", "only one of"),
+        ("text.txt --two-sided", "needs a window"),
+        ("text.txt --weight 3", "--weight is only for --pairs"),
+        ("text.txt --best 2 --health", "only one of"),
+        ("text.txt --memory 9000TB", "smaller budget"),
+        ("text.txt --save text.txt", "both an input and an output"),
+        ("text.txt --save new --checkpoint-every 0", "positive number"),
+        ("text.txt --pos VERB", "CoNLL-U token has 10 cells"),
+        ("text.txt --resume text.txt", "not a file saved"),
+        ("text.txt --resume saved --window 3", "is of window 1, not window 3"),
+        ("text.txt --resume saved --memory 2MB", "another --memory"),
+    ],
+)
+def test_mistakes_get_one_line(tmp_path, arguments, message):
+    StreamingPMI().update_files("text.txt", 1, checkpoint="saved")
+    code, out, err = run_cli("pmi", *arguments.split())
+    assert (code, out) == (1, "") and message in err and err.count("\n") == 1
+    assert (tmp_path / "text.txt").read_text() == TEXT

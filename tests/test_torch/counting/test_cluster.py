@@ -1,0 +1,77 @@
+import os
+import signal
+
+import pytest
+
+from phsic_torch import StreamingPMI
+from phsic_torch.reading import read_texts
+from tests.run_cli import run_cli
+from tests.test_streaming import oracle
+from tests.test_torch.counting.test_files import conllu, write
+
+DOCUMENTS = oracle.zipf_documents(800)
+
+
+@pytest.fixture
+def text(tmp_path):
+    lines = [" ".join(words) + "\n" for words in DOCUMENTS]
+    lines[::100] = ["thinly spread\n"] * 8  # once in each shard
+    return write(tmp_path / "text.txt", lines)
+
+
+@pytest.mark.parametrize("window", [None, 2])
+def test_a_cluster_gives_one_machines_lists(cluster, text, window):
+    model = StreamingPMI().update_files(text, window, client=cluster)
+    expected = StreamingPMI().update_files(text, window).lists()
+    assert model.lists() == expected and model.top("thinly")[0].count == 8
+    assert model.update_files(text, window, client=cluster).lists() == expected  # not twice
+
+
+def test_pairs_and_conllu_through_the_command(cluster, tmp_path):
+    pairs = oracle.pair_counts(DOCUMENTS, 1).elements()
+    write(tmp_path / "pairs.tsv", (f"{x}\t{y}\n" for x, y in pairs))
+    for name in "ab":
+        write(tmp_path / f"{name}.conllu", conllu(*["new", f"x/x/X {name}/y/X"] * 4))
+    for arguments in ([tmp_path / "pairs.tsv", "--pairs"], [tmp_path / "*.conllu", "--lemmas"]):
+        code, out, _ = run_cli("pmi", *arguments, "--scheduler", cluster.scheduler.address)
+        assert code == 0 and out.count("\n") > 1 and out == run_cli("pmi", *arguments).out
+
+
+def test_candidate_lists_are_refused(cluster, text):
+    with pytest.raises(ValueError, match="under the threshold in every shard"):
+        StreamingPMI(memory="1KB", counter="count-min").update_files(text, client=cluster)
+
+
+@pytest.mark.filterwarnings("ignore:the lists are unreliable")
+def test_a_killed_worker_changes_nothing_even_when_pairs_are_pruned(cluster, text, tmp_path):
+    distributed = pytest.importorskip("distributed")
+    marker = tmp_path / "killed"
+
+    class DieOnce(distributed.WorkerPlugin):
+        def transition(self, key, start, finish, **_):
+            if finish == "executing" and "merged" in str(key):
+                try:
+                    marker.touch(exist_ok=False)
+                except FileExistsError:
+                    return
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    expected = StreamingPMI(memory="8KB").update_files(text, client=cluster)
+    cluster.register_plugin(DieOnce(), name="die-once")
+    try:
+        model = StreamingPMI(memory="8KB").update_files(text, client=cluster)
+    finally:
+        cluster.wait_for_workers(2, timeout=60)
+        cluster.unregister_worker_plugin("die-once")
+    assert marker.exists() and not model.health().exact
+    assert model.lists() == expected.lists()
+
+
+def test_the_verb_stream_in_32mb(cluster, data):
+    from benchmarks.counting_truth import Truth
+
+    path = data / "streams" / "novel-verbs.txt.gz"
+    model = StreamingPMI(5, memory="32MB", tokenizer="whitespace").update_files(
+        path, client=cluster
+    )
+    assert Truth(read_texts(path)).accuracy(model.lists(), 5) >= 0.97
