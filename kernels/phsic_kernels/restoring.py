@@ -1,13 +1,14 @@
 """Kernels and encoders from their saved settings."""
 
 import json
+import os
 from collections.abc import Callable
 from typing import Any
 
 from phsic_kernels.encoders.base import Encoder, Side
 from phsic_kernels.encoders.function import FunctionEncoder
 from phsic_kernels.encoders.hashed import HashedNgrams
-from phsic_kernels.encoders.sentence import Folder, SentenceEncoder
+from phsic_kernels.encoders.sentence import Folder, SentenceEncoder, is_sentence_transformer
 from phsic_kernels.encoders.word_vectors import WordVectors
 from phsic_kernels.kernels.base import Kernel, WeightedSum
 from phsic_kernels.kernels.custom import CustomKernel
@@ -57,14 +58,20 @@ class Restorer:
         return encoder
 
     def _new_encoder(self, state: dict[str, Any], given: Any) -> Encoder:
+        """In a sum over several encoders, `given` replaces only those of its own kind."""
+        is_place = isinstance(given, str | os.PathLike)
         match state["kind"]:
             case "hashed":
                 settings = {name: state[name] for name in ("words", "chars", "style")}
                 return HashedNgrams(state["width"], **settings)
             case "sentence":
-                return SentenceEncoder._from_state(state, given, self._cache)
+                fits = (
+                    is_place or isinstance(given, SentenceEncoder) or is_sentence_transformer(given)
+                )
+                return SentenceEncoder._from_state(state, given if fits else None, self._cache)
             case "word-vectors":
-                return WordVectors._from_state(state, given)
+                fits = is_place or isinstance(given, WordVectors)
+                return WordVectors._from_state(state, given if fits else None)
             case "function":
                 if not callable(given):
                     raise ValueError(_hand_back("encoder", state["name"]))

@@ -1,1 +1,149 @@
-class Index: ...
+"""`Index`: responses projected once, so that a query is one inner-product search."""
+
+import itertools
+import threading
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from phsic_kernels.checks import one_of, positive_number, saved_floats, whole_number
+from phsic_kernels.products import inner_products
+from phsic_kernels.restoring import Restorer
+from phsic_torch.retrieval.inverted import InvertedFile
+from phsic_torch.retrieval.responses import Responses
+from phsic_torch.scoring.fitted import on_device
+from phsic_torch.scoring.form import Form
+from phsic_torch.scoring.ranking import Hits, as_hits
+from phsic_torch.scoring.space import Space
+from phsic_torch.scoring.tally import Tally
+from phsic_torch.table import html_table
+
+_SPARE_ROWS = 32  # looked at beyond k, so that rounding and ties cannot cost a hit its place
+_SCORES_AT_ONCE = 2**26
+
+
+class Index:
+    """Made by `model.index(responses)`. Later training of that model does not change it."""
+
+    def __init__(self, form: Form, measure: str, method: str, probes: Tensor) -> None:
+        self._form, self._measure, self._probes = form, measure, probes
+        self._method = one_of("method", method, ("exact", "faiss", "ivf"))
+        self._responses = Responses(form.width, form.space.device)
+        self._inverted: InvertedFile | None = None
+        self._lock = threading.Lock()  # faiss may not be searched while it is added to
+
+    @property
+    def method(self) -> str:
+        return self._method
+
+    def __len__(self) -> int:
+        return self._responses.count
+
+    @torch.no_grad()
+    def add(self, responses: Any) -> Self:
+        """Add responses, whose `corpus_id`s go on from the last."""
+        tally = Tally()
+        with self._lock:
+            before = len(self._responses.vectors)
+            self._responses.extend(responses, self._form, tally)
+            vectors = self._responses.vectors
+            if self._method == "ivf" and len(vectors) > before:
+                if self._inverted is None or self._inverted.is_outgrown(len(vectors)):
+                    self._inverted, before = InvertedFile.train(self._probes, vectors), 0
+                self._inverted.add(vectors[before:])
+        tally.warn("they keep their ids, but will never be found")
+        return self
+
+    @torch.no_grad()
+    def search(
+        self, queries: Any, k: int = 10, *, return_documents: bool = True, effort: float = 1.0
+    ) -> list[Hits]:
+        """For each query, its best hits as `rank` gives them, with the model's own scores.
+
+        With the "ivf" method, an `effort` of 2 looks at twice as many responses.
+        """
+        k, effort = whole_number("k", k, 0), positive_number("effort", effort)
+        tally, results = Tally(), []
+        at_once = max(1, _SCORES_AT_ONCE // max(len(self._responses.vectors), 1))
+        for _, batch, usable in self._form.column_batches(queries, "x", tally):
+            vectors = batch.float()
+            with self._lock:
+                lists = [self._shortlists(part, k, effort) for part in vectors.split(at_once)]
+            for query, rows, flag in zip(
+                vectors, itertools.chain(*lists), usable.tolist(), strict=True
+            ):
+                results.append(self._hits(query, rows[rows >= 0], k * flag, return_documents))
+        tally.warn("they have no hits")
+        return results
+
+    def _shortlists(self, queries: Tensor, k: int, effort: float) -> Tensor:
+        """For each query, rows that include its best ones. A negative row stands for none."""
+        vectors = self._responses.vectors
+        size = min(k + _SPARE_ROWS, len(vectors))
+        if self._inverted:
+            rows = self._inverted.shortlists(queries, size, effort)
+        elif self._method == "faiss" and size:
+            import faiss
+
+            arrays = queries.numpy(force=True), vectors.numpy(force=True)
+            rows = faiss.knn(*arrays, size, metric=faiss.METRIC_INNER_PRODUCT)[1]
+        elif len(queries) == 1:
+            return torch.mv(vectors, queries[0]).topk(size).indices[None]
+        else:  # this way round, the large matrix is not repacked
+            return inner_products(vectors, queries).topk(size, dim=0).indices.T
+        return torch.from_numpy(rows).to(vectors.device)
+
+    def _hits(self, query: Tensor, rows: Tensor, k: int, return_documents: bool) -> Hits:
+        responses = self._responses
+        scores = (responses.vectors.index_select(0, rows) * query).sum(dim=1)
+        best = scores.topk(min(k + _SPARE_ROWS, len(scores)))
+        found = sorted(
+            (-score, response, row)
+            for score, row in zip(best.values.tolist(), rows[best.indices].tolist(), strict=True)
+            for response in responses.ids[row][:k]
+        )[:k]
+        texts = {response: responses.texts[row] for _, response, row in found}
+        has_texts = return_documents and any(texts.values())
+        return as_hits(texts, [-hit[0] for hit in found], texts.get if has_texts else None)
+
+    def __repr__(self) -> str:
+        return f"<Index of {len(self):,} responses, {self._measure}, method={self._method!r}>"
+
+    def _repr_html_(self) -> str:
+        return html_table([], self._summary().items(), "Index")
+
+    def _summary(self) -> dict[str, str | int | float]:
+        sizes = {"responses": len(self), "distinct": len(self._responses.ids)}
+        return {
+            "measure": self._measure,
+            "method": self._method,
+            **sizes,
+            "width": self._form.width,
+        }
+
+    def _to_state(self) -> dict[str, Any]:
+        return {
+            "measure": self._measure,
+            "method": self._method,
+            "space": self._form.space.to_state(),
+            "form": self._form.to_state(),
+            "probes": self._probes,
+            "responses": self._responses.to_state(),
+            "inverted": self._inverted.to_state() if self._inverted else None,
+        }
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any], device: torch.device, **given: Any) -> Self:
+        state = on_device(state, device)
+        form = Form.from_state(
+            state["form"], Space.from_state(state["space"], Restorer(**given), device)
+        )
+        probes = saved_floats("the sample queries", state["probes"], None, form.width).float()
+        measure = one_of("measure", state["measure"], ("phsic", "kernel-pmi"))
+        index = cls(form, measure, state["method"], probes)
+        index._responses = Responses.from_state(state["responses"], form.width, device)
+        if state["inverted"] is not None:
+            index._inverted = InvertedFile.from_state(state["inverted"], form.width)
+            index._inverted.add(index._responses.vectors)
+        return index

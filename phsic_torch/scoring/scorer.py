@@ -157,7 +157,9 @@ class Scorer(ABC):
 
     def index(self, responses: Any, *, method: str = "exact") -> Index:
         """The responses, projected once for search. `method` is "exact", "faiss" or "ivf"."""
-        return Index(self._form(), method, type(self).__name__, self._seed).add(responses)
+        form, sample = self._form(), self._ready().statistics.reference.features["x"]
+        probes = form.vectors_of_features(sample, "x").float()
+        return Index(form, self._measure, method, probes).add(responses)
 
     def percentile(self, xs: Any, ys: Any = None) -> Tensor:
         """The percentage of mismatched training pairs that each pair outscores."""

@@ -88,8 +88,11 @@ class HashedNgrams(Encoder):
         )
         sizes = torch.tensor([len(text) + 2 for text in texts], device=device)
         rows = torch.repeat_interleave(sizes, output_size=len(lower))
+        # Where ideographs count as words, runs of them are too rare to add anything but noise.
+        is_word = shape == characters.IDEOGRAPH
+        letters = lower.masked_fill(is_word, characters.SPACE) if self.words else lower
         for length in self.chars:
-            yield _windows(_Run(lower, rows), length, _CHARACTER)
+            yield _windows(_Run(letters, rows), length, _CHARACTER)
         if self.words or self.style:
             words = _words(lower, shape, rows)
             for length in self.words:

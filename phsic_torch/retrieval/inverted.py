@@ -1,0 +1,114 @@
+"""Shortlists from a faiss inverted file, over responses reduced to the directions that matter."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from phsic_kernels.checks import saved_floats
+from phsic_kernels.products import inner_products
+
+_WIDTH = 256
+_ROWS_PER_CELL = 256
+_TRAINING_ROWS_PER_CELL = 48
+_KMEANS_STEPS = 8
+_PROBED_SHARE, _LEAST_PROBED = 0.08, 32
+_SHORTLIST = 300
+_BATCH_ROWS = 16_384
+
+
+class InvertedFile:
+    """Responses clustered by how typical queries score them, not by where their vectors point."""
+
+    def __init__(self, query_basis: Tensor, response_basis: Tensor, centroids: Tensor) -> None:
+        import faiss
+
+        self.query_basis, self.response_basis = query_basis, response_basis
+        self.centroids = centroids
+        count, width = centroids.shape
+        quantizer = faiss.IndexFlatIP(width)
+        quantizer.add(centroids.numpy(force=True))
+        self._faiss = faiss.IndexIVFScalarQuantizer(
+            quantizer,
+            width,
+            count,
+            faiss.ScalarQuantizer.QT_fp16,
+            faiss.METRIC_INNER_PRODUCT,
+            False,
+        )
+        self._faiss.is_trained = True  # the cells are given, and float16 needs no training
+
+    @classmethod
+    def train(cls, probes: Tensor, vectors: Tensor) -> "InvertedFile":
+        """`probes` are the vectors of sample queries."""
+        cells = max(1, min(len(vectors) // _ROWS_PER_CELL, round(2 * math.sqrt(len(vectors)))))
+        generator = torch.Generator().manual_seed(0)
+        rows = torch.randperm(len(vectors), generator=generator, device="cpu")
+        sample = vectors[rows[: max(cells * _TRAINING_ROWS_PER_CELL, 4096)]]
+        # The scores that the probes give a response are nearly spanned by a few profiles.
+        scores = inner_products(sample, probes).double()
+        profiles = torch.linalg.eigh(scores.T @ scores).eigenvectors[:, -_WIDTH:]
+        response_basis = profiles.T @ probes.double()
+        response_basis /= float(scores.norm()) / math.sqrt(len(scores)) or 1.0  # to suit float16
+        reduced = inner_products(sample, response_basis.float())
+        # Any query's scores are then regressed on those few numbers.
+        gram = inner_products(reduced.T, reduced.T).double()
+        cross = inner_products(reduced.T, sample.T).double()
+        query_basis = torch.linalg.pinv(gram, rtol=1e-6, hermitian=True) @ cross
+        return cls(query_basis.float(), response_basis.float(), _kmeans(reduced, cells))
+
+    def is_outgrown(self, count: int) -> bool:
+        """Whether `count` responses are far more than the cells were made for."""
+        trained_for = max(len(self.centroids) * _ROWS_PER_CELL, len(self.centroids) ** 2 // 4)
+        return count > 4 * trained_for or count <= 4096
+
+    def add(self, vectors: Tensor) -> None:
+        from faiss.contrib.ivf_tools import add_preassigned
+
+        for batch in vectors.split(_BATCH_ROWS):
+            reduced = inner_products(batch, self.response_basis)
+            cells = _nearest(reduced, self.centroids)
+            add_preassigned(self._faiss, reduced.numpy(force=True), cells.numpy(force=True))
+
+    def shortlists(self, queries: Tensor, k: int, effort: float) -> Any:
+        """For each query the rows worth scoring exactly. faiss pads with -1."""
+        import faiss
+
+        cells = len(self.centroids)
+        probed = max(_PROBED_SHARE * cells, _LEAST_PROBED) * effort
+        parameters = faiss.SearchParametersIVF(nprobe=math.ceil(min(probed, cells)))
+        size = math.ceil(min(max(_SHORTLIST * effort, 4 * k), self._faiss.ntotal))
+        reduced = torch.nn.functional.normalize(queries @ self.query_basis.T, dim=1)
+        rows = self._faiss.search(reduced.numpy(force=True), size, params=parameters)[1]
+        return np.asarray(rows)
+
+    def to_state(self) -> dict[str, Tensor]:
+        """The lists are not saved: adding the vectors again rebuilds them."""
+        bases = {"query_basis": self.query_basis, "response_basis": self.response_basis}
+        return bases | {"centroids": self.centroids}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], width: int) -> "InvertedFile":
+        queries = saved_floats("the query basis", state["query_basis"], None, width)
+        responses = saved_floats("the response basis", state["response_basis"], *queries.shape)
+        centroids = saved_floats("the centroids", state["centroids"], None, len(queries))
+        if not centroids.numel():
+            raise ValueError("the index has no cells")
+        return cls(queries.float(), responses.float(), centroids.float())
+
+
+def _nearest(rows: Tensor, centroids: Tensor) -> Tensor:
+    bias = centroids.square().sum(dim=1) / -2
+    return torch.cat([inner_products(b, centroids, bias).argmax(dim=1) for b in rows.split(4096)])
+
+
+def _kmeans(rows: Tensor, count: int) -> Tensor:
+    centroids = rows[:count].clone()
+    for _ in range(_KMEANS_STEPS):
+        cells = _nearest(rows, centroids)
+        sizes = torch.bincount(cells, minlength=count)[:, None]
+        sums = torch.zeros_like(centroids).index_add_(0, cells, rows)
+        centroids = torch.where(sizes > 0, sums / sizes, centroids)
+    return centroids

@@ -1,0 +1,82 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from phsic_torch import HashedNgrams
+
+
+def trigrams(text):
+    padded = f" {text.lower()} "
+    return {padded[i : i + 3] for i in range(len(padded) - 2)}
+
+
+def bigrams(text):
+    return set(zip(text.lower().split(), text.lower().split()[1:], strict=False))
+
+
+@pytest.mark.parametrize(
+    ("settings", "ngrams"),
+    [
+        ({"words": (), "chars": (3,)}, trigrams),
+        ({"words": (1,), "chars": ()}, lambda text: set(text.lower().split())),
+        ({"words": (2,), "chars": ()}, bigrams),
+    ],
+)
+def test_inner_products_are_the_overlaps_of_ngram_sets(settings, ngrams):
+    texts = ["the cat sat down", "The Cat ran", "мир и труд", "труд и мир", "हिन्दी भाषा the"]
+    vectors = HashedNgrams(16384, style=False, **settings)(texts)
+    sets = [ngrams(text) for text in texts]
+    expected = [[len(a & b) / (len(a) * len(b)) ** 0.5 for b in sets] for a in sets]
+    torch.testing.assert_close(vectors @ vectors.T, torch.tensor(expected))
+
+
+def test_chinese_characters_and_punctuation_are_words():
+    encode = HashedNgrams(16384, chars=(), style=False)
+    assert torch.equal(encode("你好, world!"), encode("你 好 , world !"))
+
+
+def test_style_sees_case_and_the_first_word():
+    plain, styled = HashedNgrams(chars=(), style=False), HashedNgrams(chars=())
+    for first, second in [("oh no", "Oh no"), ("is it", "it is")]:
+        assert torch.equal(plain(first), plain(second))
+        assert not torch.equal(styled(first), styled(second))
+
+
+def test_composed_and_decomposed_accents_are_one():
+    assert torch.equal(*HashedNgrams()(["caf\u00e9", "cafe\u0301"]))
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.lists(st.text(st.characters(), max_size=12), max_size=6))
+def test_a_vector_does_not_depend_on_its_neighbours(texts):
+    encode = HashedNgrams(512, words=(1, 2), chars=(2, 5))
+    together = encode(texts)
+    assert together.shape == (len(texts), 512)
+    for text, vector in zip(texts, together, strict=True):
+        assert torch.equal(encode(text)[0], vector)
+        assert float(vector.norm()) == pytest.approx(1 if text.strip() else 0, abs=1e-6)
+
+
+def test_long_inputs_are_cut_into_chunks_without_a_trace():
+    texts = ["word " * 40_000, "short one", *(f"text {i}" for i in range(3000))]
+    assert torch.equal(HashedNgrams(256)(texts)[[1, -1]], HashedNgrams(256)([texts[1], texts[-1]]))
+
+
+def test_another_process_gives_the_same_vector():
+    code = "import phsic_torch as p; print(p.HashedNgrams(64)('Hi there, 世界').tolist())"
+    environment = os.environ | {"PYTHONHASHSEED": "7"}
+    printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    assert printed.strip() == str(HashedNgrams(64)("Hi there, 世界").tolist())
+
+
+@pytest.mark.parametrize(
+    "settings", [{"width": 0}, {"width": 10**6}, {"chars": (0,)}, {"words": (), "chars": ()}]
+)
+def test_bad_settings_are_named(settings):
+    with pytest.raises(ValueError, match=next(iter(settings))):
+        HashedNgrams(**settings)

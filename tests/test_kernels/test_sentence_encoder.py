@@ -1,0 +1,194 @@
+import shutil
+import sqlite3
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from phsic_kernels.encoders.cache import EmbeddingCache
+from phsic_kernels.encoders.sentence_model import SentenceModel
+from phsic_torch import PHSIC, InputError, KernelPMI, SentenceEncoder, filter_pairs, load, save
+from tests.tiny_models import save_transformer, static_model
+
+XS = ["a b", "c", "d e f g", "a b", "h i", "café j"]
+YS = ["c", "d e f g", "k", "l m", "n", "o p q"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_transformer(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="module")
+def peer(folder):
+    from sentence_transformers import SentenceTransformer
+
+    return SentenceTransformer(folder, device="cpu")
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """Every text that reaches a model."""
+    texts, embed = [], SentenceModel.embed
+
+    def noting(self, batch, *rest):
+        texts.extend(batch)
+        return embed(self, batch, *rest)
+
+    monkeypatch.setattr(SentenceModel, "embed", noting)
+    return texts
+
+
+def test_embeddings_are_those_of_sentence_transformers(folder, peer):
+    for model, source in [(peer, folder), (peer, peer), (static_model(), static_model())]:
+        expected = model.encode(XS, convert_to_tensor=True)
+        torch.testing.assert_close(SentenceEncoder(source)(XS), expected)
+    assert SentenceEncoder(folder)([]).shape == (0, 16)
+
+
+def test_the_inner_layer_is_the_mean_of_the_middle_hidden_state(folder, peer):
+    tokens = peer.tokenizer(["d e f g"], return_tensors="pt")
+    middle = peer[0].auto_model(**tokens, output_hidden_states=True).hidden_states[1].mean(dim=1)
+    vectors = SentenceEncoder(folder, inner_layer=True)(["d e f g", "a b c d e f g"])
+    torch.testing.assert_close(vectors[:1, 16:], middle / middle.norm())
+
+
+def test_half_precision_is_close_and_leaves_a_given_model_alone(peer):
+    fast = SentenceEncoder(peer, precision="bfloat16")(XS)
+    assert 0 < (fast - peer.encode(XS, convert_to_tensor=True)).abs().max() < 0.05
+    assert next(peer.parameters()).dtype == torch.float32
+
+
+@pytest.mark.parametrize("scorer", [PHSIC, KernelPMI])
+def test_each_distinct_text_is_encoded_once(folder, encoded, scorer):
+    scorer(SentenceEncoder(folder)).fit(XS, YS).score([*XS, "cafe\u0301 j"], [*YS, "c"])
+    assert sorted(encoded) == sorted({*XS, *YS})
+
+
+def test_the_filter_encodes_each_text_once(folder, encoded):
+    xs = [f"{a} {b}" for a in "abcdef" for b in "ghijk"]
+    filter_pairs(xs, xs[::-1], keep=0.5, model=PHSIC(SentenceEncoder(folder)))
+    assert sorted(encoded) == sorted(xs)
+
+
+def test_batch_size_does_not_matter(folder):
+    model = PHSIC(SentenceEncoder(folder)).fit(XS, YS)
+    alone = SentenceEncoder(folder)
+    singly = torch.cat([model.score(alone(x), alone(y)) for x, y in zip(XS, YS, strict=True)])
+    assert (singly - model.score(XS, YS)).abs().max() < 1e-4 * singly.std()
+
+
+def test_an_e5_model_gets_a_prompt_per_side_which_is_saved(folder, peer, tmp_path):
+    e5 = shutil.copytree(folder, tmp_path / "e5-small-v2")
+    encoder = SentenceEncoder(e5, cache=tmp_path / "cache")
+    for side, prompt in [("x", "query: "), ("y", "passage: ")]:
+        expected = peer.encode([prompt + "a"], convert_to_tensor=True)
+        torch.testing.assert_close(encoder("a", side), expected)
+    model = PHSIC(encoder).fit(XS, YS)
+    save(model, tmp_path / "model")
+    renamed = load(tmp_path / "model", encoder=folder)
+    torch.testing.assert_close(renamed.score(XS, YS), model.score(XS, YS))
+
+
+def test_a_prompt_stored_as_passage_is_used():
+    model = static_model()
+    model.prompts = {"query": "", "document": "", "passage": "passage: "}
+    expected = model.encode(["passage: a"], convert_to_tensor=True)
+    torch.testing.assert_close(SentenceEncoder(model)("a", "y"), expected)
+
+
+def test_truncation_warns_once_and_can_keep_the_end(folder):
+    long = ["a " * 1000 + last for last in "bc"]
+    model = PHSIC(SentenceEncoder(folder)).fit(XS, YS)
+    for _ in range(2):  # the second time from the cache
+        with pytest.warns(UserWarning, match="2 texts are longer") as caught:
+            assert len(model.score(long, ["a", "a"]).unique()) == 1
+        assert len(caught) == 1
+    ends = SentenceEncoder(folder, keep="end")(long)
+    torch.testing.assert_close(ends, SentenceEncoder(folder)(["a " * 7 + last for last in "bc"]))
+
+
+def test_the_cache_is_keyed_by_weights_and_settings_not_by_name(tmp_path, encoded):
+    def encode(**settings):
+        encoded.clear()
+        vectors = SentenceEncoder(tmp_path / "model", cache=tmp_path / "cache", **settings)("a b")
+        return vectors, len(encoded)
+
+    save_transformer(tmp_path / "model")
+    (first, runs), (again, reruns) = encode(), encode()
+    assert (runs, reruns, encode(prompt_x="c ")[1]) == (1, 0, 1)
+    assert torch.equal(first, again)
+    save_transformer(tmp_path / "model", seed=1)
+    assert not torch.allclose(encode()[0], first)
+
+
+def test_a_broken_off_fit_reuses_its_embeddings(folder, tmp_path, encoded):
+    def broken():
+        yield XS, YS
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        PHSIC(SentenceEncoder(folder, cache=tmp_path)).fit(broken())
+    PHSIC(SentenceEncoder(folder, cache=tmp_path)).fit(XS, YS)
+    assert len(encoded) == len({*XS, *YS})
+
+
+def test_a_damaged_cache_is_rebuilt_not_believed(folder, tmp_path, encoded):
+    expected = SentenceEncoder(folder, cache=tmp_path)(XS)
+    with sqlite3.connect(tmp_path / "embeddings.sqlite") as database:
+        database.execute("UPDATE embeddings SET value = zeroblob(length(value))")
+    assert torch.equal(SentenceEncoder(folder, cache=tmp_path)(XS), expected)
+    (tmp_path / "embeddings.sqlite").write_bytes(b"not a database" * 500)
+    with pytest.warns(UserWarning, match="damaged"):
+        assert torch.equal(SentenceEncoder(folder, cache=tmp_path)(XS), expected)
+    encoded.clear()
+    SentenceEncoder(folder, cache=tmp_path)(XS)
+    assert not encoded
+
+
+def test_two_processes_share_a_cache(tmp_path):
+    code = (
+        "import pathlib, sys\n"
+        "from phsic_kernels.encoders.cache import EmbeddingCache\n"
+        "cache = EmbeddingCache(pathlib.Path(sys.argv[1]))\n"
+        "for i in range(60): cache.put({f'{sys.argv[2]}{i}'.encode(): bytes([i]) * 999})"
+    )
+    writers = [
+        subprocess.Popen([sys.executable, "-W", "error", "-c", code, tmp_path, n]) for n in "ab"
+    ]
+    assert [writer.wait() for writer in writers] == [0, 0]
+    expected = {f"{name}{i}".encode(): bytes([i]) * 999 for name in "ab" for i in range(60)}
+    assert EmbeddingCache(tmp_path).get(list(expected)) == expected
+
+
+def test_a_changed_or_missing_model_is_reported(tmp_path):
+    folder = save_transformer(tmp_path / "model")
+    model = KernelPMI(SentenceEncoder(folder)).fit(XS, YS)
+    save(model, tmp_path / "saved")
+    torch.testing.assert_close(load(tmp_path / "saved").score(XS, YS), model.score(XS, YS))
+    save_transformer(tmp_path / "model", seed=1)
+    with pytest.raises(ValueError, match="has changed"):
+        load(tmp_path / "saved").score(XS, YS)
+    shutil.rmtree(folder)
+    with pytest.raises(OSError, match="does not exist"):
+        load(tmp_path / "saved").score(XS, YS)
+
+
+def test_a_nameless_model_is_handed_back_at_load(tmp_path):
+    model = PHSIC(static_model()).fit(XS, YS)
+    save(model, tmp_path / "saved")
+    with pytest.raises(InputError, match="encoder="):
+        load(tmp_path / "saved")
+    restored = load(tmp_path / "saved", encoder=static_model())
+    assert torch.equal(restored.score(XS, YS), model.score(XS, YS))
+
+
+def test_threads_score_alike(folder, device):
+    texts = [[f"{a} {b} {c}" for b in "abcdefgh" for c in "xyz"] for a in "abcdefgh"]
+    shared, apart = (KernelPMI(folder, device=device).partial_fit(XS, YS) for _ in range(2))
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda column: shared.score(column, column[::-1]), texts))
+    for column, scores in zip(texts, results, strict=True):
+        torch.testing.assert_close(scores, apart.score(column, column[::-1]), atol=1e-4, rtol=1e-4)

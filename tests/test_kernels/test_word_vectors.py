@@ -1,0 +1,81 @@
+import gzip
+
+import numpy as np
+import pytest
+
+from phsic_torch import PHSIC, WordVectors, load, save
+
+
+def vectors_from(tmp_path, content, name="vectors.txt", **settings):
+    (tmp_path / name).write_bytes(content)
+    return WordVectors(tmp_path / name, **settings)
+
+
+@pytest.mark.parametrize("header", [b"", b"3 2\n", b"\xef\xbb\xbf3 2\r\n"])
+def test_sum_and_mean_with_or_without_a_header(tmp_path, header):
+    content = header + b"cat 1 2\ndog 3 6 \r\nCat 9 9\n"
+    texts = ["cat dog", "DOG, unknown!", "Cat", "unknown"]
+    assert vectors_from(tmp_path, content)(texts).tolist() == [[2, 4], [3, 6], [9, 9], [0, 0]]
+    assert vectors_from(tmp_path, content, pooling="sum")("cat dog dog").tolist() == [[7, 14]]
+
+
+def test_the_last_fields_are_the_vector(tmp_path):
+    encoder = vectors_from(tmp_path, b"2 2\nnew york 1 2\nyork 3 4\n")
+    assert encoder("york").tolist() == [[3, 4]]
+    assert list(encoder._load()[0]) == ["york", "new york"]
+
+
+def test_limit_and_compression(tmp_path):
+    encoder = vectors_from(tmp_path, gzip.compress(b"a 1 1\nb 2 2\n"), "v.txt.gz", limit=1)
+    assert encoder(["a", "b"]).tolist() == [[1, 1], [0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        (b"a 1 2\nb 1\n", "line 2"),
+        (b"5 2\na 1 2\n", "1 of 5"),
+        (b"just words\n", "line 1"),
+        (b"a 1 nan\n", "NaN"),
+        (b"", "line 1"),
+    ],
+)
+def test_a_broken_file_is_named(tmp_path, content, problem):
+    with pytest.raises(ValueError, match=f"vectors.txt.*{problem}"):
+        vectors_from(tmp_path, content)("a")
+
+
+def test_a_model_notices_that_its_vectors_changed_or_moved(tmp_path):
+    model = PHSIC(vectors_from(tmp_path, b"a 1 2\nb 3 1\n")).fit(["a", "b"], ["b", "a"])
+    save(model, tmp_path / "model")
+    (tmp_path / "vectors.txt").rename(tmp_path / "moved.txt")
+    with pytest.raises(FileNotFoundError, match=r"vectors\.txt"):
+        load(tmp_path / "model").score("a", "b")
+    vectors_from(tmp_path, b"a 1 2\nb 3 2\n")
+    with pytest.raises(ValueError, match="changed"):
+        load(tmp_path / "model").score("a", "b")
+    moved = load(tmp_path / "model", encoder=tmp_path / "moved.txt")
+    assert moved.score("a", "b") == model.score("a", "b")
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("euclidean_vectors.bin", {"binary": True}),
+        ("lee_fasttext.vec", {}),
+        ("test_glove.txt", {"no_header": True}),
+        ("pang_lee_polarity_fasttext.vec", {"encoding": "cp1252", "unicode_errors": "replace"}),
+    ],
+)
+def test_real_files_agree_with_gensim(data, name, options):
+    from gensim.models import KeyedVectors
+
+    peer = KeyedVectors.load_word2vec_format(data / "vectors" / name, **options)
+    words = [word for word in peer.index_to_key if word.split() == [word]]
+    np.testing.assert_allclose(WordVectors(data / "vectors" / name)(words), peer[words], atol=1e-6)
+
+
+def test_fasttext_binary_agrees_with_its_text_twin(data):
+    binary, text = (WordVectors(data / f"vectors/crime-and-punishment.{s}") for s in ("bin", "vec"))
+    words = [word for word in text._load()[0] if word != "</s>"]  # which has no subwords
+    np.testing.assert_allclose(binary(words), text(words), atol=1e-4)

@@ -1,0 +1,88 @@
+import gzip
+
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from phsic_torch import PHSIC, Delta, HashedNgrams, KernelPMI, Linear, filter_pairs
+from phsic_torch.data.pairs import as_pairs
+from phsic_torch.data.passes import Passes
+from phsic_torch.filtering.cross_fitting import FOLDS, CrossFit
+from tests.oracles import assert_close, related_vectors, topic_texts
+
+HASHED = HashedNgrams(256)
+
+
+def swapped(ys, share=0.3):
+    rows = np.random.default_rng(0).choice(len(ys), int(share * len(ys)), replace=False)
+    order = np.arange(len(ys))
+    order[rows] = np.roll(rows, 1)
+    return [ys[row] for row in order], order == np.arange(len(ys))
+
+
+@pytest.mark.parametrize("scorer", [PHSIC, KernelPMI])
+def test_each_pair_is_scored_by_a_fit_on_the_trusted_pairs_of_the_other_folds(scorer, device):
+    xs, ys = related_vectors(120)
+    trusted = np.arange(120) % 4 > 0
+    cross_fit = CrossFit.prepare(scorer(Linear(), device=device), Passes(as_pairs(xs, ys)))
+    scores, _ = cross_fit.scores(trusted)
+    for fold in range(FOLDS):
+        held = cross_fit.folds == fold
+        model = scorer(Linear()).fit(xs[~held & trusted], ys[~held & trusted])
+        assert_close(scores[held], model.score(xs[held], ys[held]), 1e-5)
+
+
+def test_copies_of_a_bad_pair_cannot_vouch_for_each_other():
+    xs, ys = topic_texts(400)
+    xs, ys = [*xs, *["buy now"] * 30], [*ys, *["click here"] * 30]
+    assert KernelPMI(HASHED).fit(xs, ys).percentile("buy now", "click here") > 99
+    result = filter_pairs(xs, ys, keep=0.85, model=KernelPMI(HASHED, cosine_weight=0))
+    assert not result.kept[400:].any()
+
+
+@pytest.mark.parametrize("scorer", [PHSIC, KernelPMI])
+def test_swapped_pairs_are_found_with_no_common_word(scorer):
+    xs, ys = topic_texts(600)
+    ys, is_true = swapped(ys)
+    model = scorer(HASHED)
+    result = filter_pairs(iter(xs), iter(ys), keep=0.7, model=model)
+    assert roc_auc_score(is_true, result.scores) > 0.9  # a swap within a topic is invisible
+    assert result.counts == {"kept": 420, "low_score": 180, "unscorable": 0}
+    assert result.scores[result.kept].min() == result.cut >= result.scores[~result.kept].max()
+    assert [example.kept for example in result.near_cut] == [True] * 3 + [False] * 3
+    assert all((xs[e.row], ys[e.row]) == (e.x, e.y) for e in result.near_cut)
+    assert model.n_pairs == 0
+
+
+def test_a_fitted_model_a_threshold_and_ties():
+    xs, ys = topic_texts(50)
+    model = PHSIC(HASHED).fit(xs, ys)
+    threshold = float(model.score(xs, ys).median())
+    result = filter_pairs(xs, ys, threshold=threshold, model=model)
+    assert result.kept.tolist() == (model.score(xs, ys) >= threshold).tolist()
+    assert not filter_pairs(xs, ys, threshold=1e9, model=model).kept.any()
+    tied = filter_pairs(["a"] * 4, ["b"] * 4, keep=0.5, model=model)
+    assert tied.kept.tolist() == [True, True, False, False]
+
+
+def test_unscorable_pairs_are_rejected_even_when_all_are_to_be_kept():
+    xs, ys = ["", *"abcdefgh" * 9], ["z", *"stuvwxyz" * 9]
+    result = filter_pairs(xs, ys, keep=1, model=PHSIC(Delta()))
+    assert result.counts == {"kept": 72, "low_score": 0, "unscorable": 1}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({}, "either"), ({"keep": 70}, "fraction"), ({"keep": 0.5}, "too few")],
+)
+def test_misuse(options, message):
+    with pytest.raises(ValueError, match=message):
+        filter_pairs(["a", "b"], ["c", "d"], model=PHSIC(HASHED), **options)
+
+
+def test_real_translations(data):
+    with gzip.open(data / "parallel/ntrex.en-de.tsv.gz", "rt", encoding="utf-8") as lines:
+        xs, ys = zip(*(line.rstrip("\n").split("\t") for line in lines), strict=True)
+    ys, is_true = swapped(ys)
+    result = filter_pairs(xs, ys, keep=0.7, model=KernelPMI(HashedNgrams(768)))
+    assert roc_auc_score(is_true, result.scores) > 0.95
