@@ -74,8 +74,7 @@ def filter_records(
         result.write(kept, rejected)
     else:
         with atomic_write(scores) as file:
-            for batch in result.scores.split(2**16):
-                file.write("".join(f"{score_text(s)}\n" for s in batch.tolist()).encode())
+            file.writelines(f"{score_text(s)}\n".encode() for s in result.scores.numpy())
             file.flush()
             result.write(kept, rejected)
     _summarise(result)

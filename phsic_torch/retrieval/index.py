@@ -69,7 +69,9 @@ class Index:
         for _, batch, usable in self._form.column_batches(queries, "x", tally):
             vectors = batch.float()
             with self._lock:
-                lists = [self._shortlists(part, k, effort) for part in vectors.split(at_once)]
+                lists = [
+                    self._shortlists(part, k, effort) for part in torch.split(vectors, at_once)
+                ]
             for query, rows, flag in zip(
                 vectors, itertools.chain(*lists), usable.tolist(), strict=True
             ):

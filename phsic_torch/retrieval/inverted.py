@@ -67,7 +67,7 @@ class InvertedFile:
     def add(self, vectors: Tensor) -> None:
         from faiss.contrib.ivf_tools import add_preassigned
 
-        for batch in vectors.split(_BATCH_ROWS):
+        for batch in torch.split(vectors, _BATCH_ROWS):
             reduced = inner_products(batch, self.response_basis)
             cells = _nearest(reduced, self.centroids)
             add_preassigned(self._faiss, reduced.numpy(force=True), cells.numpy(force=True))
@@ -78,7 +78,8 @@ class InvertedFile:
 
         cells = len(self.centroids)
         probed = max(_PROBED_SHARE * cells, _LEAST_PROBED) * effort
-        parameters = faiss.SearchParametersIVF(nprobe=math.ceil(min(probed, cells)))
+        parameters = faiss.SearchParametersIVF()
+        parameters.nprobe = math.ceil(min(probed, cells))
         size = math.ceil(min(max(_SHORTLIST * effort, 4 * k), self._faiss.ntotal))
         reduced = torch.nn.functional.normalize(queries @ self.query_basis.T, dim=1)
         rows = self._faiss.search(reduced.numpy(force=True), size, params=parameters)[1]
@@ -101,7 +102,8 @@ class InvertedFile:
 
 def _nearest(rows: Tensor, centroids: Tensor) -> Tensor:
     bias = centroids.square().sum(dim=1) / -2
-    return torch.cat([inner_products(b, centroids, bias).argmax(dim=1) for b in rows.split(4096)])
+    batches = torch.split(rows, 4096)
+    return torch.cat([inner_products(batch, centroids, bias).argmax(dim=1) for batch in batches])
 
 
 def _kmeans(rows: Tensor, count: int) -> Tensor:

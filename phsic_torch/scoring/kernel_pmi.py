@@ -18,7 +18,7 @@ from phsic_torch.scoring.scorer import KernelLike, Scorer
 from phsic_torch.scoring.space import SIDES, Recipe, Space
 
 # The rules are functions of the moments alone, so a merged model equals one fitted whole.
-_RIDGE_PAIRS = 16  # the ridge is this many pairs' worth of the total variance
+_LEAST_RIDGE_PAIRS, _RIDGE_PAIRS_PER_ROOT = 9, 0.1  # the ridge, in pairs' worth of the variance
 _LEXICAL_SHARE = 1 / 3  # the lexical kernel's variance, against the main kernel's
 _COSINE_STEP = 0.75  # of a Newton step, which overshoots since true pairs' cosines vary more
 _NATS_PER_BIT = math.log(2)
@@ -83,11 +83,12 @@ class KernelPMI(Scorer):
     def _solve(self, space: Space, moments: Moments) -> Form:
         covariances = {name: moments.covariance(name) for name in self._comoments}
         widths = {side: space.kernel_width(side) for side in SIDES}
+        ridge_pairs = max(_LEAST_RIDGE_PAIRS, _RIDGE_PAIRS_PER_ROOT * math.sqrt(moments.count))
         ridged, chosen = {}, {}
         for side, width in widths.items():
             ridged[side] = covariances[side * 2][:width, :width].clone()
             variance = float(ridged[side].diagonal()[space.maps[side].columns_of(0)].sum())
-            by_rule = _RIDGE_PAIRS * variance / moments.count if variance > 0 else 1.0
+            by_rule = ridge_pairs * variance / moments.count if variance > 0 else 1.0
             ridge = chosen[f"ridge_{side}"] = by_rule if self._ridge is None else self._ridge
             # Weighting a kernel's features up is the same as weighting their ridge down.
             weights = self._feature_weights(space, moments, side)

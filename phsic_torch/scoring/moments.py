@@ -45,7 +45,8 @@ class Moments:
             means[side] = provisional.double() + rests[side]
         if len(self.comoments) > 1:  # each is used in several products, so transpose it once
             columns = {side: transposed.contiguous() for side, transposed in columns.items()}
-        for (left, right), total in self.comoments.items():
+        for name, total in self.comoments.items():
+            left, right = name[0], name[1]
             if left != right:
                 total += inner_products(columns[left], columns[right])
             else:
@@ -59,7 +60,8 @@ class Moments:
         total = self.count + count
         gaps = {side: means[side] - self.means[side] for side in "xy"}
         weight = self.count * count / total if total else 0.0
-        for (left, right), comoment in self.comoments.items():
+        for name, comoment in self.comoments.items():
+            left, right = name[0], name[1]
             scaled = torch.stack([gaps[left] * weight, rests[left] * -count], dim=1)
             comoment.addmm_(scaled, torch.stack([gaps[right], rests[right]]))
         share = count / total if total else 0.0

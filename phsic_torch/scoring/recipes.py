@@ -13,6 +13,7 @@ from phsic_torch.scoring.scorer import Choice
 from phsic_torch.scoring.space import SIDES, Recipe
 
 _LANDMARKS = 2048
+_BANDWIDTH_SCALE = 0.75
 _LEXICAL_WIDTH = 1024
 
 
@@ -58,7 +59,7 @@ def _main_kernel(choice: Choice, is_text: bool) -> Kernel:
         return Cosine(choice)
     if is_text and (choice is None or isinstance(choice, SentenceEncoder)):
         choice = (choice or default_encoder())._variant(inner_layer=True)
-    return Gaussian(choice, rank=_LANDMARKS)
+    return Gaussian(choice, bandwidth_scale=_BANDWIDTH_SCALE, rank=_LANDMARKS)
 
 
 def _plain_encoder(kernel: Kernel) -> Encoder | None:

@@ -195,12 +195,12 @@ class SentenceEncoder(Encoder):
         return _received, (state, self._shared.given_model, self.cache, self.inner_layer)
 
 
-def _received(state: str, model: Any, cache: Folder, inner_layer: bool) -> SentenceEncoder:
+def _received(state: str, model: Any, cache: Path | None, inner_layer: bool) -> SentenceEncoder:
     return _worker_encoder(state, model, cache)._variant(inner_layer=inner_layer)
 
 
 @functools.lru_cache(maxsize=4)
-def _worker_encoder(state: str, model: Any, cache: Folder) -> SentenceEncoder:
+def _worker_encoder(state: str, model: Any, cache: Path | None) -> SentenceEncoder:
     return SentenceEncoder._from_state(json.loads(state), model, cache)
 
 

@@ -69,7 +69,7 @@ class SentenceModel:
 
     def __init__(self, model: Any, name: str | None, precision: str, *, movable: bool) -> None:
         self.model, self.name, self.movable = model, name, movable
-        self.tokenizer = getattr(model[0], "tokenizer", None)
+        self.tokenizer: Any = getattr(model[0], "tokenizer", None)
         self.max_tokens = model.max_seq_length if callable(self.tokenizer) else None
         self.is_routed = any(type(module).__name__ == "Router" for module in model)
         self.middle_layer = _middle_layer(model[0])
@@ -92,7 +92,10 @@ class SentenceModel:
 
     def configuration(self) -> str:
         """What decides the embeddings besides the weights: pooling, normalising and the like."""
-        modules = [(type(m).__name__, getattr(m, "get_config_dict", dict)()) for m in self.model]
+        modules = [
+            (type(module).__name__, hasattr(module, "get_config_dict") and module.get_config_dict())
+            for module in self.model
+        ]
         return repr((modules, self.width))
 
     def embed(
@@ -165,8 +168,8 @@ class SentenceModel:
             xxhash.xxh3_128_hexdigest(weights.detach().cpu().float().contiguous().numpy())
             for weights in self.model.parameters()
         )
-        vocabulary = getattr(self.tokenizer, "get_vocab", dict)()
-        parts += [*sorted(vocabulary, key=vocabulary.get), str(self.max_tokens)]
+        vocabulary = self.tokenizer.get_vocab() if hasattr(self.tokenizer, "get_vocab") else {}
+        parts += [*sorted(vocabulary, key=vocabulary.__getitem__), str(self.max_tokens)]
         return xxhash.xxh3_128_hexdigest("\n".join(parts).encode())
 
 

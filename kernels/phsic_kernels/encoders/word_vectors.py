@@ -43,7 +43,7 @@ class WordVectors(Encoder):
             if not self.path.is_file():
                 raise FileNotFoundError(f"the word vector file {self.path} does not exist")
             words, vectors = read_vectors(self.path, self.limit)
-            digest = xxhash.xxh3_128(vectors)
+            digest = xxhash.xxh3_128(vectors.data)
             digest.update("\n".join(words).encode())
             if self._digest not in (None, digest.hexdigest()):
                 raise ValueError(

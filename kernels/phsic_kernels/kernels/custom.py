@@ -56,7 +56,7 @@ class CustomKernel(NonlinearKernel):
         return similarity
 
     def _diagonal(self, vectors: Tensor) -> Tensor:
-        blocks = vectors.split(_DIAGONAL_BLOCK)
+        blocks = torch.split(vectors, _DIAGONAL_BLOCK)
         diagonal = torch.cat([self._similarity_to(b, None)(b).diagonal() for b in blocks])
         if diagonal.min() < 0 or diagonal.max() <= 0:
             raise ValueError(

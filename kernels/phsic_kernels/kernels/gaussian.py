@@ -14,8 +14,8 @@ _LEAST_EXPONENT = -40.0  # further down, products become subnormal numbers, whic
 class Gaussian(StationaryKernel):
     """k(u, v) = exp(-|u - v|^2 / (2 bandwidth^2)).
 
-    `bandwidth` is a number, "median", "scott" or "silverman". `rank` is the most features.
-    `method` is "landmarks", "icd" (the paper's) or "fourier".
+    `bandwidth` is a number, "median", "scott" or "silverman", times `bandwidth_scale`.
+    `rank` is the most features. `method` is "landmarks", "icd" (the paper's) or "fourier".
     """
 
     _kind = "gaussian"

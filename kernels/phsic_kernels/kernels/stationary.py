@@ -28,10 +28,12 @@ class StationaryKernel(NonlinearKernel):
         encoder: EncoderLike | None = None,
         *,
         bandwidth: float | str = "median",
+        bandwidth_scale: float = 1.0,
         rank: int = DEFAULT_RANK,
         method: str = "landmarks",
     ) -> None:
         super().__init__(encoder, rank, method)
+        self.bandwidth_scale = positive_number("bandwidth_scale", bandwidth_scale)
         self.bandwidth: float | str = (
             one_of("bandwidth, if not a number,", bandwidth, ("median", "scott", "silverman"))
             if isinstance(bandwidth, str)
@@ -43,13 +45,17 @@ class StationaryKernel(NonlinearKernel):
         """Fill `empty` with draws from the kernel's Fourier transform at bandwidth 1."""
 
     def _settings(self) -> dict[str, Any]:
-        return {"bandwidth": self.bandwidth, **super()._settings()}
+        scale = {} if self.bandwidth_scale == 1 else {"bandwidth_scale": self.bandwidth_scale}
+        return {"bandwidth": self.bandwidth, **scale, **super()._settings()}
 
     def _sample_size(self) -> int:
         needs_none = self.method == "fourier" and not isinstance(self.bandwidth, str)
         return 0 if needs_none else super()._sample_size()
 
     def _bandwidth_for(self, vectors: Tensor) -> float:
+        return self.bandwidth_scale * self._unscaled_bandwidth(vectors)
+
+    def _unscaled_bandwidth(self, vectors: Tensor) -> float:
         if not isinstance(self.bandwidth, str):
             return self.bandwidth
         if self.bandwidth == "median":
