@@ -43,7 +43,9 @@ def guess_encoding(data: bytes) -> str | None:
     # Western accents stand alone among ASCII letters; other scripts come in runs.
     runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", sample)]
     if 3 * sum(run for run in runs if run > 2) <= sum(runs):
-        return "cp1252"
+        old_mac = b"\r" in data and b"\n" not in data  # whose accents lie below 0xA0
+        low = len(re.findall(rb"[\x80-\x9f]", sample))
+        return "mac-roman" if old_mac and 2 * low > sum(runs) else "cp1252"
 
     from charset_normalizer import from_bytes
 

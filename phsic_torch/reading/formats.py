@@ -91,6 +91,8 @@ def _json_kind(lines: Lines, named: str | None) -> str | None:
     if not named and not _JSON_START.match(text):
         return None
     first, _, rest = text.partition(b"\n")
+    if not named and lines.source.suffix and json_files.is_prose(first):
+        return None
     if not rest:
         if len(first) < HEAD_BYTES and json_files.is_one_record(first):
             return "jsonl"

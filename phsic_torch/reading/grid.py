@@ -91,7 +91,7 @@ class Grid:
         opening = (before == self._separator) | (before == _LINE_FEED)
         if not self._dialect.quotes_can_be_text:
             opening |= before == _SPACE
-        rows = np.searchsorted(self.bounds, quotes, side="right") - 1
+        rows: Indices = np.searchsorted(self.bounds, quotes, side="right") - 1
         if self._dialect.bare_quotes and all_whole:
             # Only a doubled quote, or one that may run into the next block, can be more than text.
             opening &= np.isin(rows, np.append(rows[before == _QUOTE], rows[-1]))

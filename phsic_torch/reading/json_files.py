@@ -15,7 +15,7 @@ from phsic_torch.reading import json_values
 from phsic_torch.reading.chunks import Chunk, strings
 from phsic_torch.reading.compression import BrokenStream
 from phsic_torch.reading.fields import usual_pair
-from phsic_torch.reading.lines import START, Lines, Position
+from phsic_torch.reading.lines import START, Block, Lines, Position
 from phsic_torch.reading.objects import Shape
 from phsic_torch.reading.reports import BadRows, RowError
 from phsic_torch.reading.table import PREVIEW_ROWS, FileTable
@@ -77,19 +77,23 @@ class JsonLines(JsonTable):
     format = "jsonl"
 
     def _runs(self, bad: BadRows, start: Position | None) -> Iterator[Run]:
-        for data, position in self.lines.blocks(bad, start or START):
-            run = []
-            for number, line in enumerate(data.split(b"\n"), position.line):
-                if not line.strip():
-                    continue
-                try:
-                    text = line.decode()
-                    run.append(Record(number, json_values.parse(text), text + "\n"))
-                except UnicodeDecodeError:
-                    bad.report(self.place(number), self.lines.undecodable)
-                except RowError as error:
-                    bad.report(self.place(number), error)
-            yield run, position
+        for block in self.lines.blocks(bad, start or START):
+            yield list(parsed_lines(self.lines, block, bad, json_values.VERBATIM)), block.position
+
+
+def parsed_lines(
+    lines: Lines, block: Block, bad: BadRows, decoder: json.JSONDecoder
+) -> Iterator[Record]:
+    for number, line in enumerate(block.data.split(b"\n"), block.position.line):
+        if not line.strip():
+            continue
+        try:
+            text = line.decode()
+            yield Record(number, json_values.parse(text, decoder), text + "\n")
+        except UnicodeDecodeError:
+            bad.report(lines.place(number), lines.undecodable)
+        except RowError as error:
+            bad.report(lines.place(number), error)
 
 
 class JsonDocument(JsonTable):
@@ -241,3 +245,15 @@ def is_one_record(line: bytes) -> bool:
     if isinstance(value, list):
         return len(value) == 2 and all(isinstance(cell, str) for cell in value)
     return _unwrapped(value) is None
+
+
+def is_prose(line: bytes) -> bool:
+    """Whether a line that starts like JSON stops being JSON before its end."""
+    text = line[:4096].decode("utf-8", "replace").rstrip()
+    try:
+        json_values.VERBATIM.decode(text)
+    except json.JSONDecodeError as error:
+        return "Unterminated" not in error.msg and error.pos < min(len(text), 2048)
+    except RecursionError:
+        pass
+    return False

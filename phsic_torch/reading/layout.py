@@ -21,8 +21,11 @@ _SEPARATOR_LINE = re.compile(rb'"?sep=([^"\r\n\x80-\xff])"?[,;\t]*\r?\n', re.I)
 _OTHER_NAMES = """id index label score weight count text sentence word title translation original
     left right first second user assistant human bot message summary article english german french
     spanish italian portuguese russian chinese japanese korean arabic dutch
+    frage antwort kontext contexte réponse pregunta respuesta pergunta resposta
+    вопрос ответ 问题 回答
     en de fr es it pt ru zh ja ko ar nl cs pl tr sv fi eng deu fra spa"""
 _NAME_KEYS = {*map(fields.name_key, _OTHER_NAMES.split()), *fields.X_NAMES, *fields.TEXT_NAMES}
+_NUMBER_NAMES = ("", "id", "index", "label", "score", "count", "weight")
 _IDENTIFIER = re.compile(r"[^\W\d]\w*_\w+|(col|column|field|text|sent|sentence) ?[\dab]", re.I)
 
 
@@ -136,7 +139,9 @@ def _plain_reading(sample: bytes, start: int, separator: bytes) -> tuple[float, 
         lines = _split(sample, start, separator, quoting=False)
         share, width = _commonest_width(lines)
         joined = len(rows) < len(lines)
-        if width > 1 and (reading[1] < 2 or share > reading[0] or (share == reading[0] and joined)):
+        if 1 < width <= MAX_COLUMNS and (
+            reading[1] < 2 or share > reading[0] or (share == reading[0] and joined)
+        ):
             return share, width, _rows(sample, start, Dialect(separator, width, width))
     return reading
 
@@ -156,9 +161,9 @@ def _split(sample: bytes, start: int, separator: bytes, quoting: bool) -> list[R
         record = None
         if quoting:
             with contextlib.suppress(OpenQuote):
-                record = split_quoted(sample, start, separator, most=len(sample))
+                record = split_quoted(sample, start, separator, most=MAX_COLUMNS)
         cells, end = record or split_line(sample, start, separator)
-        rows.append(_row(cells, start, end))
+        rows.append(_row(cells[: MAX_COLUMNS + 1], start, end))
         start = end
     return rows
 
@@ -237,8 +242,10 @@ def _looks_like_header(cells: list[str], below: list[list[str]]) -> bool:
     columns = list(zip(*below, strict=True))
     if any(name and name in column for name, column in zip(names, columns, strict=True)):
         return False
-    if len(below) > 1 and any(fields.kind_of(column) == "number" for column in columns):
-        return True
+    telling = len(below) >= (2 if len(names) > 2 else 10)  # a few numbers may be chance
+    for name, column in zip(names, columns, strict=True):
+        if fields.kind_of(column) == "number" and (telling or name.lower() in _NUMBER_NAMES):
+            return True
     keys = [fields.name_key(name) for name in names if name]
     known = [key in _NAME_KEYS for key in keys]
     coded = [bool(_IDENTIFIER.fullmatch(name)) for name in names if name]
@@ -250,7 +257,8 @@ def _looks_like_header(cells: list[str], below: list[list[str]]) -> bool:
 def _could_be_name(cell: str) -> bool:
     name = cell.strip()
     short = len(name) <= 40 and len(name.split()) <= 3
-    return short and not fields.is_number(name) and not name.endswith((".", "?", "!"))
+    value = fields.is_number(name) or name.lower() in ("na", "nan", "null", "true", "false")
+    return short and not value and not name.endswith((".", "?", "!"))
 
 
 def _after_comments(rows: list[Row], width: int, start: int) -> int:

@@ -5,7 +5,8 @@ from typing import Any, Unpack
 
 from phsic_torch.reading import json_values
 from phsic_torch.reading.formats import open_lines
-from phsic_torch.reading.reports import BadRows, Notices, RowError
+from phsic_torch.reading.json_files import parsed_lines
+from phsic_torch.reading.reports import BadRows, Notices
 from phsic_torch.reading.settings import FileOptions, Paths, Settings
 from phsic_torch.reading.sources import Pipe, open_sources
 
@@ -19,15 +20,8 @@ def read_json_lines(path: Paths, **options: Unpack[FileOptions]) -> Iterator[tup
             source.patience = 0
         lines = open_lines(source, settings, source.head())
         source.forget_as_read()
-        for data, position in lines.blocks(bad):
+        for block in lines.blocks(bad):
             notices.say(source.name, lines.guesses)
-            for number, line in enumerate(data.split(b"\n"), position.line):
-                if not line.strip():
-                    continue
-                try:
-                    yield number, json_values.parse(line.decode(), json_values.NATIVE)
-                except UnicodeDecodeError:
-                    bad.report(lines.place(number), lines.undecodable)
-                except RowError as error:
-                    bad.report(lines.place(number), error)
+            for record in parsed_lines(lines, block, bad, json_values.NATIVE):
+                yield record.line, record.value
     bad.warn()

@@ -2,7 +2,7 @@
 
 import torch
 
-from phsic_torch import StreamingPMI, saving
+from phsic_torch import PHSIC, Cosine, Gaussian, HashedNgrams, KernelPMI, StreamingPMI, saving
 
 from .samples import PAIRS
 
@@ -15,7 +15,14 @@ def counts(**options):
     return model
 
 
+def scorer(measure, kernel):
+    return measure(kernel(HashedNgrams(32))).fit(*map(list, zip(*PAIRS * 2, strict=True)))
+
+
 MODELS = {
+    "phsic": lambda: scorer(PHSIC, Gaussian),
+    "kernel-pmi": lambda: scorer(KernelPMI, Cosine),
+    "index": lambda: scorer(PHSIC, Cosine).index([y for _, y in PAIRS]),
     "exact counts": lambda: counts(counter="exact"),
     "sketch": lambda: counts(memory="64KB"),
 }

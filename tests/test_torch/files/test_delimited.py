@@ -28,6 +28,7 @@ SAME_PAIRS = {
     "utf16-unmarked.csv": CSV.encode("utf-16-le"),
     "utf32.csv": CSV.encode("utf-32"),
     "windows.csv": CSV.encode("cp1252"),
+    "old-mac.csv": CSV.replace("\n", "\r").encode("mac-roman"),
     "crlf.tsv": tsv().replace("\n", "\r\n"),
     "cr.tsv": tsv().replace("\n", "\r"),
     "unfinished.tsv": tsv()[:-1],
@@ -89,6 +90,7 @@ def test_and_so_does_gzip_on_standard_input(stdin, name):
             "hi\thello\nhow are you\tfine thanks\n",
             [("hi", "hello"), ("how are you", "fine thanks")],
         ),
+        ("NA\tnull\n007\t1e5\n1\t2\n", [("NA", "null"), ("007", "1e5"), ("1", "2")]),
         ("#tag\tone\n#more\ttwo\n", [("#tag", "one"), ("#more", "two")]),
         ("cafe\u0301\tcafé\n", [("cafe\u0301", "café")]),
     ],
@@ -196,6 +198,7 @@ def test_a_rating_is_not_taken_for_a_missing_side(write):
         ("a.tsv", "Yes, please\nNo, thanks\n", ["Yes, please", "No, thanks"]),
         ("a.jsonl", '{"title": "T", "text": "One"}\n', ["One"]),
         ("a.jsonl", '"One"\n"Two"\n', ["One", "Two"]),
+        ("a.txt", '{"a": 1} is a dict\nor so\n', ['{"a": 1} is a dict', "or so"]),
         ("a.txt", "[1] A footnote\n{x} too\n", ["[1] A footnote", "{x} too"]),
     ],
 )

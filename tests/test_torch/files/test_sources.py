@@ -153,6 +153,11 @@ def test_nesting_is_limited_but_brackets_in_text_are_not(write, name):
             list(read_pairs(write(name, nested(depth))))
 
 
+def test_too_many_columns_are_refused(write):
+    with pytest.raises(InputError, match=r"over 100,000 columns.*--separator"):
+        list(read_pairs(write("a.csv", "a," * 100_001)))
+
+
 def test_the_longest_real_documents_are_within_the_limit(data):
     assert sum(1 for _ in read_texts(data / "streams/state-of-the-union.txt.gz")) == 233
 
