@@ -30,15 +30,19 @@ def percent(share):
     return f"{100 * share:.2f}"
 
 
-def paper_table(device):
+def paper_table(device, buffers=(500, 5000)):
     """Table 1 of Van Durme and Lall: exact counts, and k candidates a word."""
     lines, truth = stream("novel-verbs")
     print_row("buffer", "k", "in the top k", "k + 1", "k + 2")
-    for buffer in (50, 500, 5000):
+    for buffer in buffers:
         for k in (1, 5, 10):
             model = counted(lines, device, top_k=k, counter="exact", candidates=k, buffer=buffer)
             rows = model.lists()
             print_row(buffer, k, *(percent(truth.accuracy(rows, k, slack)) for slack in range(3)))
+
+
+def paper_table_short_buffers(device):
+    paper_table(device, [50])
 
 
 def drift(device):
@@ -117,4 +121,4 @@ def prose(device):
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "the lists are unreliable")
     (ROOT / "docs" / "img").mkdir(exist_ok=True)
-    run_parts(paper_table, drift, budgets, prose)
+    run_parts(paper_table, paper_table_short_buffers, drift, budgets, prose)

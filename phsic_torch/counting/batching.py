@@ -11,7 +11,8 @@ import torch
 from phsic_streaming.distinct import Ints
 
 PAIRS_PER_BATCH = 2**19
-_ITEMS_PER_DOCUMENT_BATCH = 2**22  # characters or tokens
+_CHARACTERS_PER_BATCH = 2**22
+_CHARACTERS_PER_TOKEN = 8
 
 PairArrays = tuple[pa.Array, pa.Array, Ints | None]
 
@@ -103,8 +104,9 @@ def document_batches(documents: Any) -> Iterator[pa.Array]:
         if not isinstance(document, str | list):
             document = _plain(document)
         batch.append(document)
-        size += 16 + len(document or ())
-        if size >= _ITEMS_PER_DOCUMENT_BATCH:
+        unit = 1 if isinstance(document, str) else _CHARACTERS_PER_TOKEN
+        size += 16 + unit * len(document or ())
+        if size >= _CHARACTERS_PER_BATCH:
             yield as_documents(batch)
             batch, size = [], 0
     if batch:

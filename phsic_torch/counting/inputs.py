@@ -1,6 +1,7 @@
 """One input file as batches of columns, and those as pairs or documents."""
 
 import json
+import re
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from phsic_torch.reading.sources import format_suffix
 # Arrow arrays of texts, and perhaps a NumPy array of weights, with one row a record.
 Columns = list[Any]
 
+_FIRST_CONLLU_TOKEN = re.compile(r"1(\t[^\t]+){9}")
 _TEXTS_PER_BATCH = 2**16
 _TEXT_BYTES_PER_BATCH = 2**23
 
@@ -104,6 +106,8 @@ class Input:
             weights = as_weights(columns[2], first_row) if len(columns) == 3 else None
             return columns[0], columns[1], weights
         if self.file is not None:
+            if not first_row and "format" not in self.reading.options:
+                _refuse_conllu(columns[0])
             return columns[0]
         documents = map(json.loads, columns[0].to_pylist())
         if self.reading.window:  # a window stops at the end of its sentence
@@ -118,6 +122,11 @@ class Input:
     def _conllu_documents(self) -> Iterator[Any]:
         options = {name: v for name, v in self.reading.options.items() if name != "format"}
         return read_conllu(self.path, pos=self.reading.pos, lemmas=self.reading.lemmas, **options)
+
+
+def _refuse_conllu(texts: pa.Array) -> None:
+    if any(_FIRST_CONLLU_TOKEN.fullmatch(text) for text in texts[:20].to_pylist()):
+        raise InputError("this looks like CoNLL-U: give --format conllu, or --format text if not")
 
 
 def _as_json(documents: Iterable[Any]) -> Iterator[Columns]:

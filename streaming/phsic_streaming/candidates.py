@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from phsic_streaming.keys import chunk_size, count_keys
+from phsic_streaming.keys import STEP, count_keys
 from phsic_streaming.rank_lists import Ranked, Scorer, best_per_word, last_scores
 
 Lookup = Callable[[Tensor], Tensor]
@@ -30,7 +30,7 @@ class Candidates:
         if self._bars is not None:
             keys = keys[score(keys, counts) >= self._bars.index_select(0, keys >> 32)]
         self._offers.append(keys)
-        if sum(map(len, self._offers)) > max(len(self.keys), 2 * chunk_size(keys.device)):
+        if sum(map(len, self._offers)) > max(len(self.keys), STEP):
             self._bars = last_scores(self.rebuild(lookup, score), self.size, words)
 
     def rebuild(self, lookup: Lookup, score: Scorer) -> Ranked:

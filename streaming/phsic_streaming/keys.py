@@ -12,8 +12,13 @@ from phsic_streaming.compiled import compiled_loops
 Chunk = tuple[Tensor, Tensor]
 
 
+# Keys per step of counting. It decides which updates of a sketch see each other and when a table
+# is pruned, so it is the same on every device.
+STEP = 2**19
+
+
 def chunk_size(device: torch.device) -> int:
-    """How many keys to work on at once: a cache's worth on a CPU, enough to fill a GPU."""
+    """Keys per step of listing: a cache's worth on a CPU, enough to fill a GPU."""
     return 2**18 if device.type == "cpu" else 2**23
 
 

@@ -8,10 +8,8 @@ from torch import Tensor
 from phsic_streaming.counters.compact import CompactCounter
 from phsic_streaming.counters.count_min import CountMin
 from phsic_streaming.counters.exact import ExactCounter
-from phsic_streaming.keys import gathered, join, join_unordered, split, sum_by_key
+from phsic_streaming.keys import STEP, gathered, join, join_unordered, split, sum_by_key
 from phsic_streaming.tally import Tally
-
-_STEP = 2**20
 
 
 def check_mergeable(tally: Tally, other: Tally) -> None:
@@ -61,7 +59,7 @@ def merge(tally: Tally, other: Tally) -> None:
     elif isinstance(other.counter, ExactCounter):
         # Where the other side had no audit its table is exact, and is audited as it comes in.
         add = tally.store if other.audit else tally.count
-        for keys, counts in gathered(other.counter.chunks(), _STEP):
+        for keys, counts in gathered(other.counter.chunks(), 2 * STEP):
             add(*sum_by_key(renumber(keys, tally.symmetric), counts.to(tally.device)))
     if isinstance(tally.counter, CompactCounter) and isinstance(other.counter, CompactCounter):
         tally.counter.prunings += other.counter.prunings

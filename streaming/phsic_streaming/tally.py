@@ -14,8 +14,8 @@ from phsic_streaming.counters.compact import CompactCounter
 from phsic_streaming.counters.exact import ExactCounter
 from phsic_streaming.hashing import hash_pairs
 from phsic_streaming.keys import (
+    STEP,
     both_orders,
-    chunk_size,
     gathered,
     join_unordered,
     select,
@@ -25,8 +25,6 @@ from phsic_streaming.keys import (
 from phsic_streaming.marginals import Marginals
 from phsic_streaming.settings import Settings
 from phsic_streaming.vocabulary import Vocabulary
-
-_SKETCH_STEP = 2**18  # the same on every device, since it decides which updates see each other
 
 
 class Tally:
@@ -95,7 +93,7 @@ class Tally:
         unordered.runs, self.counter.runs, self.symmetric = self.counter.runs, [], False
         if self.audit is None and isinstance(self.counter, CompactCounter):
             self.audit = self.audit_of(unordered, symmetric=True)
-        for chunk in gathered(unordered.chunks(), chunk_size(self.device)):
+        for chunk in gathered(unordered.chunks(), STEP):
             keys, counts = sum_by_key(*both_orders(*chunk))
             if self.audit:
                 self.audit.notice(self._pair_hashes(keys, symmetric=False))
@@ -107,7 +105,7 @@ class Tally:
             self._observe(self.audit, keys, counts, self.symmetric)
         self.store(keys, counts)
         if self.candidates:
-            for part in torch.split(keys, 2 * _SKETCH_STEP):
+            for part in torch.split(keys, STEP):
                 seen = part, self.counter.get(self._addresses(part))
                 ordered, estimates = both_orders(*seen) if self.symmetric else seen
                 estimates = self.marginals.clamp(ordered, estimates)
@@ -117,10 +115,8 @@ class Tally:
     def store(self, keys: Tensor, counts: Tensor) -> None:
         """Add to the counter alone, and keep it within its budget."""
         if self.settings.is_sketch:
-            for part in zip(
-                torch.split(keys, _SKETCH_STEP), torch.split(counts, _SKETCH_STEP), strict=True
-            ):
-                self.counter.add(self._addresses(part[0]), part[1])
+            for at in range(0, len(keys), STEP):
+                self.counter.add(self._addresses(keys[at : at + STEP]), counts[at : at + STEP])
             return
         self.counter.add(keys, counts)
         if isinstance(self.counter, CompactCounter) and self.counter.is_full():
@@ -153,7 +149,7 @@ class Tally:
     def joint(self, keys: Tensor) -> Tensor:
         """The count of each ordered pair."""
         stored = join_unordered(*split(keys)) if self.symmetric else keys
-        parts = torch.split(stored, _SKETCH_STEP) if self.settings.is_sketch else (stored,)
+        parts = torch.split(stored, STEP) if self.settings.is_sketch else (stored,)
         counts = torch.cat([self.counter.get(self._addresses(part)) for part in parts])
         return self.marginals.clamp(keys, counts)
 

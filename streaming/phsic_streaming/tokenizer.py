@@ -5,6 +5,7 @@ and the vocabulary, so the work done in Python grows with the vocabulary and not
 """
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,17 +21,18 @@ _ALONE = r"[\p{Han}\p{Hiragana}]"
 _LETTER = rf"[[\p{{L}}\p{{N}}_]--{_ALONE}]"
 _RUN = rf"{_LETTER}[{_LETTER}\p{{M}}\u200c\u200d]*"
 _WORD = rf"{_ALONE}\p{{M}}*|{_RUN}(?:(?:['-]|(?<=\d)[.,](?=\d)){_RUN})*"
+_UNPRINTED = r"\xad|\x1b\[[0-9;]*m"  # soft hyphens and terminal colours
 
 
 class _Tokenizer(NamedTuple):
     token: str  # a regular expression
     is_one_token: Callable[[pa.Array], pa.Array]  # a quick test that most pieces pass
-    replacements: dict[str, str]
+    replacements: dict[str, str]  # by regular expression
 
 
 TOKENIZERS = {
     # Letters, digits and marks, joined across an apostrophe, a hyphen or a decimal point.
-    "words": _Tokenizer(_WORD, pc.ascii_is_alnum, {"’": "'", "\N{SOFT HYPHEN}": ""}),
+    "words": _Tokenizer(_WORD, pc.ascii_is_alnum, {"’": "'", _UNPRINTED: ""}),
     "whitespace": _Tokenizer(r"\S+", pc.ascii_is_printable, {}),
 }
 
@@ -53,7 +55,7 @@ def _split_pieces(pieces: pa.Array, tokenizer: _Tokenizer) -> tuple[list[str], I
     # One search serves all the other pieces, with a line end to close each.
     rest = "\n".join([*pieces.filter(pc.invert(whole)).to_pylist(), ""])
     for old, new in tokenizer.replacements.items():
-        rest = rest.replace(old, new)
+        rest = re.sub(old, new, rest)
     found = np.array(_pattern(tokenizer.token).findall(rest), dtype=object)
     is_end = found == "\n"
     sizes = np.ones(len(pieces), np.int64)

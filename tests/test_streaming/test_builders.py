@@ -23,7 +23,7 @@ def records_of(documents, window, two_sided, device):
     ("window", "two_sided"), [(None, False), (1, False), (3, False), (2, True), (40, True)]
 )
 def test_pairs_and_marginals_match_enumeration(path, device, monkeypatch, window, two_sided):
-    monkeypatch.setattr(documents_module, "chunk_size", lambda _: 16)
+    monkeypatch.setattr(documents_module, "STEP", 32)
     monkeypatch.setattr(windows_module, "BUFFER_PAIRS", 64)
     for seed in range(25):
         draw = random.Random(seed)
@@ -44,6 +44,6 @@ def test_pairs_and_marginals_match_enumeration(path, device, monkeypatch, window
 
 
 def test_one_wide_document_comes_in_bounded_pieces(monkeypatch):
-    monkeypatch.setattr(documents_module, "chunk_size", lambda _: 1000)
+    monkeypatch.setattr(documents_module, "STEP", 2000)
     sizes = [len(keys) for keys, _ in records_of([range(400)], None, False, "cpu").chunks()]
     assert sum(sizes) == 400 * 399 // 2 and max(sizes) <= 2400

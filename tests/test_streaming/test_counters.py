@@ -78,7 +78,7 @@ class TestEveryCounter:
 def test_a_table_lists_its_keys_across_blocks_and_runs(path, device, monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_KEYS", 64)
     counter, keys, truth = filled("exact", device)
-    assert len(counter.runs) > 1 and len(counter.runs[0]) > 1
+    assert len(counter.runs) > 1 and len(counter.runs[0].blocks) > 1
     listed = [torch.cat(part).tolist() for part in zip(*counter.chunks(), strict=True)]
     assert listed == [keys.sort().values.tolist(), truth[keys.argsort()].tolist()]
     assert torch.equal(counter.get(keys), truth)

@@ -24,7 +24,7 @@ def tokens(texts, tokenizer="words", lowercase=False, stop_words=()):
         ("Große cafe\u0301\u00a0café co\u00adop", "Große café café coop"),
         ("Привет, мир! नमस्ते दुनिया।", "Привет мир नमस्ते दुनिया"),
         ("猫がカメラ2台。", "猫 が カメラ2 台"),
-        (" \t... a_b ", "a_b"),
+        (" \t... \x1b[32ma_b\x1b[0m ", "a_b"),
     ],
 )
 def test_the_words_tokenizer(path, text, expected):

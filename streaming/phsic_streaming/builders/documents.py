@@ -15,9 +15,9 @@ from torch.nn.functional import pad
 from phsic_streaming.builders.base import TokenRecords
 from phsic_streaming.compiled import compiled_loops
 from phsic_streaming.keys import (
+    STEP,
     Chunk,
     as_chunk,
-    chunk_size,
     count_keys,
     join,
     select,
@@ -74,7 +74,7 @@ class Documents(TokenRecords):
         products = (places - starts + 1).index_select(0, entries).cumsum(0)
         row_ends = row_sizes.cumsum(0)
         bounds = torch.minimum(pad(products[row_ends - 1], (1, 0)).diff(), rows + 1).cumsum(0)
-        groups = count_keys(bounds // (2 * chunk_size(cells.device)))[1].cumsum(0) - 1
+        groups = count_keys(bounds // STEP)[1].cumsum(0) - 1
         loops = compiled_loops(cells, int(products[-1]))
         start = done = 0
         for stop, bound in zip(row_ends[groups].tolist(), bounds[groups].tolist(), strict=True):

@@ -1,4 +1,4 @@
-"""Sorted keys and their counts, packed in blocks; and runs, which are blocks in ascending order."""
+"""Sorted keys and their counts, packed in blocks."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -9,7 +9,9 @@ from torch import Tensor
 from phsic_streaming.keys import Chunk, add_sorted, gathered, split
 from phsic_streaming.packing import pack, unpack
 
-BLOCK_KEYS = 2**16
+# Up to this size torch works in the calling thread. Waking its pool for each small step gains
+# nothing, and is ten times slower when other programs keep the cores busy.
+BLOCK_KEYS = 2**15
 
 
 class Block(NamedTuple):
@@ -26,14 +28,29 @@ class Block(NamedTuple):
         return 8 * (3 + len(self.gaps) + len(self.counts))
 
 
-Run = list[Block]
+class Run:
+    """Blocks in ascending order."""
 
+    def __init__(self, chunks: Iterable[Chunk] = ()) -> None:
+        self.blocks: list[Block] = []
+        self.nbytes = 0
+        self.extend(chunks)
 
-def to_blocks(chunks: Iterable[Chunk]) -> Iterator[Block]:
-    """Pack chunks that follow each other in ascending order."""
-    for keys, counts in gathered(chunks, BLOCK_KEYS // 2):
-        pieces = -(-len(keys) // BLOCK_KEYS)
-        yield from map(_encode, keys.tensor_split(pieces), counts.tensor_split(pieces))
+    def append(self, block: Block) -> None:
+        self.blocks.append(block)
+        self.nbytes += block.nbytes
+
+    def extend(self, chunks: Iterable[Chunk]) -> None:
+        for keys, counts in gathered(chunks, BLOCK_KEYS // 2):
+            pieces = -(-len(keys) // BLOCK_KEYS)
+            for piece in zip(keys.tensor_split(pieces), counts.tensor_split(pieces), strict=True):
+                self.append(_encode(*piece))
+
+    def drain(self) -> Iterator[Chunk]:
+        """Decode the run while destroying it, so that rewriting a table never holds two copies."""
+        self.blocks.reverse()
+        while self.blocks:
+            yield decode(self.blocks.pop())
 
 
 def _encode(keys: Tensor, counts: Tensor) -> Block:
@@ -51,13 +68,6 @@ def decode(block: Block) -> Chunk:
     narrow = gaps.cumsum(0)
     keys = narrow.add_(narrow >> block.y_bits, alpha=2**32 - 2**block.y_bits)
     return keys, unpack(block.counts).add_(1)
-
-
-def drain(run: Run) -> Iterator[Chunk]:
-    """Decode a run while emptying it, so that rewriting a table never holds two copies."""
-    run.reverse()
-    while run:
-        yield decode(run.pop())
 
 
 def add_streams(first: Iterator[Chunk], second: Iterator[Chunk]) -> Iterator[Chunk]:

@@ -13,8 +13,6 @@ from phsic_streaming.counters.blocks import (
     Run,
     add_streams,
     decode,
-    drain,
-    to_blocks,
 )
 from phsic_streaming.keys import Chunk, select
 from phsic_streaming.packing import check_packed
@@ -42,19 +40,19 @@ class ExactCounter(Counter):
     def add(self, keys: Tensor, counts: Tensor) -> None:
         if not len(keys):
             return
-        if not self.runs or int(keys[0]) <= self.runs[-1][-1].last:
-            while len(self.runs) > 1 and _nbytes(self.runs[-2]) <= 2 * _nbytes(self.runs[-1]):
+        if not self.runs or int(keys[0]) <= self.runs[-1].blocks[-1].last:
+            while len(self.runs) > 1 and self.runs[-2].nbytes <= 2 * self.runs[-1].nbytes:
                 self._merge_last_runs()
-            self.runs.append([])
-        self.runs[-1].extend(to_blocks([(keys, counts)]))
+            self.runs.append(Run())
+        self.runs[-1].extend([(keys, counts)])
 
     def get(self, keys: Tensor) -> Tensor:
         wanted, order = (keys, None) if bool((keys.diff() >= 0).all()) else keys.sort()
         totals = torch.zeros_like(keys)
         for run in self.runs:
-            bounds = keys.new_tensor([(block.first, block.last + 1) for block in run])
+            bounds = keys.new_tensor([(block.first, block.last + 1) for block in run.blocks])
             spans = torch.searchsorted(wanted, bounds).tolist()
-            for block, (start, stop) in zip(run, spans, strict=True):
+            for block, (start, stop) in zip(run.blocks, spans, strict=True):
                 if start < stop:
                     stored, counts = decode(block)
                     at = torch.searchsorted(stored, wanted[start:stop])
@@ -63,7 +61,7 @@ class ExactCounter(Counter):
 
     def chunks(self) -> Iterator[Chunk]:
         """Every key once, in ascending order, with its count."""
-        streams: list[Iterator[Chunk]] = [map(decode, run) for run in reversed(self.runs)]
+        streams: list[Iterator[Chunk]] = [map(decode, run.blocks) for run in reversed(self.runs)]
         return functools.reduce(add_streams, streams, iter(()))
 
     def merge_runs(self) -> None:
@@ -75,23 +73,23 @@ class ExactCounter(Counter):
         """Forget the keys for which `keep(keys, counts)` is false."""
         self.merge_runs()
         if self.runs:
-            kept = (select(chunk, keep(*chunk)) for chunk in drain(self.runs.pop()))
-            self.runs = [run] if (run := list(to_blocks(kept))) else []
+            kept = (select(chunk, keep(*chunk)) for chunk in self.runs.pop().drain())
+            self.runs = [run] if (run := Run(kept)).blocks else []
 
     def stored_keys(self) -> int:
         """A key that is in several runs counts once for each."""
-        return sum(int(block.counts[0]) for run in self.runs for block in run)
+        return sum(int(block.counts[0]) for run in self.runs for block in run.blocks)
 
     @property
     def nbytes(self) -> int:
-        return sum(map(_nbytes, self.runs))
+        return sum(run.nbytes for run in self.runs)
 
     def load(self) -> float:
         return 0.0
 
     def _merge_last_runs(self) -> None:
-        merged = add_streams(drain(self.runs.pop()), drain(self.runs.pop()))
-        self.runs.append(list(to_blocks(merged)))
+        merged = add_streams(self.runs.pop().drain(), self.runs.pop().drain())
+        self.runs.append(Run(merged))
 
     def to_state(self) -> State:
         return {"runs": [_run_state(run) for run in self.runs]}
@@ -101,13 +99,9 @@ class ExactCounter(Counter):
         self.runs = [_restore_run(run, self.device) for run in state["runs"]]
 
 
-def _nbytes(run: Run) -> int:
-    return sum(block.nbytes for block in run)
-
-
 def _run_state(run: Run) -> State:
-    words = torch.cat([part for block in run for part in (block.gaps, block.counts)])
-    index = [(b.first, b.last, b.y_bits, len(b.gaps), len(b.counts)) for b in run]
+    words = torch.cat([part for block in run.blocks for part in (block.gaps, block.counts)])
+    index = [(b.first, b.last, b.y_bits, len(b.gaps), len(b.counts)) for b in run.blocks]
     return {"index": words.new_tensor(index).view(-1), "words": words}
 
 
@@ -115,7 +109,7 @@ def _restore_run(state: State, device: torch.device) -> Run:
     index = saved_vector(state, "index", device, within=(0, 2**62))
     words = saved_vector(state, "words", device)
     require(len(index) and len(index) % 5 == 0, "block index")
-    run: Run = []
+    run = Run()
     at = 0
     for first, last, y_bits, gap_words, count_words in index.view(-1, 5).tolist():
         require(y_bits <= 31 and at + gap_words + count_words <= len(words), "block index")
@@ -129,6 +123,6 @@ def _restore_run(state: State, device: torch.device) -> Run:
         keys, values = decode(block)
         require(keys[0] == first and keys[-1] == last and keys.min() >= 0, "block bounds")
         require((keys.diff() > 0).all() and (values > 0).all(), "blocks")
-        require(not run or run[-1].last < first, "block order")
+        require(not run.blocks or run.blocks[-1].last < first, "block order")
         run.append(block)
     return run

@@ -5,6 +5,7 @@ import pytest
 from phsic_torch import StreamingPMI, load
 from tests.run_cli import run_cli
 from tests.test_streaming import oracle
+from tests.test_torch.counting.test_files import conllu
 
 DOCUMENTS = oracle.zipf_documents(300)
 TEXT = "".join(" ".join(words) + "\n" for words in DOCUMENTS)
@@ -110,3 +111,9 @@ def test_mistakes_get_one_line(tmp_path, arguments, message):
     code, out, err = run_cli("pmi", *arguments.split())
     assert (code, out) == (1, "") and message in err and err.count("\n") == 1
     assert (tmp_path / "text.txt").read_text() == TEXT
+
+
+def test_conllu_in_a_pipe_is_not_taken_for_prose():
+    text = "".join(conllu("new", "a/a/X b/b/X"))
+    assert "--format conllu" in run_cli("pmi", "-", stdin=text).err
+    assert len(table("-", "--format", "conllu", "--min-count", 1, stdin=text)) == 3

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from nltk.metrics import BigramAssocMeasures
 
+from phsic_streaming import compiled
 from phsic_streaming.counters import COUNTERS
 from phsic_streaming.measures import MEASURES
 from phsic_torch import StreamingPMI, load, save
@@ -63,6 +64,18 @@ def test_lists_match_the_definition(device, counter, window, two_sided):
     once = {pair: s for pair, s in scores.items() if window == 2 or pair[0] <= pair[1]}
     best = sorted((s for pair, s in once.items() if counts[pair] >= 2), reverse=True)[:7]
     assert [row.score for row in model.best_pairs(7)] == pytest.approx(best)
+
+
+@pytest.mark.filterwarnings("ignore:the lists are unreliable")
+@pytest.mark.parametrize("counter", COUNTERS)
+def test_approximate_counts_are_the_same_on_every_path_and_device(monkeypatch, device, counter):
+    def lists(device, items_before_compiling):
+        monkeypatch.setattr(compiled, "_items_before_compiling", items_before_compiling)
+        model = StreamingPMI(3, 2, "2KB", counter=counter, buffer=150, device=device)
+        rows = model.update_documents(map(" ".join, DOCUMENTS)).lists()
+        return [(x, y, count) for x, y, _, count in rows]
+
+    assert lists(device, math.inf) == lists("cpu", -1) != []
 
 
 def test_candidates_follow_the_buffered_algorithm():
