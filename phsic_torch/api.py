@@ -12,6 +12,8 @@ from phsic_torch.counting.streaming_pmi import StreamingPMI
 from phsic_torch.errors import InputError
 from phsic_torch.evaluation.evaluate import evaluate
 from phsic_torch.filtering.filter import filter_pairs
+from phsic_torch.plots.counts import plot_associates, plot_network
+from phsic_torch.plots.scores import plot_heatmap, plot_separation, plot_spectrum
 from phsic_torch.reading import read_candidates, read_conllu, read_pairs, read_texts
 from phsic_torch.sample import sample_path
 from phsic_torch.saving import load, save
@@ -35,6 +37,11 @@ __all__ = [
     "evaluate",
     "filter_pairs",
     "load",
+    "plot_associates",
+    "plot_heatmap",
+    "plot_network",
+    "plot_separation",
+    "plot_spectrum",
     "read_candidates",
     "read_conllu",
     "read_pairs",

@@ -36,3 +36,13 @@ def cluster():
         distributed.Client(local, set_as_default=False) as client,
     ):
         yield client
+
+
+@pytest.fixture(scope="session")
+def default_model():
+    from phsic_kernels.encoders.sentence import default_encoder
+
+    try:
+        default_encoder()("downloaded")
+    except OSError as error:
+        pytest.skip(f"the default sentence model is not to be had: {error}")

@@ -42,15 +42,15 @@ class CrossFit:
         folds = passes.each("reading", functools.partial(_folds_of, seed=model._seed))
         return cls(model, passes, space, np.concatenate(folds))
 
-    def scores(self, trusted: Any = True) -> tuple[Tensor, Tally]:
-        """Each pair's score under the model of the other folds' `trusted` pairs."""
-        forms = self._forms(np.where(trusted, self.folds, _LEFT_OUT))
+    def scores(self, forms: list[Form]) -> tuple[Tensor, Tally]:
+        """Each pair's score under its fold's form."""
         work = functools.partial(_scores_of, forms=forms, folds=self.folds)
         scores, tallies = zip(*self.passes.each("scoring", work), strict=True)
         return torch.cat(scores), sum(tallies, Tally())
 
-    def _forms(self, folds: Any) -> list[Form]:
-        names = self.model._comoments
+    def forms(self, trusted: Any = True) -> list[Form]:
+        """For each fold, the fit on the other folds' `trusted` pairs."""
+        names, folds = self.model._comoments, np.where(trusted, self.folds, _LEFT_OUT)
         work = functools.partial(_moments_of, space=self.space, names=names, folds=folds)
         moments = self.passes.total("fitting", work, _added)
         total = functools.reduce(operator.add, moments)

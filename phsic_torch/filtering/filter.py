@@ -9,19 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phsic_torch.data.pairs import Pairs, as_pairs
+from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Passes
-from phsic_torch.data.values import listed
+from phsic_torch.data.values import listed, picked
 from phsic_torch.errors import import_extra
 from phsic_torch.filtering.cross_fitting import CrossFit
 from phsic_torch.reading import PairFile
+from phsic_torch.scoring.form import Form
 from phsic_torch.scoring.kernel_pmi import KernelPMI
 from phsic_torch.scoring.ranking import best_first
 from phsic_torch.scoring.scorer import Scorer
+from phsic_torch.scoring.tally import Tally
 from phsic_torch.table import Table, html_table
 from phsic_torch.writing import write_selected
 
-_EXAMPLES = 3
+_EXAMPLES, _MISMATCHES = 3, 1000
 # The refit drops what would be rejected, within these shares: enough to shed the noise under a
 # lenient cut, and not so much that a strict one starves the model.
 _LEAST_DROPPED, _MOST_DROPPED = 0.1, 0.5
@@ -37,12 +39,16 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class FilterResult:
-    """`scores` and `kept` have one entry for each pair. `cut` is the lowest score that is kept."""
+    """`scores` and `kept` have one entry for each pair. `cut` is the lowest score that is kept.
+
+    `mismatched` holds the scores of up to 1,000 pairs with their sides shuffled, to judge the cut.
+    """
 
     scores: Tensor
     kept: Tensor
     cut: float
     near_cut: Table[Example]
+    mismatched: Tensor
     _file: PairFile | None = None
 
     @property
@@ -68,6 +74,7 @@ class FilterResult:
         return summary + html_table(Example._fields, self.near_cut, "pairs near the cut")
 
 
+@torch.no_grad()
 def filter_pairs(
     xs: Any,
     ys: Any = None,
@@ -88,16 +95,20 @@ def filter_pairs(
         raise TypeError(f"model must be a KernelPMI or a PHSIC, got {type(model).__name__}")
     pairs = as_pairs(xs, ys).rereadable()
     pairs.first()
-    with torch.no_grad():
-        if model.n_pairs:
-            scores = model.score(pairs, client=client).float().cpu()
-        else:
-            scores = _cross_fitted_scores(model, Passes(pairs, client), keep, threshold)
+    passes = Passes(pairs, client)
+    if model.n_pairs:
+        scores = model.score(pairs, client=client).float().cpu()
+        forms, folds = [model._form()], np.zeros(len(scores), dtype=np.uint8)
+    else:
+        cross_fit = CrossFit.prepare(model, passes)
+        forms, folds = cross_fit.forms(_trusted(cross_fit, keep, threshold)), cross_fit.folds
+        scores = cross_fit.scores(forms)[0]
     order = best_first(scores)
     count = _count_kept(scores, keep, threshold)
     cut = float(scores[order[count - 1]]) if count else math.inf
     file = xs if isinstance(xs, PairFile) else None
-    return FilterResult(scores, _first(order, count), cut, _near(pairs, scores, order, count), file)
+    near, mismatched = _near(passes, scores, order, count), _mismatched(passes, forms, folds)
+    return FilterResult(scores, _first(order, count), cut, near, mismatched, file)
 
 
 def _check_cut(keep: float | None, threshold: float | None) -> None:
@@ -109,16 +120,24 @@ def _check_cut(keep: float | None, threshold: float | None) -> None:
         raise ValueError(f"threshold must be a number, got {threshold!r}")
 
 
-def _cross_fitted_scores(
-    model: Scorer, passes: Passes, keep: float | None, threshold: float | None
-) -> Tensor:
-    cross_fit = CrossFit.prepare(model, passes)
-    scores, tally = cross_fit.scores()
+def _trusted(cross_fit: CrossFit, keep: float | None, threshold: float | None) -> Any:
+    """The pairs to refit on: those that a first round of cross-fitting scores best."""
+    scores, tally = cross_fit.scores(cross_fit.forms())
     tally.warn(None)
     usable = tally.rows - tally.unscorable
     least, most = (math.ceil(usable * (1 - share)) for share in (_MOST_DROPPED, _LEAST_DROPPED))
     trusted = min(max(_count_kept(scores, keep, threshold), least), most)
-    return cross_fit.scores(_first(best_first(scores), trusted).numpy())[0]
+    return _first(best_first(scores), trusted).numpy()
+
+
+def _mismatched(passes: Passes, forms: list[Form], folds: Any) -> Tensor:
+    rows = np.random.default_rng(0).choice(len(folds), min(len(folds), _MISMATCHES), replace=False)
+    (xs, ys), scores = passes.rows_at(rows), []
+    for fold, form in enumerate(forms):
+        if len(places := np.flatnonzero(folds[rows] == fold)):
+            shuffled = picked(xs, places), picked(ys, np.roll(places, 1))
+            scores.append(form.score(rows[places], *shuffled, Tally()).float().cpu())
+    return torch.cat(scores)
 
 
 def _count_kept(scores: Tensor, keep: float | None, threshold: float | None) -> int:
@@ -131,11 +150,11 @@ def _first(order: Tensor, count: int) -> Tensor:
     return torch.zeros_like(order, dtype=torch.bool).index_fill_(0, order[:count], True)
 
 
-def _near(pairs: Pairs, scores: Tensor, order: Tensor, count: int) -> Table[Example]:
+def _near(passes: Passes, scores: Tensor, order: Tensor, count: int) -> Table[Example]:
     start = max(count - _EXAMPLES, 0)
     rows = order[start : count + _EXAMPLES]
     rows = rows[~scores[rows].isnan()]
-    xs, ys = map(listed, Passes(pairs).rows_at(rows.numpy()))
+    xs, ys = map(listed, passes.rows_at(rows.numpy()))
     kept = (np.arange(start, start + len(rows)) < count).tolist()
     found = zip(rows.tolist(), xs, ys, scores[rows].tolist(), kept, strict=True)
     return Table((Example(*fields) for fields in found), Example._fields)

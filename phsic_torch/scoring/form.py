@@ -51,6 +51,12 @@ class Form:
         plain = self._plain_columns("y")
         return width + (0 if self.gains is None else 2 + plain.stop - plain.start)
 
+    @property
+    def correlations(self) -> Tensor:
+        """KernelPMI's canonical correlations."""
+        assert self.gains is not None and self.penalties is not None
+        return (-2 * self.penalties / self.gains).nan_to_num()
+
     def vectors(self, inputs: Inputs) -> Tensor:
         """Rows for unscorable inputs are arbitrary: see `inputs.usable` afterwards."""
         projected = self._projections[inputs.side](inputs)

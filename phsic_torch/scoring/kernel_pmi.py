@@ -140,9 +140,7 @@ class KernelPMI(Scorer):
 
     def _directions(self, form: Form, features: dict[str, Tensor]) -> dict[str, Tensor]:
         # Each correlation is a mean of a b over the training pairs, so gains a b splits by pair.
-        assert form.gains is not None and form.penalties is not None
-        correlations = (-2 * form.penalties / form.gains).nan_to_num()
-        scale = ((1 - correlations**2) * _NATS_PER_BIT).rsqrt()
+        scale = ((1 - form.correlations**2) * _NATS_PER_BIT).rsqrt()
         return {
             side: matrix @ (form.projected(features[side], side)[0] * scale)
             for side, matrix in form.matrices.items()

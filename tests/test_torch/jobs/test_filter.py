@@ -25,7 +25,7 @@ def test_each_pair_is_scored_by_a_fit_on_the_trusted_pairs_of_the_other_folds(sc
     xs, ys = related_vectors(120)
     trusted = np.arange(120) % 4 > 0
     cross_fit = CrossFit.prepare(scorer(Linear(), device=device), Passes(as_pairs(xs, ys)))
-    scores, _ = cross_fit.scores(trusted)
+    scores, _ = cross_fit.scores(cross_fit.forms(trusted))
     for fold in range(FOLDS):
         held = cross_fit.folds == fold
         model = scorer(Linear()).fit(xs[~held & trusted], ys[~held & trusted])
@@ -51,6 +51,7 @@ def test_swapped_pairs_are_found_with_no_common_word(scorer):
     assert result.scores[result.kept].min() == result.cut >= result.scores[~result.kept].max()
     assert [example.kept for example in result.near_cut] == [True] * 3 + [False] * 3
     assert all((xs[e.row], ys[e.row]) == (e.x, e.y) for e in result.near_cut)
+    assert (result.mismatched >= result.cut).float().mean() < 0.3
     assert model.n_pairs == 0
 
 

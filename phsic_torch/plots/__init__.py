@@ -1,0 +1,1 @@
+"""Plots, with the `plot` extra. Each takes and returns a matplotlib `Axes`."""

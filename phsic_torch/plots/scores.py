@@ -1,0 +1,112 @@
+"""Plots of a kernel scorer."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from phsic_kernels.checks import one_of, whole_number
+from phsic_kernels.encoders.base import Side
+from phsic_torch.data.values import listed
+from phsic_torch.plots.canvas import NEGATIVE, NEUTRAL, POSITIVE, axes_or_new, label, text_style
+from phsic_torch.scoring.form import Form
+from phsic_torch.scoring.scorer import Scorer
+from phsic_torch.scoring.tally import Tally
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_LABELS = 40
+_MOST_NUMBERED = 12
+
+
+@torch.no_grad()
+def plot_heatmap(model: Scorer, xs: Any, ys: Any, *, ax: "Axes | None" = None) -> "Axes":
+    """The score of every x (rows) with every y (columns)."""
+    sides = model._column(xs, "x"), model._column(ys, "y")
+    scores = model.score_matrix(*sides).cpu().numpy()
+    if not scores.size:
+        raise ValueError("there is nothing to plot: xs or ys is empty")
+    rows, columns = (min(size, _MOST_LABELS) for size in scores.shape)
+    ax = axes_or_new(ax, min(5 + 0.55 * columns, 15), min(2.6 + 0.4 * rows, 12))
+    limit = float(np.abs(np.nan_to_num(scores)).max()) or 1.0
+    ax.set_facecolor("lightgrey")  # shows through where a pair is unscorable
+    image = ax.imshow(scores, cmap="RdBu", vmin=-limit, vmax=limit, aspect="auto")
+    ax.figure.colorbar(image, ax=ax, label="score")
+    for values, axis, slant in [(sides[0], ax.yaxis, 0), (sides[1], ax.xaxis, 35)]:
+        if isinstance(values, list) and len(values) <= _MOST_LABELS:
+            labels = [label(value, 40) for value in values]
+            placing = {"rotation": slant, "ha": "right", "rotation_mode": "anchor"}
+            axis.set_ticks(range(len(labels)), labels, **placing, **text_style(labels))
+    if max(scores.shape) <= _MOST_NUMBERED:
+        digits = int(np.clip(1 - np.floor(np.log10(limit / 3)), 0, 5))
+        for (row, column), score in np.ndenumerate(scores):
+            colour = "white" if abs(score) > 0.6 * limit else "black"
+            text = f"{score:z.{digits}f}"
+            ax.text(column, row, text, ha="center", va="center", color=colour, fontsize=8)
+    return ax
+
+
+def plot_separation(
+    scores: Any, mismatched: Any, cut: float | None = None, *, ax: "Axes | None" = None
+) -> "Axes":
+    """The scores of the given pairs against those of mismatched ones, and a filter's cut."""
+    groups = [torch.as_tensor(group).numpy(force=True).ravel() for group in (scores, mismatched)]
+    groups = [group[np.isfinite(group)] for group in groups]
+    if not all(len(group) for group in groups):
+        raise ValueError("there is nothing to plot: scores or mismatched holds no number")
+    ax = axes_or_new(ax, 7, 3.5)
+    # A few outliers would squeeze everything else into one bar, so they join the end bars.
+    ends = np.quantile(np.concatenate(groups), [0.002, 0.998])
+    edges = np.histogram_bin_edges(ends, int(np.clip(len(groups[0]) ** 0.5 * 2, 10, 60))).tolist()
+    names = ("given pairs", "mismatched pairs")
+    for group, name, colour in zip(groups, names, (POSITIVE, NEGATIVE), strict=True):
+        ax.hist(group.clip(*ends), edges, density=True, alpha=0.55, color=colour, label=name)
+    if cut is not None and np.isfinite(cut):
+        passed = float((groups[1] >= cut).mean())
+        ax.axvline(cut, color="black", label=f"cut at {cut:.3g}: {passed:.0%} of mismatches pass")
+    ax.set(xlabel="score", ylabel="density", ylim=(0, ax.get_ylim()[1] * 1.25))
+    ax.legend(frameon=True, framealpha=0.9, edgecolor="none")
+    return ax
+
+
+@torch.no_grad()
+def plot_spectrum(
+    model: Scorer, texts: Any, *, side: Side = "x", count: int = 8, ax: "Axes | None" = None
+) -> "Axes":
+    """The strongest directions of the fitted covariance, with the `texts` at either end of each."""
+    one_of("side", side, ("x", "y"))
+    form, values = model._form(), model._column(texts, side)
+    name, strengths, coordinates = _spectrum(form)
+    strengths = strengths[: whole_number("count", count)]
+    vectors, usable = form.column_vectors(values, side, Tally())
+    if not usable.any():
+        raise ValueError("there is nothing to plot: texts holds no scorable text")
+    positions = vectors[usable].double() @ coordinates[:, : len(strengths)]
+    shown = listed(values)
+    ends = [
+        [f"{sign} {label(shown[row], 70)}" for row in usable.nonzero()[rows, 0].tolist()]
+        for sign, rows in [("+", positions.argmax(dim=0)), ("−", positions.argmin(dim=0))]
+    ]
+    labels = [f"{high}\n{low}" for high, low in zip(*ends, strict=True)]
+    ax = axes_or_new(ax, 9, 0.9 + 0.5 * len(labels))
+    ax.barh(range(len(labels)), strengths.tolist(), color=POSITIVE)
+    ax.set_yticks(
+        range(len(labels)), labels, ma="left", fontsize=9, **text_style(ends[0] + ends[1])
+    )
+    ax.yaxis.tick_right()
+    ax.set(xlabel=name, ylabel="directions, strongest first", ylim=(len(labels) - 0.5, -0.5))
+    ax.grid(axis="x", color=NEUTRAL, alpha=0.3)
+    return ax
+
+
+def _spectrum(form: Form) -> tuple[str, Tensor, Tensor]:
+    """What the strengths are, their values, and the matrix from a side's vectors to directions."""
+    if form.gains is not None:
+        shape = form.width, len(form.gains)
+        identity = torch.eye(*shape, dtype=torch.float64, device=form.gains.device)
+        return "canonical correlation", form.correlations, identity
+    covariance = next(matrix for matrix in form.matrices.values() if matrix is not None)
+    _, strengths, right = torch.linalg.svd(covariance, full_matrices=False)
+    return "singular value of the covariance", strengths, right.T
