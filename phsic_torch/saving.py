@@ -1,6 +1,7 @@
 """One versioned file of safetensors plus JSON. docs/saved-format.md describes it."""
 
 import json
+import math
 import os
 import re
 import sys
@@ -26,6 +27,7 @@ KINDS = {
 
 _METADATA_KEY = "phsic-torch"
 _TENSOR = "$tensor"
+_MAX_EMPTY_EXTENT = 2**22
 _BLANK_CHECKSUM = "0" * 32
 _CHECKSUM = re.compile(rb'\{\\"checksum\\":\\"([0-9a-f]{32})\\"')
 _OPENING = b'{"__metadata__":{"%s":"' % _METADATA_KEY.encode()
@@ -90,6 +92,10 @@ def read_state(path: PathLike) -> tuple[str, dict[str, Any]]:
     try:
         description = _checked_description(name, data)
         tensors = safetensors.torch.load(data)
+        for key, tensor in tensors.items():
+            # An empty tensor takes no bytes, whatever its other dimensions claim.
+            if math.prod(filter(None, tensor.shape)) > max(len(data), _MAX_EMPTY_EXTENT):
+                raise InputError(f"{name} is damaged: {key} has shape {tuple(tensor.shape)}")
         return description["kind"], _with_tensors(description["state"], tensors)
     except InputError:
         raise

@@ -95,4 +95,4 @@ class Grid:
         if self._dialect.bare_quotes and all_whole:
             # Only a doubled quote, or one that may run into the next block, can be more than text.
             opening &= np.isin(rows, np.append(rows[before == _QUOTE], rows[-1]))
-        return rows[opening]
+        return np.extract(opening, rows)

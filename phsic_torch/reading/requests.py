@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from typing import Any, Unpack
 
+from phsic_torch.errors import InputError
 from phsic_torch.reading import json_values
 from phsic_torch.reading.formats import open_lines
 from phsic_torch.reading.json_files import parsed_lines
+from phsic_torch.reading.lines import START
 from phsic_torch.reading.reports import BadRows, Notices
 from phsic_torch.reading.settings import FileOptions, Paths, Settings
 from phsic_torch.reading.sources import Pipe, open_sources
@@ -22,6 +24,10 @@ def read_json_lines(path: Paths, **options: Unpack[FileOptions]) -> Iterator[tup
         source.forget_as_read()
         for block in lines.blocks(bad):
             notices.say(source.name, lines.guesses)
+            if block.position == START and block.data.partition(b"\n")[0].strip() in (b"[", b"{"):
+                raise InputError(
+                    f"{source.name} is indented JSON. Write one object a line, as jq -c does"
+                )
             for record in parsed_lines(lines, block, bad, json_values.NATIVE):
                 yield record.line, record.value
     bad.warn()

@@ -65,6 +65,11 @@ def test_every_cut_and_every_altered_byte_is_refused(write):
         saving.read_state(write("model", whole + b" "))
 
 
+def test_a_tensor_cannot_claim_more_than_the_file_holds(write):
+    with pytest.raises(InputError, match=r"state\.rows has shape"):
+        load(write("a", resealed("index", {"rows": torch.empty(10**12, 0)})))
+
+
 def test_newer_files_ask_for_a_newer_release(write, saved):
     with pytest.raises(InputError, match=r"new has format version 2.*Install a newer"):
         load(write("new", saved.replace(b'"version\\":1}', b'"version\\":2}')))

@@ -210,3 +210,5 @@ def test_requests_keep_their_values_and_line_numbers(write):
     assert [next(requests), next(requests)] == [(1, {"id": 7}), (3, {"id": 1.5})]
     with pytest.raises(InputError, match="line 4: the JSON is broken"):
         next(requests)
+    with pytest.raises(InputError, match="one object a line"):
+        next(read_json_lines(write("r.json", json.dumps([{"id": 7}], indent=1))))
