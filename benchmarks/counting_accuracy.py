@@ -81,8 +81,6 @@ def report(name, window, counter, megabytes, device):
 
 
 def budgets(device):
-    from matplotlib import pyplot
-
     print(f"true mutual information {stream('novel-verbs')[1].mutual_information():.4f} bits")
     print_row(*HEADER)
     sweeps = {
@@ -90,18 +88,27 @@ def budgets(device):
         "count-min": (4, 8, 16, 32, 64, 128),
         "tomb": (4, 8, 16, 32, 64),
     }
+    plot(
+        {
+            counter: {size: report("novel-verbs", None, counter, size, device) for size in sizes}
+            for counter, sizes in sweeps.items()
+        }
+    )
+
+
+def plot(accuracies):
+    from matplotlib import pyplot
+
     figure, axes = pyplot.subplots(figsize=(6.4, 3.8), layout="constrained")
-    for (counter, sizes), marker in zip(sweeps.items(), "os^", strict=True):
-        shares = [100 * report("novel-verbs", None, counter, size, device) for size in sizes]
-        axes.plot(
-            sizes, shares, marker=marker, label=counter + " (default)" * (counter == "compact")
-        )
+    for (counter, points), marker in zip(accuracies.items(), "os^", strict=True):
+        label = counter + " (default)" * (counter == "compact")
+        axes.plot(list(points), [100 * p for p in points.values()], marker=marker, label=label)
     axes.set_xscale("log", base=2)
     axes.set_xticks([2**power for power in range(8)], [2**power for power in range(8)])
     axes.set(xlabel="Budget of the pair counter (MB)", ylabel="Top-5 entries right (%)")
     axes.set(title="240 million verb pairs, 10.5 million distinct", ylim=(-3, 103))
     axes.grid(alpha=0.3)
-    axes.legend()
+    axes.legend(loc=(0.33, 0.6))
     figure.savefig(ROOT / "docs" / "img" / "counting-accuracy.png", dpi=130)
 
 

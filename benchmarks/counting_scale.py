@@ -6,7 +6,15 @@ import time
 
 import numpy as np
 
-from benchmarks.common import ROOT, SCRATCH, measure_command, print_row, run_parts
+from benchmarks.common import (
+    ROOT,
+    SCRATCH,
+    measure_command,
+    print_row,
+    read_lines,
+    run_parts,
+    timed,
+)
 from benchmarks.counting_speed import PHSIC, pair_file, plain_file
 from phsic_torch import StreamingPMI
 
@@ -83,6 +91,19 @@ def tenfold(device):
         larger.unlink()
 
 
+def merging(device):
+    """Two halves of the verb stream, each with its own vocabulary."""
+    lines = read_lines("streams/novel-verbs.txt.gz")
+    first, second = (
+        StreamingPMI(tokenizer="whitespace", device=device).update_documents(half)
+        for half in (lines[: len(lines) // 2], lines[len(lines) // 2 :])
+    )
+    _, distinct = (model.health().distinct_pairs for model in (first, second))
+    seconds, _ = timed(lambda: first._copy().merge(second), 3)
+    print_row("distinct pairs merged in", "seconds")
+    print_row(f"{distinct:,}", seconds)
+
+
 def long_documents(device):
     path = plain_file("state-of-the-union")
     run = measure_command(PHSIC, "pmi", path, "--documents", "--device", device)
@@ -91,4 +112,4 @@ def long_documents(device):
 
 
 if __name__ == "__main__":
-    run_parts(paper_scale, tenfold, long_documents)
+    run_parts(paper_scale, tenfold, merging, long_documents)

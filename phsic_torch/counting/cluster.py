@@ -4,6 +4,9 @@ Workers read their own shards and keep every pair, however rare, under their own
 The tables merge in a tree, and the threshold and the lists apply only to the total.
 """
 
+import operator
+import threading
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,10 +25,12 @@ if TYPE_CHECKING:
 # Fixed, so that the result does not depend on the size of the cluster or on which workers live.
 _SHARD_BYTES = 2**28
 _MIN_SHARDS = 8
+_catching = threading.Lock()  # the warnings filter is shared by all of a worker's threads
 
 
 class _Result(NamedTuple):
     model: "StreamingPMI"
+    records: int
     warnings: list[str]
 
 
@@ -50,18 +55,21 @@ def count_on_cluster(
     ]
     recipe = type(model), model._tally.settings, model._tally.device
     level = [client.submit(_count_shard, shard, *recipe, pure=False) for shard in shards]
+    sizes = [client.submit(operator.attrgetter("records"), shard) for shard in level]
     marks = [client.submit(_bookmark, source, pure=False) for source in sources]
     while len(level) > 1:
         pairs = zip(level[::2], level[1::2], strict=False)
         merged = [client.submit(_merged, *pair, pure=False) for pair in pairs]
         level = merged + level[2 * len(merged) :]
     try:
-        for mark in distributed.as_completed(marks, loop=client.loop):
-            counted(mark.result().records)
+        for size in distributed.as_completed(sizes, loop=client.loop):
+            counted(size.result())
         result: _Result = level[0].result()
-        result.model._bookmarks = client.gather(marks)
+        for mark, messages in client.gather(marks):
+            result.model._bookmarks.append(mark)
+            result.warnings.extend(messages)
     finally:
-        client.cancel(level + marks)
+        client.cancel(level + sizes + marks)
     return result
 
 
@@ -69,19 +77,24 @@ def _count_shard(
     shard: Input, kind: type["StreamingPMI"], settings: Settings, device: torch.device
 ) -> _Result:
     model = kind._of(Tally(settings, device))
-    notes = count_input(model, Cursor(shard), None, lambda _: None)
+    cursor = Cursor(shard)
+    messages = count_input(model, cursor, None, lambda _: None)
     model._tally.flush()
     model._bookmarks = []
-    return _Result(model, notes)
+    return _Result(model, cursor.mark.records, messages)
 
 
-def _bookmark(source: Input) -> Bookmark:
+def _bookmark(source: Input) -> tuple[Bookmark, list[str]]:
+    """A whole file's bookmark, and the reader's warnings, which would stay in a worker's log."""
     cursor = Cursor(source)
-    for columns in cursor.batches:
-        cursor.advance(columns)
-    return cursor.mark
+    with _catching, warnings.catch_warnings(record=True, action="always") as caught:
+        for columns in cursor.batches:
+            cursor.advance(columns)
+    messages = [str(warning.message) for warning in caught]
+    return cursor.mark, [message for message in messages if source.path in message]
 
 
 def _merged(first: _Result, second: _Result) -> _Result:
     # A task may run again after a worker dies, so its inputs must stay as they are.
-    return _Result(first.model._copy().merge(second.model), first.warnings + second.warnings)
+    model = first.model._copy().merge(second.model)
+    return _Result(model, first.records + second.records, first.warnings + second.warnings)

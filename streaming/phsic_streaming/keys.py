@@ -58,8 +58,30 @@ def count_keys(keys: Tensor) -> Chunk:
 
 
 def sum_by_key(keys: Tensor, counts: Tensor) -> Chunk:
-    distinct, inverse = torch.unique(keys, return_inverse=True)
-    return distinct, torch.zeros_like(distinct).index_add_(0, inverse, counts)
+    keys, counts = _sort_together(keys, counts)
+    distinct, sizes = torch.unique_consecutive(keys, return_counts=True)
+    if len(distinct) == len(keys):
+        return keys, counts
+    sums = counts.cumsum(0).index_select(0, sizes.cumsum(0) - 1)
+    return distinct, sums.diff(prepend=sums.new_zeros(1))
+
+
+def _sort_together(keys: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Sorting values is far faster than sorting indices, so counts ride in the keys' spare bits."""
+    if not len(keys):
+        return keys, counts
+    xs, ys = split(keys)
+    x_bits, y_bits, count_bits = (int(part.max()).bit_length() for part in (xs, ys, counts))
+    if x_bits + y_bits + count_bits > 63:
+        keys, order = keys.sort()
+        return keys, counts[order]
+    both = sort_keys(ys.add_(xs, alpha=1 << y_bits).mul_(1 << count_bits).add_(counts))
+    return widen(both >> count_bits, y_bits), both & (1 << count_bits) - 1
+
+
+def widen(narrow: Tensor, y_bits: int) -> Tensor:
+    """Turn numbers whose y takes only `y_bits` bits into keys, in place."""
+    return narrow.add_(narrow >> y_bits, alpha=2**32 - 2**y_bits)
 
 
 def add_sorted(first: Chunk, second: Chunk) -> Chunk:

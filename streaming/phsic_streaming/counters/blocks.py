@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from phsic_streaming.keys import Chunk, add_sorted, gathered, split
+from phsic_streaming.keys import Chunk, add_sorted, gathered, split, widen
 from phsic_streaming.packing import pack, unpack
 
 # Up to this size torch works in the calling thread. Waking its pool for each small step gains
@@ -65,9 +65,7 @@ def _encode(keys: Tensor, counts: Tensor) -> Block:
 def decode(block: Block) -> Chunk:
     gaps = unpack(block.gaps).add_(1)
     gaps[0] = (block.first >> 32 << block.y_bits) + (block.first & 0xFFFFFFFF)
-    narrow = gaps.cumsum(0)
-    keys = narrow.add_(narrow >> block.y_bits, alpha=2**32 - 2**block.y_bits)
-    return keys, unpack(block.counts).add_(1)
+    return widen(gaps.cumsum(0), block.y_bits), unpack(block.counts).add_(1)
 
 
 def add_streams(first: Iterator[Chunk], second: Iterator[Chunk]) -> Iterator[Chunk]:

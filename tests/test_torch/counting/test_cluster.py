@@ -37,6 +37,13 @@ def test_pairs_and_conllu_through_the_command(cluster, tmp_path):
         assert code == 0 and out.count("\n") > 1 and out == run_cli("pmi", *arguments).out
 
 
+def test_skipped_rows_are_reported_to_the_client(cluster, tmp_path):
+    path = write(tmp_path / "pairs.tsv", ["a\tb\n"] * 20 + ["broken\n"])
+    with pytest.warns(UserWarning, match="skipped 1 bad row"):
+        model = StreamingPMI().update_files(path, pairs=True, skip_bad_rows=True, client=cluster)
+    assert model.count("a", "b") == 20
+
+
 def test_candidate_lists_are_refused(cluster, text):
     with pytest.raises(ValueError, match="under the threshold in every shard"):
         StreamingPMI(memory="1KB", counter="count-min").update_files(text, client=cluster)
