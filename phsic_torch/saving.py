@@ -46,19 +46,25 @@ def save(model: Any, path: PathLike) -> None:
 
 
 def load(
-    path: PathLike, *, device: DeviceLike = None, encoder: Any = None, cache: PathLike | None = None
+    path: PathLike,
+    *,
+    device: DeviceLike = None,
+    encoder: Any = None,
+    similarity: Any = None,
+    cache: PathLike | None = None,
 ) -> Any:
     """Read what `save` wrote. No code from the file is run.
 
-    `encoder` hands back a callable of your own that the model was fitted with, since a file
-    cannot hold one. `cache` is the folder of the embedding cache.
+    `encoder` and `similarity` hand back functions of your own that the model was fitted with,
+    since a file cannot hold them. `cache` is the folder of the embedding cache.
     """
     resolved = resolve_device(device)
     name = "standard input" if os.fspath(path) == "-" else os.fspath(path)
     kind, state = read_state(path)
     module, class_name = KINDS[kind]
     restore = getattr(import_module(module), class_name)._from_state
-    options = {} if kind == "streaming-pmi" else {"encoder": encoder, "cache": cache}
+    given = {"encoder": encoder, "similarity": similarity, "cache": cache}
+    options = {} if kind == "streaming-pmi" else given
     try:
         return restore(state, resolved, **options)
     except Exception as error:  # whatever a state makes go wrong is a fault of the file

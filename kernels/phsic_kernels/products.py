@@ -11,22 +11,41 @@ _HAS_ONEDNN = (
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
 _LEAST_MULTIPLICATIONS = 2**23  # below this, setting oneDNN up costs more than it saves
+_NARROW = 512
 
 
 def inner_products(rows: Tensor, others: Tensor, bias: Tensor | None = None) -> Tensor:
     """`rows @ others.T + bias`."""
-    if (
-        _HAS_ONEDNN
-        and rows.is_cpu
-        and rows.dtype == others.dtype == torch.float32
-        and rows.numel() * len(others) >= _LEAST_MULTIPLICATIONS
-        and not (torch.is_grad_enabled() and (rows.requires_grad or others.requires_grad))
-    ):
+    if _suits_onednn(rows, others):
         product: Tensor = torch.ops.mkldnn._linear_pointwise(
             rows.contiguous(), others.contiguous(), bias, "none", [], ""
         )
         return product
     return torch.nn.functional.linear(rows, others, bias)
+
+
+def column_products(left: Tensor, right: Tensor) -> Tensor:
+    """`left.T @ right`."""
+    is_narrow = max(left.shape[1], right.shape[1]) <= _NARROW
+    if is_narrow and left.is_contiguous() and _suits_onednn(left.T, right.T):
+        # As the gradient of a 1 x 1 convolution, oneDNN takes the rows without transposing them.
+        grad, image = (
+            rows.contiguous()[None, :, None].permute(0, 3, 1, 2) for rows in (left, right)
+        )
+        shape = left.shape[1], right.shape[1]
+        product: Tensor = torch.nn.grad.conv2d_weight(image, (*shape, 1, 1), grad)  # type: ignore[no-untyped-call]
+        return product.reshape(shape)
+    return inner_products(left.T, right.T)
+
+
+def _suits_onednn(rows: Tensor, others: Tensor) -> bool:
+    return (
+        _HAS_ONEDNN
+        and rows.is_cpu
+        and rows.dtype == others.dtype == torch.float32
+        and rows.numel() * len(others) >= _LEAST_MULTIPLICATIONS
+        and not (torch.is_grad_enabled() and (rows.requires_grad or others.requires_grad))
+    )
 
 
 class FastLinearLayers(TorchFunctionMode):

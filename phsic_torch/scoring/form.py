@@ -13,7 +13,7 @@ from phsic_kernels.checks import positive_number, saved_floats
 from phsic_kernels.encoders.base import Side
 from phsic_kernels.inputs import Inputs, Values
 from phsic_kernels.maps.base import Projection
-from phsic_kernels.products import centred
+from phsic_kernels.products import centred, inner_products
 from phsic_torch.data.values import as_one_row_if_flat, value_batches
 from phsic_torch.progress import progress_bar
 from phsic_torch.scoring.space import SIDES, Space
@@ -96,6 +96,13 @@ class Form:
         scores = (self.vectors(x) * self.vectors(y)).sum(dim=1)
         tally.note(x, y)
         return scores.masked_fill(~(x.usable & y.usable), math.nan)
+
+    def score_matrix(self, xs: Any, ys: Any, tally: Tally) -> Tensor:
+        a, usable_x = self.column_vectors(xs, "x", tally)
+        b, usable_y = self.column_vectors(ys, "y", tally)
+        dtype = torch.promote_types(a.dtype, b.dtype)
+        scores = inner_products(a.to(dtype), b.to(dtype))
+        return scores.masked_fill_(~usable_x[:, None], math.nan).masked_fill_(~usable_y, math.nan)
 
     def column_batches(
         self, column: Any, side: Side, tally: Tally

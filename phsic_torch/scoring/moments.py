@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import saved_floats, whole_number
-from phsic_kernels.products import inner_products
+from phsic_kernels.products import column_products, inner_products
 
 _BLOCK = 768  # of a symmetric product, only the blocks on and above the diagonal are computed
 
@@ -48,7 +48,7 @@ class Moments:
         for name, total in self.comoments.items():
             left, right = name[0], name[1]
             if left != right:
-                total += inner_products(columns[left], columns[right])
+                total += column_products(columns[left].T, columns[right].T)
             else:
                 for at in range(0, len(total), _BLOCK):
                     block = inner_products(columns[left][at : at + _BLOCK], columns[left][at:])

@@ -29,7 +29,7 @@ class Reference:
         lots = torch.cat([self.lots, other.lots.to(device)])
         kept = lots.argsort(stable=True)[:SIZE]
         features = {
-            side: torch.cat([mine, other.features[side].to(device)])[kept]
+            side: torch.cat([mine, other.features[side].to(device)]).index_select(0, kept)
             for side, mine in self.features.items()
         }
         return Reference(lots[kept], features)
@@ -39,7 +39,9 @@ class Reference:
         rows = (lots < (self.lots[-1] if len(self.lots) == SIZE else 1)).nonzero()[:, 0]
         if not len(rows):
             return self
-        return self + Reference(lots[rows], {side: f[rows] for side, f in features.items()})
+        return self + Reference(
+            lots[rows], {s: f.index_select(0, rows) for s, f in features.items()}
+        )
 
     def widened(self, columns: dict[str, Tensor], widths: dict[str, int]) -> "Reference":
         features = {

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import math
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Self
 
@@ -13,7 +12,6 @@ from phsic_kernels.checks import whole_number
 from phsic_kernels.encoders.base import Encoder, Side
 from phsic_kernels.inputs import Values
 from phsic_kernels.kernels.base import EncoderLike, Kernel, as_encoder
-from phsic_kernels.products import inner_products
 from phsic_kernels.restoring import Restorer
 from phsic_torch.data.pairs import Batch, Pairs, as_pairs
 from phsic_torch.data.passes import Passes, Shard
@@ -134,13 +132,10 @@ class Scorer(ABC):
 
     def score_matrix(self, xs: Any, ys: Any) -> Tensor:
         """The (n, m) scores of every x with every y."""
-        form, tally = self._form(), Tally()
-        a, usable_x = form.column_vectors(xs, "x", tally)
-        b, usable_y = form.column_vectors(ys, "y", tally)
+        tally = Tally()
+        scores = self._form().score_matrix(xs, ys, tally)
         tally.warn("their scores are nan")
-        dtype = torch.promote_types(a.dtype, b.dtype)
-        scores = inner_products(a.to(dtype), b.to(dtype))
-        return scores.masked_fill_(~usable_x[:, None], math.nan).masked_fill_(~usable_y, math.nan)
+        return scores
 
     @torch.no_grad()
     def rank(
@@ -150,7 +145,9 @@ class Scorer(ABC):
         top_k = None if top_k is None else whole_number("top_k", top_k, 0)
         query, values = self._one(query, "x"), self._column(documents, "y")
         unique, places = distinct(values)
-        scores = self.score_matrix(query, unique)[0].cpu()[places.cpu()]
+        tally = Tally()
+        scores = self._form().score_matrix(query, unique, tally)[0].cpu()[places.cpu()]
+        Tally(len(scores), int(scores.isnan().sum()), tally.truncated).warn("their scores are nan")
         order = best_first(scores)[:top_k]
         text = values.__getitem__ if return_documents else None
         return as_hits(order.tolist(), scores[order].tolist(), text)

@@ -71,7 +71,7 @@ class Space:
         """On a CPU, rows that stay in its cache if narrow. On a GPU, a share of its memory."""
         width = sum(max(m.width, m.input_width) for m in self.maps.values())
         if self.device.type == "cpu":
-            return 4096 if 2048 <= width <= 4096 else 2048
+            return 4096 if width > 2048 else 2048
         memory = torch.cuda.get_device_properties(self.device).total_memory
         return int(min(max(memory // (256 * width), 1024), 2**18))
 

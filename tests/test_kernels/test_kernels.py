@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from phsic_kernels.inputs import Inputs
-from phsic_kernels.products import inner_products
+from phsic_kernels.products import column_products, inner_products
 from phsic_torch import PHSIC, Cosine, CustomKernel, Delta, Gaussian, Laplacian, Linear, load, save
 from tests import oracles
 from tests.oracles import assert_close, related_vectors
@@ -183,6 +183,7 @@ def test_large_products_agree_with_float64():
     rows, others = torch.randn(2, 300, 400, generator=torch.Generator().manual_seed(0))
     expected = rows.double().T @ others.double() + 1
     assert_close(inner_products(rows.T, others.T, torch.ones(400)), expected, 1e-5)
+    assert_close(column_products(rows, others[:, :200]), expected[:, :200] - 1, 1e-5)
 
 
 @pytest.mark.parametrize(
