@@ -5,7 +5,7 @@ import random
 import warnings
 
 from benchmarks.common import ROOT, SCRATCH, print_row, read_lines, run_parts
-from benchmarks.counting_truth import MIN_COUNT, Truth
+from benchmarks.counting_support.truth import MIN_COUNT, Truth
 from phsic_torch import StreamingPMI, save
 
 MB = 2**20
@@ -67,9 +67,11 @@ def threshold_errors(model, truth):
     return (read & ~true).sum() / read.sum(), (true & ~read).sum() / true.sum()
 
 
-def report(name, window, counter, megabytes, device):
+def report(name, window, counter, megabytes, device, buffer=None):
     lines, truth = stream(name, window)
-    model = counted(lines, device, window, counter=counter, memory=int(megabytes * MB))
+    model = counted(
+        lines, device, window, counter=counter, memory=int(megabytes * MB), buffer=buffer
+    )
     save(model, SCRATCH / "count.phsic")
     accuracy, health = truth.accuracy(model.lists(), 5), model.health()
     over, under = threshold_errors(model, truth)
@@ -122,7 +124,9 @@ def prose(device):
         )
         print_row(*HEADER)
         for megabytes in (32, 16, 8, 4):
-            report("movie-reviews", window, "compact", megabytes * truth.joint.nnz / verbs, device)
+            # Short buffers, since one of the usual size would hold much of this stream.
+            budget = megabytes * truth.joint.nnz / verbs
+            report("movie-reviews", window, "compact", budget, device, buffer=50)
 
 
 if __name__ == "__main__":

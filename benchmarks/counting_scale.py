@@ -44,12 +44,9 @@ def count_synthetic(pairs, memory, device):
 
 
 def paper_scale(device):
-    from matplotlib import pyplot
-
-    figure, panels = pyplot.subplots(1, 2, figsize=(8, 3.4), layout="constrained")
     print_row("budget", "pairs", "distinct", "seconds", "peak MB", "counter MB", "exact", "right")
-    for memory, marker in (("256MB", "o"), ("32MB", "s")):
-        points = []
+    curves = {"256MB": [], "32MB": []}
+    for memory, points in curves.items():
         for pairs in SIZES:
             call = f"count_synthetic({pairs}, {memory!r}, {device!r})"
             code = f"from benchmarks.counting_scale import count_synthetic; {call}"
@@ -58,6 +55,14 @@ def paper_scale(device):
             points.append((run["seconds"], peak))
             health = run["counter_bytes"] / 2**20, run["exact"], run["list_accuracy"]
             print_row(memory, f"{pairs:,}", f"{run['distinct_pairs']:,}", *points[-1], *health)
+    plot(curves)
+
+
+def plot(curves):
+    from matplotlib import pyplot
+
+    figure, panels = pyplot.subplots(1, 2, figsize=(8, 3.4), layout="constrained")
+    for (memory, points), marker in zip(curves.items(), "os", strict=True):
         for panel, values in zip(panels, zip(*points, strict=True), strict=True):
             panel.plot(SIZES, values, marker=marker, label=f"budget {memory}")
     for panel, label in zip(panels, ("Seconds, lists included", "Peak memory (MB)"), strict=True):
@@ -65,6 +70,8 @@ def paper_scale(device):
         panel.grid(alpha=0.3)
     panels[0].set_yscale("log")
     panels[0].yaxis.set_major_formatter("{x:g}")
+    panels[0].yaxis.set_minor_formatter("")
+    panels[0].set_ylim(bottom=1)
     panels[0].legend()
     panels[1].set_ylim(0, 1.15 * panels[1].get_ylim()[1])
     figure.suptitle("StreamingPMI on a synthetic stream of 29,000 words")

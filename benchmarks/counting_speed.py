@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import counting_peers as peers
 from benchmarks.common import SCRATCH, measure_command, print_row, read_lines, run_parts, timed
+from benchmarks.counting_support import peers
 from phsic_torch import StreamingPMI
 
 PHSIC = Path(sys.executable).with_name("phsic")
@@ -64,7 +64,7 @@ def whole_documents(device):
 
     options = "--top-k", 5, "--memory", "32MB", "--tokenizer", "whitespace", "--device", device
     ours = measure_command(PHSIC, "pmi", path, "--documents", *options)
-    duck = measure_command(sys.executable, "-m", "benchmarks.counting_peers", path)
+    duck = measure_command(sys.executable, "-m", "benchmarks.counting_support.peers", path)
     print_row("novel-verbs", "seconds", "times ours", "as a command, s", "peak MB")
     print_row("StreamingPMI in 32MB", seconds, 1.0, *ours)
     print_row("DuckDB", duck_seconds, duck_seconds / seconds, *duck)

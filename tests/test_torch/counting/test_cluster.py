@@ -75,7 +75,7 @@ def test_a_killed_worker_changes_nothing_even_when_pairs_are_pruned(cluster, tex
 
 
 def test_the_verb_stream_in_32mb(cluster, data):
-    from benchmarks.counting_truth import Truth
+    from benchmarks.counting_support.truth import Truth
 
     path = data / "streams" / "novel-verbs.txt.gz"
     model = StreamingPMI(5, memory="32MB", tokenizer="whitespace").update_files(

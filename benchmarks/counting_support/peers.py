@@ -1,7 +1,6 @@
 """Other ways to count pairs and list each word's best five, each from a file to its rows.
 
-This module imports no torch, so that `python -m benchmarks.counting_peers FILE` shows the peak
-memory of DuckDB alone.
+This module imports no torch, so running it on a file shows the peak memory of DuckDB alone.
 """
 
 import heapq

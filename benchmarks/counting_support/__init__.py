@@ -1,0 +1,1 @@
+"""The peers and the true counts that the counting benchmarks are held to."""
