@@ -15,6 +15,7 @@ import xxhash
 
 from phsic_torch.devices import DeviceLike, resolve_device
 from phsic_torch.errors import InputError
+from phsic_torch.modes import in_plain_mode
 from phsic_torch.writing.atomic import PathLike, atomic_write
 
 VERSION = 1
@@ -45,6 +46,7 @@ def save(model: Any, path: PathLike) -> None:
         file.write(memoryview(data)[end:])
 
 
+@in_plain_mode
 def load(
     path: PathLike,
     *,

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 from torch.overrides import TorchFunctionMode
 
 # torch sends float32 products to MKL, which leaves AVX-512 unused on AMD; oneDNN uses it.
@@ -33,7 +34,7 @@ def column_products(left: Tensor, right: Tensor) -> Tensor:
             rows.contiguous()[None, :, None].permute(0, 3, 1, 2) for rows in (left, right)
         )
         shape = left.shape[1], right.shape[1]
-        product: Tensor = torch.nn.grad.conv2d_weight(image, (*shape, 1, 1), grad)  # type: ignore[no-untyped-call]
+        product: Tensor = conv2d_weight(image, (*shape, 1, 1), grad)  # type: ignore[no-untyped-call]
         return product.reshape(shape)
     return inner_products(left.T, right.T)
 

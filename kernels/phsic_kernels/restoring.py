@@ -26,7 +26,7 @@ class Restorer:
     """Rebuilds the kernels of one file, in which equal encoders become one object.
 
     A file holds no code, so the user hands back an `encoder` or `similarity` of their own:
-    one for both sides, or a pair.
+    one for both sides, a pair, or a dict by name.
     """
 
     def __init__(self, encoder: Any = None, similarity: Any = None, cache: Folder = None) -> None:
@@ -42,13 +42,13 @@ class Restorer:
         encoder = None if state["encoder"] is None else self.encoder(state["encoder"], side)
         if kind != CustomKernel._kind:
             return VECTOR_KERNELS[kind](encoder, **state["settings"])
-        similarity = _for_side(self._given_similarity, side)
+        similarity = _chosen(self._given_similarity, side, state["similarity"])
         if similarity is None:
             raise ValueError(_hand_back("similarity", state["similarity"]))
         return CustomKernel(similarity, encoder, **state["settings"])
 
     def encoder(self, state: dict[str, Any], side: Side) -> Encoder:
-        given = _for_side(self._given_encoder, side)
+        given = _chosen(self._given_encoder, side, state.get("name"))
         key = (json.dumps(state | {"inner_layer": False}, sort_keys=True), id(given))
         if key not in self._encoders:
             self._encoders[key] = self._new_encoder(state, given)
@@ -85,7 +85,9 @@ class Restorer:
         raise ValueError(f"unknown encoder {state['kind']!r}")
 
 
-def _for_side(given: Any, side: Side) -> Any:
+def _chosen(given: Any, side: Side, name: str | None) -> Any:
+    if isinstance(given, dict):
+        return given.get(name)
     return given["xy".index(side)] if isinstance(given, tuple) else given
 
 

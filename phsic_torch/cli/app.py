@@ -1,6 +1,7 @@
 """The list of commands, and the entry point."""
 
 from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
@@ -38,8 +39,20 @@ for name, command in COMMANDS.items():
     app.command(name)(reported(expand_option_groups(command)))
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("phsic-torch"))
+        raise typer.Exit
+
+
 @app.callback()
-def root() -> None:
+def root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
     """How strongly do x and y go together? Score pairs with kernels, or count them in a stream."""
 
 

@@ -26,6 +26,9 @@ def evaluate(
     candidates: Annotated[
         int, typer.Option(metavar="N", help="The true response and N-1 from other test rows.")
     ] = 10,
+    model: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Add a row for this saved model.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list of rows.")] = False,
     run: RunOptions,
     options: FitOptions,
@@ -34,13 +37,15 @@ def evaluate(
     """Compare chance, cosine, PHSIC and KernelPMI at picking the true response."""
     from phsic_torch.evaluation import evaluate as evaluation
 
-    encoders = options.encoders(run)
+    pairs = reading.pairs(train, train_y)
+    encoders = options.encoders(run, pairs)
     measures = [options.measure] if options.measure else ["phsic", "kernel-pmi"]
+    models = {measure: options.scorer_of(measure, encoders, run) for measure in measures}
     rows = evaluation.evaluate(
-        reading.pairs(train, train_y),
+        pairs,
         reading.test_file(test, test_y),
         encoder=encoders["x"],
-        models={measure: options.scorer_of(measure, encoders, run) for measure in measures},
+        models=models | ({"saved": run.scorer(model)} if model else {}),
         candidates=candidates,
         seed=options.seed,
         device=run.device,

@@ -67,7 +67,7 @@ def filter_records(
         )
     data = reading.pairs(pairs, y_file)
     check_outputs([*kept, *rejected, scores], [*data.paths, *options.input_files, model])
-    scorer = run.scorer(model) if model else options.scorer(run)
+    scorer = run.scorer(model) if model else options.scorer(run, data)
     with connect(scheduler) as client:
         result = filter_pairs(data, keep=keep, threshold=threshold, model=scorer, client=client)
     if scores is None:
@@ -92,7 +92,7 @@ def _summarise(result: "FilterResult") -> None:
     for example in result.near_cut:
         sides = " | ".join(_shortened(str(side)) for side in (example.x, example.y))
         verdict = "kept" if example.kept else "rejected"
-        say(f"  {verdict:8} {example.score:9.4g}  pair {example.row + 1}: {sides}")
+        say(f"  {verdict:8} {example.score:9.4g}  row {example.row}: {sides}")
 
 
 def _shortened(text: str) -> str:

@@ -38,6 +38,6 @@ def fit(
         if like:
             model = run.scorer(like).empty_copy().partial_fit(data, client=client)
         else:
-            model = options.scorer(run).fit(data, client=client)
+            model = options.scorer(run, data).fit(data, client=client)
     save(model, output)
     say(f"fitted on {model.n_pairs:,} pairs and saved to {output}")

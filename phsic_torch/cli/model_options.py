@@ -10,8 +10,11 @@ from phsic_torch.cli.console import say
 
 if TYPE_CHECKING:
     from phsic_kernels.encoders.base import Encoder, Side
+    from phsic_torch.reading import PairFile
     from phsic_torch.retrieval.index import Index
     from phsic_torch.scoring.scorer import KernelLike, Scorer
+
+    Encoders = dict[Side, Encoder | None]
 
 KernelName = Literal["linear", "cosine", "gaussian", "laplacian", "delta"]
 Pairs = Annotated[str, typer.Argument(help="A table of pairs, or the x side of two aligned files.")]
@@ -35,11 +38,16 @@ class RunOptions:
         typer.Option(metavar="DIR", envvar="PHSIC_CACHE", help="Keep sentence embeddings here."),
     ] = None
 
+    encoder_at: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="Where a saved model's encoder has moved to."),
+    ] = None
+
     def load(self, path: str, *kinds: str) -> Any:
         """A saved file of one of these kinds."""
         from phsic_torch.saving import kind_of, load
 
-        loaded = load(path, device=self.device, cache=self.cache)
+        loaded = load(path, device=self.device, encoder=self.encoder_at, cache=self.cache)
         if kind_of(loaded) not in kinds:
             raise ValueError(f"{path} is of kind {kind_of(loaded)}, not {' or '.join(kinds)}")
         say(f"measure: {loaded._measure}")
@@ -109,41 +117,47 @@ class FitOptions:
     ] = None
     word_limit: Annotated[int | None, _option("Word vectors", "N", "Read only N words.")] = None
 
-    def scorer(self, run: RunOptions) -> "Scorer":
+    def scorer(self, run: RunOptions, pairs: "PairFile") -> "Scorer":
         """An unfitted model of the chosen measure."""
-        measure = self.measure or "kernel-pmi"
-        if measure == "phsic":
+        model = self.scorer_of(self.measure or "kernel-pmi", self.encoders(run, pairs), run)
+        say(f"measure: {model._measure}")
+        return model
+
+    def scorer_of(self, measure: str, encoders: "Encoders", run: RunOptions) -> "Scorer":
+        from phsic_kernels.restoring import VECTOR_KERNELS
+        from phsic_torch.scoring.kernel_pmi import KernelPMI
+        from phsic_torch.scoring.phsic import PHSIC
+
+        if self.measure == "phsic":
             self._refuse(
                 ("ridge", "rank", "lexical_weight", "cosine_weight"), "--measure kernel-pmi"
             )
         else:
             self._refuse(("uncentred",), "--measure phsic")
-        model = self.scorer_of(measure, self.encoders(run), run)
-        say(f"measure: {measure}")
-        return model
-
-    def scorer_of(
-        self, measure: str, encoders: dict["Side", "Encoder"], run: RunOptions
-    ) -> "Scorer":
-        from phsic_torch.scoring.kernel_pmi import KernelPMI
-        from phsic_torch.scoring.phsic import PHSIC
-
         names = self.kernel, self.kernel_y or self.kernel
+        if set(names) == {"delta"}:
+            self._refuse(("encoder", "encoder_y"), "a kernel other than delta")
         if not {"gaussian", "laplacian"} & set(names):
             self._refuse(("bandwidth", "kernel_rank", "kernel_method"), "--kernel gaussian")
         x, y = self._kernel(names[0], encoders["x"]), self._kernel(names[1], encoders["y"])
+        if y is None and x is not None:  # None would mean "as for x"
+            y = VECTOR_KERNELS["cosine" if measure == "phsic" else "gaussian"]()
         if measure == "phsic":
             return PHSIC(x, y, run.device, centred=not self.uncentred, seed=self.seed)
         settings = self._given(ridge="ridge", rank="rank")
         weights = self._given(lexical_weight="lexical_weight", cosine_weight="cosine_weight")
         return KernelPMI(x, y, run.device, seed=self.seed, **settings, **weights)
 
-    def encoders(self, run: RunOptions) -> dict["Side", "Encoder"]:
+    def encoders(self, run: RunOptions, pairs: "PairFile") -> "Encoders":
+        """A side that holds vectors has none, unless one is named."""
         from phsic_kernels.encoders.sentence import SentenceEncoder
         from phsic_kernels.encoders.word_vectors import WordVectors
 
-        x = self._encoder(self.encoder, run)
+        x: Encoder | None = self._encoder(self.encoder, run)
         y = x if self.encoder_y in (None, self.encoder) else self._encoder(self.encoder_y, run)
+        first = next(pairs.batches(1))
+        x = x if self.encoder or isinstance(first.xs, list) else None
+        y = y if self.encoder or self.encoder_y or isinstance(first.ys, list) else None
         if SentenceEncoder not in (type(x), type(y)):
             self._refuse(("prompt_x", "prompt_y", "keep_end", "precision"), "a sentence model")
         if WordVectors not in (type(x), type(y)):
@@ -170,7 +184,7 @@ class FitOptions:
             **self._given(prompt_x="prompt_x", prompt_y="prompt_y", precision="precision"),
         )
 
-    def _kernel(self, name: str | None, encoder: "Encoder") -> "KernelLike":
+    def _kernel(self, name: str | None, encoder: "Encoder | None") -> "KernelLike":
         from phsic_kernels.kernels.delta import Delta
         from phsic_kernels.restoring import VECTOR_KERNELS
 

@@ -3,23 +3,25 @@
 import json
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from phsic_torch.cli.console import say
 from phsic_torch.cli.read_options import ReadOptions
+from phsic_torch.errors import InputError
 
 QUERY_NAMES = ("query", "context", "question", "prompt")
 
 
 def answer_requests(
-    path: str, reading: ReadOptions, answer: Callable[[dict[str, Any]], list[dict[str, Any]]]
+    path: str,
+    reading: ReadOptions,
+    answer: Callable[[dict[str, Any]], list[dict[str, Any]]],
+    hint: str,
 ) -> None:
     """Write each request back with its `results`, as soon as it is answered."""
-    from phsic_torch.reading import read_json_lines
-
     name = "standard input" if path == "-" else path
-    for number, value in read_json_lines(path, **reading.file_options):
+    for number, value in _json_lines(path, reading, hint):
         request = value if isinstance(value, dict) else {"query": value}
         try:
             results = [_without_nan(hit) for hit in answer(request)]
@@ -31,6 +33,15 @@ def answer_requests(
             _write(request | {"error": str(error)})
         else:
             _write(request | {"results": results})
+
+
+def _json_lines(path: str, reading: ReadOptions, hint: str) -> Iterator[tuple[int, Any]]:
+    from phsic_torch.reading import read_json_lines
+
+    try:
+        yield from read_json_lines(path, **reading.file_options)
+    except InputError as error:
+        raise InputError(f"{error} (requests are JSON Lines; {hint})") from error
 
 
 def field_of(record: dict[str, Any], names: tuple[str, ...]) -> Any:

@@ -48,6 +48,11 @@ def rerank(
         names = (reading.field,) if reading.field else _TEXT_NAMES
         texts = [as_input(field_of(record, names)) for record in records]
         hits = scorer.rank(as_input(context), texts, request.get("top_k", top_k))
-        return [hit | records[hit["corpus_id"]] | hit for hit in hits]
+        return [_with_fields(hit, records[hit["corpus_id"]]) for hit in hits]
 
-    answer_requests(file, reading, answer)
+    answer_requests(file, reading, answer, "for a plain list of candidates, pass --query")
+
+
+def _with_fields(hit: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
+    """A candidate's own `score`, as from a first-stage retriever, stays as `input_score`."""
+    return hit | {f"input_{name}" if name in hit else name: value for name, value in record.items()}

@@ -1,5 +1,6 @@
 """`phsic index` and `phsic search`."""
 
+import os
 from typing import Annotated, Any, Literal
 
 import typer
@@ -59,6 +60,10 @@ def search(
     """Find the best responses in an index."""
     loaded = run.index(index)
     if queries:
+        for query in filter(os.path.isfile, queries):
+            say(
+                f"note: searching for the text {query!r}; a file of requests goes to standard input"
+            )
         results = zip(queries, loaded.search(queries, top_k, effort=effort), strict=True)
         rows = (
             [query, hit["corpus_id"], hit["score"], hit.get("text", "")]
@@ -72,4 +77,4 @@ def search(
         query = as_input(field_of(request, (reading.x,) if reading.x else QUERY_NAMES))
         return loaded.search([query], request.get("top_k", top_k), effort=effort)[0]
 
-    answer_requests("-", reading, answer)
+    answer_requests("-", reading, answer, "give plain queries as arguments")

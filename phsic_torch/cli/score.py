@@ -41,7 +41,13 @@ def score(
     with connect(scheduler) as client, ScoreStream(scorer) as stream:
         scores_of = stream.score if client is None else _in_turn(scorer.score(data, client=client))
         convert = scorer._percentiles if percentile else lambda scores: scores
-        write_scored(data, lambda batch: convert(scores_of(batch)), output, score_only=score_only)
+        write_scored(
+            data,
+            lambda batch: convert(scores_of(batch)),
+            output,
+            score_only=score_only,
+            label="percentile" if percentile else "score",
+        )
 
 
 def _in_turn(scores: "Tensor") -> Callable[["PairBatch"], "Tensor"]:

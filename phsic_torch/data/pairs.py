@@ -44,15 +44,36 @@ class Pairs(ABC):
 
 
 def as_pairs(xs: Any, ys: Any = None) -> Pairs:
-    """Two columns; or, with no `ys`, a pair file or an iterable of pairs or of batches."""
+    """Two columns; or, with no `ys`, a pair file, a table, or an iterable of pairs or batches."""
     if isinstance(xs, Pairs):
         return xs
+    if isinstance(xs, PairFile) and ys is None:
+        return _File(xs)
+    if any(
+        hasattr(side, "toarray") or getattr(side, "is_sparse", False) is True for side in (xs, ys)
+    ):
+        raise TypeError("vectors must be dense: convert them with toarray() or to_dense()")
+    if ys is None and hasattr(xs, "shape"):
+        xs, ys = _two_columns(xs)
     if ys is None:
-        return _File(xs) if isinstance(xs, PairFile) else _Stream(_unzipped(xs))
+        return _Stream(_unzipped(xs))
     xs, ys = ([side] if isinstance(side, str) else side for side in (xs, ys))
     if isinstance(xs, Sized) and isinstance(ys, Sized):
         return _Columns(xs, ys)
     return _Stream(_zipped(xs, ys, _STREAM_ROWS))
+
+
+def _two_columns(table: Any) -> tuple[Any, Any]:
+    """The sides of a data frame or array whose rows are pairs; any other column stays as it is."""
+    if len(table.shape) == 1:
+        return table, None
+    if table.shape[1] != 2:
+        raise ValueError(
+            f"a table of pairs needs two columns, x then y, got shape {tuple(table.shape)}: "
+            "pass the two sides apart"
+        )
+    names = getattr(table, "column_names", getattr(table, "columns", None))
+    return (table[:, 0], table[:, 1]) if names is None else (table[names[0]], table[names[1]])
 
 
 class _Columns(Pairs):
@@ -78,7 +99,10 @@ class _File(Pairs):
         self._file = file
 
     def batches(self, size: int) -> Iterator[Batch]:
-        return ((as_values(batch.xs), as_values(batch.ys)) for batch in self._file.batches(size))
+        for batch in self._file.batches(size):
+            if batch.weights is not None:
+                raise ValueError("only StreamingPMI takes weights: read the pairs without weight=")
+            yield as_values(batch.xs), as_values(batch.ys)
 
     def shards(self, count: int) -> list[Pairs]:
         return [_File(shard) for shard in self._file.shards(count)]

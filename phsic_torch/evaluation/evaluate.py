@@ -3,6 +3,8 @@
 import copy
 import math
 import time
+import warnings
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +21,7 @@ from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.devices import DeviceLike, resolve_device
 from phsic_torch.evaluation.metrics import Estimate, chance, measure
 from phsic_torch.evaluation.questions import Questions, drawn_questions, given_questions
+from phsic_torch.modes import in_plain_mode
 from phsic_torch.reading import CandidateFile
 from phsic_torch.scoring.kernel_pmi import KernelPMI
 from phsic_torch.scoring.phsic import PHSIC
@@ -27,9 +30,11 @@ from phsic_torch.scoring.tally import Tally
 from phsic_torch.table import Table
 
 _BATCH_ROWS = 2048
+_HARMLESS_LEAK = 0.05  # greetings and the like recur in any chat
 Embedded = tuple[Tensor, Tensor]  # vectors, and which of them are usable
 
 
+@in_plain_mode
 @torch.no_grad()
 def evaluate(
     train: Any,
@@ -52,6 +57,7 @@ def evaluate(
     resolved = resolve_device(device)
     shared = None if encoder is None else as_encoder(encoder)
     questions = _questions(test, whole_number("candidates", candidates, 2), seed)
+    models_share_it = models is None or encoder is not None
     if models is None:
         models = {
             "phsic": PHSIC(shared, device=resolved, seed=seed),
@@ -60,8 +66,11 @@ def evaluate(
     if shared is None and any(isinstance(side, list) for side in questions[:2]):
         shared = default_encoder()
     pairs = None if all(model.n_pairs for model in models.values()) else _pairs(train).rereadable()
-    if pairs and isinstance(shared, SentenceEncoder):
+    if pairs and models_share_it and isinstance(shared, SentenceEncoder):
         _encode_ahead(pairs, shared, resolved)
+
+    if pairs:
+        _warn_of_leak(pairs, questions)
 
     rows = [_row("chance", chance(questions.present), 0.0)]
     contexts = _unit_vectors(questions.contexts, shared, "x", resolved)
@@ -89,6 +98,24 @@ def _questions(test: Any, candidates: int, seed: int) -> Questions:
     if isinstance(test, CandidateFile) or (is_triples and not isinstance(test[0], str)):
         return given_questions(test)
     return drawn_questions(_pairs(test), candidates, whole_number("seed", seed, 0))
+
+
+def _warn_of_leak(pairs: Pairs, questions: Questions) -> None:
+    contexts, responses = questions.contexts, questions.responses
+    if isinstance(contexts, Tensor) or isinstance(responses, Tensor):
+        return
+    rights = (responses[row] for row in questions.candidates[:, 0].tolist())
+    unseen = Counter(zip(contexts, rights, strict=True))
+    for xs, ys in pairs.batches(_BATCH_ROWS):
+        for pair in unseen.keys() & zip(xs, ys, strict=True):
+            del unseen[pair]
+    leaked = len(contexts) - unseen.total()
+    if leaked > _HARMLESS_LEAK * len(contexts):
+        warnings.warn(
+            f"{leaked:,} of {len(contexts):,} test pairs are also training pairs, which flatters "
+            "the fitted scorers: test on other pairs",
+            stacklevel=5,
+        )
 
 
 def _encode_ahead(pairs: Pairs, encoder: Encoder, device: torch.device) -> None:

@@ -1,7 +1,6 @@
 """Scoring every pair by a model that was fitted without it."""
 
 import functools
-import math
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from torch import Tensor
 from phsic_kernels.encoders.base import composed
 from phsic_kernels.inputs import Values
 from phsic_torch.data.passes import Passes, Shard
-from phsic_torch.data.values import picked
+from phsic_torch.data.values import joined, picked
 from phsic_torch.scoring.form import Form
 from phsic_torch.scoring.moments import Moments
 from phsic_torch.scoring.scorer import Scorer
@@ -80,12 +79,22 @@ def _contents(values: Values) -> Any:
 
 
 def _by_fold(shard: Shard, size: int, folds: Any) -> Iterator[tuple[int, Any, Values, Values]]:
-    """Batches whose pairs are all of one fold: the fold, the pairs' positions, xs and ys."""
-    for rows, xs, ys in shard.batches(size * FOLDS):
+    """Batches whose pairs are all of one fold: the fold, the pairs' positions, xs and ys.
+
+    All but the last are full, since the allocator and oneDNN hold on to memory for each new shape.
+    """
+    waiting: dict[int, tuple[Any, Values, Values]] = {}
+    for rows, xs, ys in shard.batches(size):
         for fold in range(FOLDS):
             places = np.flatnonzero(folds[rows.start : rows.stop] == fold)
-            if len(places):
-                yield fold, places + rows.start, picked(xs, places), picked(ys, places)
+            at, x, y = places + rows.start, picked(xs, places), picked(ys, places)
+            if held := waiting.get(fold):
+                at, x, y = np.append(held[0], at), joined([held[1], x]), joined([held[2], y])
+            if len(at) >= size:
+                yield fold, at[:size], x[:size], y[:size]
+                at, x, y = at[size:], x[size:], y[size:]
+            waiting[fold] = at, x, y
+    yield from ((fold, *batch) for fold, batch in waiting.items() if len(batch[0]))
 
 
 @torch.no_grad()
@@ -105,7 +114,8 @@ def _added(first: list[Moments], second: list[Moments]) -> list[Moments]:
 @torch.no_grad()
 def _scores_of(shard: Shard, forms: list[Form], folds: Any) -> tuple[Tensor, Tally]:
     tally = Tally()
-    scores = torch.full((len(folds) - shard.first_row,), math.nan, device="cpu")
+    # The shard's length is not known here; pages that are never written take no memory.
+    scores = torch.empty(len(folds) - shard.first_row, device="cpu")
     for fold, rows, xs, ys in _by_fold(shard, forms[0].space.batch_rows(), folds):
         scores[rows - shard.first_row] = forms[fold].score(rows, xs, ys, tally).float().cpu()
     return scores[: tally.rows].clone(), tally

@@ -14,6 +14,7 @@ from phsic_torch.data.passes import Passes
 from phsic_torch.data.values import listed, picked
 from phsic_torch.errors import import_extra
 from phsic_torch.filtering.cross_fitting import CrossFit
+from phsic_torch.modes import in_plain_mode
 from phsic_torch.reading import PairFile
 from phsic_torch.scoring.form import Form
 from phsic_torch.scoring.kernel_pmi import KernelPMI
@@ -61,7 +62,7 @@ class FilterResult:
     def write(self, kept: Any, rejected: Any = ()) -> None:
         """Copy the records of a `read_pairs` file unchanged. Aligned files take two paths each."""
         if self._file is None:
-            raise ValueError("only pairs from read_pairs can be written: select yours by `kept`")
+            raise ValueError("only a read_pairs file can be written: select rows by kept.numpy()")
         write_selected(self._file, self.kept.numpy(), kept, rejected)
 
     def to_pandas(self) -> Any:
@@ -74,6 +75,7 @@ class FilterResult:
         return summary + html_table(Example._fields, self.near_cut, "pairs near the cut")
 
 
+@in_plain_mode
 @torch.no_grad()
 def filter_pairs(
     xs: Any,
@@ -136,7 +138,7 @@ def _mismatched(passes: Passes, forms: list[Form], folds: Any) -> Tensor:
     for fold, form in enumerate(forms):
         if len(places := np.flatnonzero(folds[rows] == fold)):
             shuffled = picked(xs, places), picked(ys, np.roll(places, 1))
-            scores.append(form.score(rows[places], *shuffled, Tally()).float().cpu())
+            scores.append(form.score(rows[places].tolist(), *shuffled, Tally()).float().cpu())
     return torch.cat(scores)
 
 

@@ -47,10 +47,14 @@ def plot_network(counts: StreamingPMI, k: int = 30, *, ax: "Axes | None" = None)
         line = np.transpose([places[pair.x], places[pair.y]])
         ax.plot(*line, color=colour, linewidth=0.5 + 3 * thickness, alpha=0.6)
     labels = {word: label(word, 16) for word in graph}
-    style = text_style(labels.values()) | {"ha": "center", "va": "center", "fontsize": 9}
+    style: dict[str, Any] = text_style(labels.values()) | {
+        "ha": "center",
+        "va": "center",
+        "fontsize": 9,
+    }
     for word, text in labels.items():
         box = {"boxstyle": "round", "facecolor": "white", "edgecolor": "lightgrey"}
-        ax.text(*places[word], text, bbox=box, **style)
+        ax.text(places[word][0], places[word][1], text, bbox=box, **style)
     ax.set(xlim=(0, width), ylim=(height, 0))
     ax.set_axis_off()
     return ax

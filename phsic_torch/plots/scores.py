@@ -37,7 +37,7 @@ def plot_heatmap(model: Scorer, xs: Any, ys: Any, *, ax: "Axes | None" = None) -
     for values, axis, slant in [(sides[0], ax.yaxis, 0), (sides[1], ax.xaxis, 35)]:
         if isinstance(values, list) and len(values) <= _MOST_LABELS:
             labels = [label(value, 40) for value in values]
-            placing = {"rotation": slant, "ha": "right", "rotation_mode": "anchor"}
+            placing: dict[str, Any] = {"rotation": slant, "ha": "right", "rotation_mode": "anchor"}
             axis.set_ticks(range(len(labels)), labels, **placing, **text_style(labels))
     if max(scores.shape) <= _MOST_NUMBERED:
         digits = int(np.clip(1 - np.floor(np.log10(limit / 3)), 0, 5))

@@ -10,6 +10,7 @@ from torch import Tensor
 from phsic_kernels.checks import one_of, positive_number, saved_floats, whole_number
 from phsic_kernels.products import inner_products
 from phsic_kernels.restoring import Restorer
+from phsic_torch.modes import in_plain_mode
 from phsic_torch.retrieval.inverted import InvertedFile
 from phsic_torch.retrieval.responses import Responses
 from phsic_torch.scoring.fitted import on_device
@@ -40,6 +41,7 @@ class Index:
     def __len__(self) -> int:
         return self._responses.count
 
+    @in_plain_mode
     @torch.no_grad()
     def add(self, responses: Any) -> Self:
         """Add responses, whose `corpus_id`s go on from the last."""
@@ -55,6 +57,7 @@ class Index:
         tally.warn("they keep their ids, but will never be found")
         return self
 
+    @in_plain_mode
     @torch.no_grad()
     def search(
         self, queries: Any, k: int = 10, *, return_documents: bool = True, effort: float = 1.0
@@ -98,11 +101,23 @@ class Index:
 
     def _hits(self, query: Tensor, rows: Tensor, k: int, return_documents: bool) -> Hits:
         responses = self._responses
-        scores = (responses.vectors.index_select(0, rows) * query).sum(dim=1)
-        best = scores.topk(min(k + _SPARE_ROWS, len(scores)))
+        rows = rows.sort().values
+        best = (
+            (responses.vectors.index_select(0, rows) * query)
+            .sum(dim=1)
+            .sort(descending=True, stable=True)
+        )
+        if 0 < k < len(rows) < len(responses.ids) and best.values[k - 1] == best.values[-1]:
+            # The tie goes on past the shortlist, and its earliest members must come first.
+            reach = best.values[-1] - 1e-5 * query.abs() @ responses.vectors[rows[0]].abs()
+            tied = (torch.mv(responses.vectors, query) >= reach).nonzero()[:, 0]
+            if len(tied) > len(rows):
+                return self._hits(query, tied, k, return_documents)
         found = sorted(
             (-score, response, row)
-            for score, row in zip(best.values.tolist(), rows[best.indices].tolist(), strict=True)
+            for score, row in zip(
+                best.values[:k].tolist(), rows[best.indices[:k]].tolist(), strict=True
+            )
             for response in responses.ids[row][:k]
         )[:k]
         texts = {response: responses.texts[row] for _, response, row in found}

@@ -68,7 +68,7 @@ def explain(
         warnings.warn(
             f"the model was fitted on {count:,} pairs but {tally.rows - tally.unscorable:,} were "
             "passed in, so the terms do not add up to the score",
-            stacklevel=3,
+            stacklevel=6,
         )
     raising, lowering = (_strongest(terms, sign, top_k, passes) for sign in (1, -1))
     return Explanation(score, raising, lowering, terms, score - float(terms.sum()))

@@ -30,9 +30,9 @@ class Fitted:
             self._form = solve(self.space, self.statistics.moments)
         return self._form
 
-    def mismatched(self, form: Form) -> Tensor:
+    def mismatched(self, solve: Callable[[Space, Moments], Form]) -> Tensor:
         if self._mismatched is None:
-            self._mismatched = mismatched_scores(form, self.statistics.reference)
+            self._mismatched = mismatched_scores(self.space, self.statistics, solve)
         return self._mismatched
 
     def merged(self, space: Space, statistics: Statistics) -> "Fitted":

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Self
 
@@ -17,6 +18,7 @@ from phsic_torch.data.pairs import Batch, Pairs, as_pairs
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.data.values import all_values, as_one_row_if_flat
 from phsic_torch.devices import DeviceLike, resolve_device
+from phsic_torch.modes import in_plain_mode
 from phsic_torch.retrieval.index import Index
 from phsic_torch.scoring import explaining, significance
 from phsic_torch.scoring.fitted import Fitted, on_device
@@ -76,6 +78,7 @@ class Scorer(ABC):
         """The number of pairs fitted so far."""
         return self._fitted.count if self._fitted else 0
 
+    @in_plain_mode
     def fit(self, xs: Any, ys: Any = None, *, client: Any = None) -> Self:
         """Learn from pairs, forgetting any earlier ones. `client` is a `distributed.Client`."""
         passes = Passes(as_pairs(xs, ys), client)
@@ -90,6 +93,7 @@ class Scorer(ABC):
         self._fitted = fitted
         return self
 
+    @in_plain_mode
     def partial_fit(self, xs: Any, ys: Any = None, *, client: Any = None) -> Self:
         """Learn from more pairs. The first call fixes any bandwidth and landmarks."""
         pairs, before = as_pairs(xs, ys), self._fitted
@@ -97,9 +101,17 @@ class Scorer(ABC):
             return self
         added = self._trained(before, Passes(pairs, client))
         added.statistics.tally.warn("they were left out of the fit")
+        if before is None and added.count < added.space.wanted_landmarks():
+            warnings.warn(
+                f"the first partial_fit fixes the landmarks, and it had only {added.count:,} pairs "
+                f"for a rank of {added.space.wanted_landmarks():,}: give it more, or pass the "
+                "whole stream to fit",
+                stacklevel=3,
+            )
         self._fitted = before.merged(added.space, added.statistics) if before else added
         return self
 
+    @in_plain_mode
     def merge(self, other: Self) -> Self:
         """Add the pairs of a model with the same settings and features: see `empty_copy`."""
         if type(other) is not type(self):
@@ -115,6 +127,7 @@ class Scorer(ABC):
         self._fitted = self._fitted.merged(other._fitted.space, other._fitted.statistics)
         return self
 
+    @in_plain_mode
     def empty_copy(self) -> Self:
         """A model with these fitted features and no pairs, for a shard that will be merged."""
         space = self._ready(least=0).space
@@ -122,6 +135,7 @@ class Scorer(ABC):
         empty._fitted = Fitted(space, Statistics.empty(space, self._comoments))
         return empty
 
+    @in_plain_mode
     def score(self, xs: Any, ys: Any = None, *, client: Any = None) -> Tensor:
         """One score for each pair, or NaN where a side is blank. Gradients reach given tensors."""
         work = functools.partial(_scores_of, form=self._form())
@@ -130,6 +144,7 @@ class Scorer(ABC):
         scores = [batch for batches, _ in results for batch in batches]
         return torch.cat(scores) if scores else torch.zeros(0, device=self._device)
 
+    @in_plain_mode
     def score_matrix(self, xs: Any, ys: Any) -> Tensor:
         """The (n, m) scores of every x with every y."""
         tally = Tally()
@@ -137,6 +152,7 @@ class Scorer(ABC):
         tally.warn("their scores are nan")
         return scores
 
+    @in_plain_mode
     @torch.no_grad()
     def rank(
         self, query: Any, documents: Any, top_k: int | None = None, return_documents: bool = False
@@ -152,16 +168,19 @@ class Scorer(ABC):
         text = values.__getitem__ if return_documents else None
         return as_hits(order.tolist(), scores[order].tolist(), text)
 
+    @in_plain_mode
     def index(self, responses: Any, *, method: str = "exact") -> Index:
         """The responses, projected once for search. `method` is "exact", "faiss" or "ivf"."""
         form, sample = self._form(), self._ready().statistics.reference.features["x"]
         probes = form.vectors_of_features(sample, "x").float()
         return Index(form, self._measure, method, probes).add(responses)
 
+    @in_plain_mode
     def percentile(self, xs: Any, ys: Any = None) -> Tensor:
         """The percentage of mismatched training pairs that each pair outscores."""
         return self._percentiles(self.score(xs, ys))
 
+    @in_plain_mode
     @torch.no_grad()
     def p_value(self, xs: Any = None, ys: Any = None, *, permutations: int = 999) -> float:
         """A permutation test of HSIC: small if x and y are related.
@@ -178,6 +197,7 @@ class Scorer(ABC):
         fx, fy = (features[side][:, : space.kernel_width(side)] for side in SIDES)
         return significance.permutation_p_value(fx, fy, permutations, self._seed)
 
+    @in_plain_mode
     @torch.no_grad()
     def explain(
         self, x: Any, y: Any, train_xs: Any, train_ys: Any = None, *, top_k: int = 5
@@ -194,7 +214,7 @@ class Scorer(ABC):
         return explaining.explain(form, directions, self.n_pairs, passes, score, top_k)
 
     def _percentiles(self, scores: Tensor) -> Tensor:
-        return significance.percentiles(scores, self._ready().mismatched(self._form()))
+        return significance.percentiles(scores, self._ready().mismatched(self._solve))
 
     def _choice(self, side: Side) -> Choice:
         return self._choices[side] or self._choices["x"]
@@ -220,6 +240,7 @@ class Scorer(ABC):
             )
         return fitted
 
+    @in_plain_mode
     def _form(self) -> Form:
         return self._ready().form(self._solve)
 

@@ -1,18 +1,35 @@
 """What a score or an HSIC is worth against mismatched pairs."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from phsic_torch.scoring.form import Form
-from phsic_torch.scoring.reference import Reference
+from phsic_torch.scoring.moments import Moments
+from phsic_torch.scoring.space import SIDES, Space
+from phsic_torch.scoring.training import Statistics
+
+_LEAST_TO_HOLD_OUT = 100
 
 
-def mismatched_scores(form: Form, reference: Reference) -> Tensor:
-    """The sorted scores of each sampled x with every other sampled y."""
-    a = form.vectors_of_features(reference.features["x"], "x")
-    b = form.vectors_of_features(reference.features["y"], "y")
+def mismatched_scores(
+    space: Space, statistics: Statistics, solve: Callable[[Space, Moments], Form]
+) -> Tensor:
+    """The sorted scores of each sampled x with every other sampled y.
+
+    The sample is first taken out of the moments: a model scores the texts that it has seen
+    differently, even in other pairs.
+    """
+    moments, features = statistics.moments, statistics.reference.features
+    if moments.count >= _LEAST_TO_HOLD_OUT:
+        features = {side: rows[: moments.count // 4] for side, rows in features.items()}
+        held = Moments.empty(space.widths, tuple(moments.comoments), space.device)
+        held.absorb(features, torch.float64)
+        moments = moments - held
+    form = solve(space, moments)
+    a, b = (form.vectors_of_features(features[side], side) for side in SIDES)
     return (a @ b.T)[~torch.eye(len(a), dtype=torch.bool, device=a.device)].sort().values
 
 

@@ -67,6 +67,11 @@ class Space:
         """The number of features before those that are there only for the plain cosine."""
         return self.maps[side].edges[self.recipes[side].plain or -1]
 
+    def wanted_landmarks(self) -> int:
+        """The highest rank among the kernels that were fitted on a sample."""
+        kernels = (k for r in self.recipes.values() for _, k in r.kernels[0]._terms())
+        return max((k._settings()["rank"] for k in kernels if k._sample_size()), default=0)
+
     def batch_rows(self) -> int:
         """On a CPU, rows that stay in its cache if narrow. On a GPU, a share of its memory."""
         width = sum(max(m.width, m.input_width) for m in self.maps.values())

@@ -32,11 +32,11 @@ class Tally:
             warnings.warn(
                 f"{self.unscorable:,} of {self.rows:,} rows have a blank text, no known word or "
                 f"a zero vector: {consequence}",
-                stacklevel=3,
+                stacklevel=4,
             )
         if self.truncated:
             warnings.warn(
                 f"{self.truncated:,} texts are longer than the sentence model reads, and were "
                 "truncated. keep='end' (--keep-end) keeps their ends instead of their starts",
-                stacklevel=3,
+                stacklevel=4,
             )

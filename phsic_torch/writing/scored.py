@@ -28,8 +28,9 @@ def write_scored(
     output: PathLike = "-",
     *,
     score_only: bool = False,
+    label: str = "score",
 ) -> None:
-    """Write each record with a `score` field added, or with `score_only` one number a line.
+    """Write each record with a field named `label` added, or with `score_only` one number a line.
 
     Aligned files come out as TSV, less any side that holds vectors. Text is written in UTF-8.
     """
@@ -47,7 +48,7 @@ def write_scored(
             return
         table = sinks.common_table(sides)
         sinks.warn_of_other_suffix(os.fspath(output), table.format)
-        _WRITERS.get(table.format, _write_delimited)(stream, scored, table)
+        _WRITERS.get(table.format, _write_delimited)(stream, scored, table, label)
 
 
 def _scored(
@@ -69,9 +70,9 @@ def score_text(score: float) -> str:
     return f"{score:.7g}"
 
 
-def _score_name(taken: Collection[str]) -> str:
+def _score_name(label: str, taken: Collection[str]) -> str:
     keys = {name_key(name) for name in taken}
-    names = itertools.chain(["score"], (f"score_{number}" for number in itertools.count(2)))
+    names = itertools.chain([label], (f"{label}_{number}" for number in itertools.count(2)))
     return next(name for name in names if name_key(name) not in keys)
 
 
@@ -88,11 +89,11 @@ def _write_cells(stream: BinaryIO, scored: Scored, with_texts: bool) -> None:
         _emit(stream, "".join("\t".join(row) + "\n" for row in zip(*columns, strict=True)))
 
 
-def _write_delimited(stream: BinaryIO, scored: Scored, first: Any) -> None:
+def _write_delimited(stream: BinaryIO, scored: Scored, first: Any, label: str) -> None:
     header = ""
     if first.preview and first.preview.names:
         names = first.preview.names
-        header = _composed_row(first, [*names, _score_name(names)])
+        header = _composed_row(first, [*names, _score_name(label, names)])
     if first.format == "csv" and first.lines.mark:
         header = "\ufeff" + header  # without it, Excel does not read UTF-8
     for table, chunk, scores in scored:
@@ -119,8 +120,8 @@ def _composed_row(table: Any, cells: list[str]) -> str:
     return separator.join(csv_cell(cell, separator) for cell in cells) + "\n"
 
 
-def _write_json(stream: BinaryIO, scored: Scored, first: Any) -> None:
-    name = _score_name(first.keys)
+def _write_json(stream: BinaryIO, scored: Scored, first: Any, label: str) -> None:
+    name = _score_name(label, first.keys)
     opening, between, closing = ("[\n", ",\n", "\n]\n") if first.format == "json" else ("", "", "")
     for _, chunk, scores in scored:
         records = map(_json_record, chunk.records[0].to_pylist(), itertools.repeat(name), scores)
@@ -136,12 +137,12 @@ def _json_record(record: str, name: str, score: float) -> str:
     if text.startswith("["):
         return f"{text[:-1].rstrip()}, {number}]"
     if f'"{name}"' in text:
-        name = _score_name([*json_values.parse(text)])
+        name = _score_name(name, [*json_values.parse(text)])
     return f'{text[:-1].rstrip()}, "{name}": {number}}}'
 
 
-def _write_parquet(stream: BinaryIO, scored: Scored, first: Any) -> None:
-    field = pa.field(_score_name(first.schema.names), pa.float64())
+def _write_parquet(stream: BinaryIO, scored: Scored, first: Any, label: str) -> None:
+    field = pa.field(_score_name(label, first.schema.names), pa.float64())
     with sinks.closing(sinks.ParquetSink(stream, first.schema.append(field))) as sink:
         for table, chunk, scores in scored:
             sink.write(table, chunk.records[0].append_column(field, pa.array(scores, field.type)))

@@ -1,3 +1,4 @@
+import pickle
 import shutil
 import sqlite3
 import subprocess
@@ -10,6 +11,7 @@ import torch
 from phsic_kernels.encoders.cache import EmbeddingCache
 from phsic_kernels.encoders.sentence_model import SentenceModel
 from phsic_torch import PHSIC, InputError, KernelPMI, SentenceEncoder, filter_pairs, load, save
+from phsic_torch.scoring.tally import Tally
 from tests.tiny_models import save_transformer, static_model
 
 XS = ["a b", "c", "d e f g", "a b", "h i", "café j"]
@@ -192,3 +194,14 @@ def test_threads_score_alike(folder, device):
         results = list(pool.map(lambda column: shared.score(column, column[::-1]), texts))
     for column, scores in zip(texts, results, strict=True):
         torch.testing.assert_close(scores, apart.score(column, column[::-1]), atol=1e-4, rtol=1e-4)
+
+
+def test_a_worker_loads_the_model_once_for_all_its_tasks(folder, encoded):
+    form = KernelPMI(SentenceEncoder(folder)).fit(XS, YS)._form()
+    first, second = (pickle.loads(pickle.dumps(form)) for _ in range(2))
+    encoded.clear()
+    for received in (first, second):
+        torch.testing.assert_close(
+            received.score([0], ["a"], ["z"], Tally()), form.score([0], ["a"], ["z"], Tally())
+        )
+    assert sorted(encoded) == ["a", "a", "z", "z"]  # once here, and once for both tasks

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.encoders.base import Encoded, Encoder, Side, composed, is_blank, spread_rows
-from phsic_kernels.encoders.probe import PROBE_TEXT, probe_values, probes_agree
+from phsic_kernels.encoders.probe import PROBE_TEXTS, probe_values, probes_agree
 
 
 def name_of(function: object) -> str:
@@ -32,7 +32,7 @@ class FunctionEncoder(Encoder):
             vectors = self._call(composed(texts[row] for row in rows)).to(device)
         else:
             vectors = torch.zeros(
-                0, self._width or self._call([PROBE_TEXT]).shape[1], device=device
+                0, self._width or self._call(list(PROBE_TEXTS)).shape[1], device=device
             )
         vectors = spread_rows(vectors, rows, len(texts))
         return Encoded(vectors, vectors.any(dim=1))
@@ -60,8 +60,8 @@ class FunctionEncoder(Encoder):
     @cached_property
     def _probe(self) -> list[float] | None:
         try:
-            return probe_values(self._call([PROBE_TEXT]))
-        except LookupError:  # a table of known texts, which cannot be probed
+            return probe_values(self._call(list(PROBE_TEXTS)))
+        except Exception:  # it knows only its own texts, so it cannot be checked
             return None
 
     def _matches(self, probe: list[float] | None) -> bool:

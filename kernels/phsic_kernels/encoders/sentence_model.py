@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from phsic_kernels.encoders.base import Side
-from phsic_kernels.encoders.probe import PROBE_TEXT, probe_values
+from phsic_kernels.encoders.probe import PROBE_TEXTS, probe_values
 from phsic_kernels.products import FastLinearLayers
 
 _BATCH_TOKENS = {"cpu": 768, "cuda": 32_768}  # on a CPU, activations should stay in its cache
@@ -73,7 +73,7 @@ class SentenceModel:
         self.max_tokens = model.max_seq_length if callable(self.tokenizer) else None
         self.is_routed = any(type(module).__name__ == "Router" for module in model)
         self.middle_layer = _middle_layer(model[0])
-        probe = self._forward([PROBE_TEXT], "", "x")
+        probe = self._forward(PROBE_TEXTS, "", "x")
         self.width = probe.shape[1]
         self.embedding_width = self.width - self._inner_width()
         self.digest = self._digest()
@@ -143,6 +143,7 @@ class SentenceModel:
             features = {
                 k: v.to(device) if isinstance(v, Tensor) else v for k, v in features.items()
             }
+            stack.enter_context(torch.autocast(device.type, enabled=False))
             if self.model.training:
                 stack.callback(self.model.train)
                 self.model.eval()
@@ -166,7 +167,9 @@ class SentenceModel:
         """A hash of the weights and vocabulary, whatever a library's version calls them."""
         parts = sorted(
             xxhash.xxh3_128_hexdigest(weights.detach().cpu().float().contiguous().numpy())
-            for weights in self.model.parameters()
+            for name, weights in self.model.named_parameters()
+            if ".pooler."
+            not in name  # unused, and made up at each load where a checkpoint has none
         )
         vocabulary = self.tokenizer.get_vocab() if hasattr(self.tokenizer, "get_vocab") else {}
         parts += [*sorted(vocabulary, key=vocabulary.__getitem__), str(self.max_tokens)]

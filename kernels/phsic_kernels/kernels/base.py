@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 from phsic_kernels.checks import positive_number
 from phsic_kernels.encoders.base import Encoder
 from phsic_kernels.encoders.function import FunctionEncoder
+from phsic_kernels.encoders.hashed import HashedNgrams
 from phsic_kernels.encoders.sentence import (
     SentenceEncoder,
     default_encoder,
@@ -24,6 +25,11 @@ EncoderLike = Encoder | Callable[[list[str]], Any] | str | os.PathLike[str]
 def as_encoder(encoder: EncoderLike) -> Encoder:
     if isinstance(encoder, Encoder):
         return encoder
+    name = encoder if isinstance(encoder, str) else ""
+    if name == "hashed":
+        return HashedNgrams()
+    if name in ("linear", "cosine", "gaussian", "laplacian", "delta"):
+        raise ValueError(f"a string names a sentence model: for the kernel, pass {name.title()}()")
     if isinstance(encoder, str | os.PathLike) or is_sentence_transformer(encoder):
         return SentenceEncoder(encoder)
     if callable(encoder) and not isinstance(encoder, type):

@@ -1,5 +1,6 @@
 """The two kernels whose features are the vectors themselves."""
 
+import warnings
 from typing import Any, ClassVar
 
 from phsic_kernels.checks import whole_number
@@ -30,3 +31,13 @@ class Cosine(_ExactKernel):
 
     _kind = "cosine"
     _map = UnitMap
+
+    def _fit(self, sample: Inputs, seed: int) -> IdentityMap:
+        fitted = super()._fit(sample, seed)
+        if fitted.width == 1:
+            warnings.warn(
+                f"{sample.side} has one number a row, of which Cosine keeps only the sign: "
+                "use Linear() or Gaussian() for numbers, or Delta() for labels",
+                stacklevel=2,
+            )
+        return fitted

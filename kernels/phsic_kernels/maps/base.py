@@ -50,7 +50,8 @@ class FeatureMap(ABC):
                 if not torch.equal(mine, theirs[name].to(mine.device)):
                     raise ValueError(
                         "they were fitted on different samples, so their features differ. Fit one "
-                        "model, then partial_fit each other shard into its empty_copy()"
+                        "model, then partial_fit each other shard into its empty_copy(), "
+                        "or use phsic fit --like"
                     )
             elif mine != theirs[name]:
                 raise ValueError(f"their {name.replace('_', ' ')} is {mine} and {theirs[name]}")

@@ -213,3 +213,22 @@ def test_help_imports_nothing_heavy():
         "import sys, phsic_torch.cli.app; print({'torch', 'numpy', 'pyarrow'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_a_model_fitted_on_vector_files_claims_no_encoder():
+    np.save("x.npy", related_vectors(30)[0])
+    ok("fit", "x.npy", "x.npy", "-o", "m")
+    assert "fitted on vectors" in run_cli("score", "m", "pairs.tsv").err
+
+
+def test_added_fields_are_named_for_what_they_hold():
+    record = json.dumps({"context": XS[0], "response": YS[0]})
+    assert "percentile" in json.loads(ok("score", "model", "-", "--percentile", stdin=record).out)
+    request = json.dumps({"query": "a", "candidates": [{"text": "b", "score": 77}]})
+    assert json.loads(ok("rerank", "model", stdin=request).out)["results"][0]["input_score"] == 77
+
+
+def test_evaluate_notices_a_leak_and_takes_a_saved_model():
+    result = ok("evaluate", "pairs.tsv", "pairs.tsv", "--model", "model", *QUICK)
+    assert "201 of 201 test pairs" in result.err
+    assert result.out.splitlines()[-1].startswith("saved\t")

@@ -85,3 +85,9 @@ def test_approximate_search_finds_most_and_never_invents(scorer):
     few = index.search(xs[0], 5000, effort=0.01)[0]
     assert 0 < len(few) == len(set(ids(few))) < 5000
     assert_close([hit["score"] for hit in few], scores[0, ids(few)], 1e-3)
+
+
+def test_a_tie_longer_than_the_shortlist_keeps_input_order(method):
+    xs, ys = related_vectors(50)
+    index = PHSIC(Linear()).fit(xs, ys).index(np.tile(ys[0], (500, 1)), method=method)
+    assert ids(index.search(xs[0], 3)[0]) == [0, 1, 2]

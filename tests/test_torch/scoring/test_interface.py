@@ -232,3 +232,57 @@ def test_global_state_is_left_alone_and_the_default_device_unused(scorer, tmp_pa
     with torch.device("meta"):
         assert everything() == expected
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_callers_torch_modes_leave_no_trace(scorer, mode):
+    xs, ys = (torch.tensor(side) for side in related_vectors(80, dtype=np.float32))
+    expected = scorer(Gaussian(rank=9)).fit(xs, ys).score(xs, ys)
+    with mode():
+        model = scorer(Gaussian(rank=9)).fit(xs, ys)
+        scores, index = model.score(xs, ys), model.index(ys)
+    assert torch.equal(scores, expected)
+    assert len(index.add(ys[:1])) == 81
+    model.score(xs.requires_grad_(), ys).sum().backward()
+    assert xs.grad.abs().sum() > 0
+
+
+def test_a_table_of_two_columns_is_pairs(scorer):
+    import pandas
+    import polars
+
+    frame, model = pandas.DataFrame({"q": XS, "a": YS}), scorer("hashed").fit(XS[:9], YS[:9])
+    for table in (frame, frame.to_numpy(), polars.DataFrame({"q": XS, "a": YS})):
+        assert torch.equal(model.score(table), model.score(XS, YS))
+    with pytest.raises(ValueError, match="two columns"):
+        model.score(frame.assign(third=1))
+
+
+def test_likely_mistakes_get_a_warning(scorer):
+    xs, ys = related_vectors(20)
+    with pytest.warns(UserWarning, match="only 20 pairs for a rank of 512"):
+        scorer(Gaussian()).partial_fit(xs, ys)
+    with pytest.warns(UserWarning, match="only the sign"):
+        scorer(Cosine()).fit(xs[:, 0], ys)
+
+
+def test_percentiles_hold_for_new_texts_after_few_pairs():
+    xs, ys = topic_texts(3000, seed=1)
+    model = KernelPMI(HashedNgrams(512)).fit(xs[:300], ys[:300])
+    quantiles = np.quantile(model.percentile(xs[301:], ys[300:-1]), [0.1, 0.5, 0.9])
+    assert quantiles == pytest.approx([10, 50, 90], abs=6)
+
+
+def test_sparse_encoders_are_told_apart_and_several_are_handed_back_by_name(tmp_path):
+    def here(texts):
+        return np.eye(900)[[100 + len(text) for text in texts]]
+
+    def there(texts):
+        return np.roll(here(texts), 200, axis=1)
+
+    model = PHSIC(Cosine(here) + Cosine(letter_counts)).fit(XS, YS)
+    save(model, tmp_path / "model")
+    functions = {here.__qualname__: here, "letter_counts": letter_counts}
+    assert load(tmp_path / "model", encoder=functions).hsic() == model.hsic()
+    with pytest.raises(InputError, match="does not behave like"):
+        load(tmp_path / "model", encoder=functions | {here.__qualname__: there})
