@@ -158,7 +158,7 @@ class StreamingPMI:
             warnings.warn(message, stacklevel=3)
 
     def merge(self, other: "StreamingPMI") -> Self:
-        """Add the counts of another `StreamingPMI` with the same settings."""
+        """Add the counts of another `StreamingPMI` that was counted in the same way."""
         if not isinstance(other, StreamingPMI):
             raise TypeError(f"cannot merge a {type(other).__name__} into a StreamingPMI")
         if other is self or other._tally.buffer.parts:  # merging would empty the other's buffer

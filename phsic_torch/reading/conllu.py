@@ -1,5 +1,6 @@
 """CoNLL-U, as documents of sentences of tokens."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Unpack
 
@@ -36,11 +37,12 @@ def _read(
     sources: list[Source], settings: Settings, tags: set[str] | None, lemmas: bool
 ) -> Iterator[Document]:
     bad, notices, found = BadRows(settings.skip_bad_rows), Notices(), False
+    unseen = set(tags or ())
     for source in sources:
         lines = open_lines(source, settings, source.head())
         source.forget_as_read()
         document: Document | None = None
-        for sentence in _sentences(lines, tags, lemmas, bad):
+        for sentence in _sentences(lines, tags, unseen, lemmas, bad):
             notices.say(source.name, lines.guesses)
             found = found or sentence is not None
             if sentence is None:
@@ -57,12 +59,17 @@ def _read(
     if not found:
         raise InputError(f"{sources[0].name} holds no CoNLL-U sentences")
     bad.warn()
+    if unseen:
+        warnings.warn(
+            f"no token in {sources[0].name} has the tag {' or '.join(sorted(unseen))}: check --pos",
+            stacklevel=2,
+        )
 
 
 def _sentences(
-    lines: Lines, tags: set[str] | None, lemmas: bool, bad: BadRows
+    lines: Lines, tags: set[str] | None, unseen: set[str], lemmas: bool, bad: BadRows
 ) -> Iterator[Sentence | None]:
-    """Sentences, with None where a document starts."""
+    """Sentences, with None where a document starts. Tags that occur are taken out of `unseen`."""
     sentence: Sentence = []
     for data, position in lines.blocks(bad):
         for number, raw in enumerate(data[:-1].split(b"\n"), position.line):
@@ -77,6 +84,7 @@ def _sentences(
             try:
                 cells = raw.decode().rstrip().split("\t")
                 problem = f"a CoNLL-U token has 10 cells, got {counted(len(cells), 'cell')}"
+                problem += " (plain text has no tags or lemmas)" * (len(cells) == 1)
             except UnicodeDecodeError:
                 cells, problem = [], lines.undecodable
             if len(cells) != 10:
@@ -84,6 +92,8 @@ def _sentences(
                 sentence.append(None)
             elif "-" not in cells[0] and "." not in cells[0]:  # not a range or an empty node
                 _, form, lemma, universal, specific = cells[:5]
+                if unseen:
+                    unseen -= {universal.upper(), specific.upper()}
                 wanted = tags is None or universal.upper() in tags or specific.upper() in tags
                 sentence.append((lemma if lemmas and lemma != "_" else form) if wanted else None)
     if sentence:

@@ -37,7 +37,9 @@ _FOREIGN = {
     rb"SQLite format 3\0": "a database. Export the table as CSV",
     rb"ARROW1\0|\xff\xff\xff\xff": "an Arrow file. Save it as Parquet",
     rb"\x80[\x02-\x05]": "a pickle, which is never opened. Save the data as Parquet",
-    rb'(?s).{8}\{"__metadata__"': "a saved model, not data. Check the order of the arguments",
+    rb'(?s).{8}\{"__metadata__"': (
+        "a saved model, not data. Check the order of the arguments, or give a count to --resume"
+    ),
     rb"version https://git-lfs": "a Git LFS pointer. Fetch the file with git lfs pull",
 }
 _JSON_START = re.compile(rb'\s*(\{\s*["}]|\[\s*(\{\s*"|\[\s*["\[\d-]|"[^"\t\n]*"\s*[,\]]))')

@@ -18,10 +18,13 @@ def check_mergeable(tally: Tally, other: Tally) -> None:
         mine["pairing"], theirs["pairing"] = (
             " and ".join(sorted(t.pairings)) for t in (tally, other)
         )
+    harmless = {"buffer", "memory"} if tally.settings.counter == "exact" else {"buffer"}
+    if not tally.settings.candidates_kept:  # then no setting of the lists has shaped the counts
+        harmless |= {"top_k", "min_count", "measure"}
     differences = [
         name if name == "stop_words" else f"{name} ({mine[name]} against {theirs[name]})"
         for name in mine
-        if mine[name] != theirs[name]
+        if mine[name] != theirs[name] and name not in harmless
     ]
     if differences:
         raise ValueError(f"cannot merge counters that differ in {', '.join(differences)}")

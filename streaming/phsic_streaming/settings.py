@@ -41,6 +41,8 @@ class Settings:
         check_choice("counter", self.counter, COUNTERS)
         check_choice("measure", self.measure, MEASURES)
         check_choice("tokenizer", self.tokenizer, TOKENIZERS)
+        if not isinstance(self.lowercase, bool):
+            raise ValueError(f"lowercase must be True or False, got {self.lowercase!r}")
         if not all(isinstance(word, str) for word in self.stop_words):
             raise TypeError("stop_words must be strings")
         object.__setattr__(self, "stop_words", tuple(sorted(set(self.stop_words))))
@@ -57,7 +59,7 @@ class Settings:
 
 def whole_number(name: str, value: Any, low: int, high: int = 2**60) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be a whole number, got {value!r}")
+        raise ValueError(f"{name} must be a whole number, got {value!r}")
     value = operator.index(value)
     if not low <= value <= high:
         allowed = f"at least {low:,}" if value < low else f"at most {high:,}"

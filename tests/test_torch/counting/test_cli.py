@@ -100,7 +100,8 @@ def test_merge_and_info():
         ("text.txt --memory 9000TB", "smaller budget"),
         ("text.txt --save text.txt", "both an input and an output"),
         ("text.txt --save new --checkpoint-every 0", "positive number"),
-        ("text.txt --pos VERB", "CoNLL-U token has 10 cells"),
+        ("text.txt --pos VERB", "plain text has no tags"),
+        ("saved", "give a count to --resume"),
         ("text.txt --resume text.txt", "not a file saved"),
         ("text.txt --resume saved --window 3", "is of window 1, not window 3"),
         ("text.txt --resume saved --memory 2MB", "another --memory"),
@@ -117,3 +118,9 @@ def test_conllu_in_a_pipe_is_not_taken_for_prose():
     text = "".join(conllu("new", "a/a/X b/b/X"))
     assert "--format conllu" in run_cli("pmi", "-", stdin=text).err
     assert len(table("-", "--format", "conllu", "--min-count", 1, stdin=text)) == 3
+
+
+def test_a_misspelt_tag_is_named():
+    text = "".join(conllu("new", "a/a/VERB b/b/NOUN"))
+    assert "has the tag VREB:" in run_cli("pmi", "-", "--pos", "VREB,NOUN", stdin=text).err
+    assert "has the tag" not in run_cli("pmi", "-", "--pos", "verb,NOUN", stdin=text).err

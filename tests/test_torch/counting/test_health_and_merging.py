@@ -100,12 +100,19 @@ def test_health_stays_true_when_a_pruned_and_an_exact_count_merge(cut):
         ({"memory": "2KB"}, r"memory \(1024 against 2048\)"),
         ({"counter": "exact"}, r"counter \(count-min against exact\)"),
         ({"stop_words": ["a"]}, "stop_words"),
+        ({"measure": "npmi"}, r"measure \(pmi against npmi\)"),
     ],
 )
 def test_a_merge_is_refused_by_naming_the_difference(options, message):
     base = {"counter": "count-min", "memory": "1KB"}
     with pytest.raises(ValueError, match=message):
         StreamingPMI(**base).merge(StreamingPMI(**base | options))
+
+
+def test_tables_merge_however_their_lists_are_set():
+    other = StreamingPMI(9, 1, "1KB", counter="exact", measure="npmi")
+    merged = counted("exact", "1MB", DOCUMENTS[:50]).merge(other.update_documents(DOCUMENTS[50:99]))
+    assert merged.lists() == counted("exact", "1MB", DOCUMENTS[:99]).lists()
 
 
 def test_unsound_merges_are_refused():
