@@ -189,7 +189,7 @@ def test_a_nameless_model_is_handed_back_at_load(tmp_path):
 
 def test_threads_score_alike(folder, device):
     texts = [[f"{a} {b} {c}" for b in "abcdefgh" for c in "xyz"] for a in "abcdefgh"]
-    shared, apart = (KernelPMI(folder, device=device).partial_fit(XS, YS) for _ in range(2))
+    shared, apart = (KernelPMI(folder, device=device).fit(XS, YS) for _ in range(2))
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda column: shared.score(column, column[::-1]), texts))
     for column, scores in zip(texts, results, strict=True):
