@@ -50,10 +50,12 @@ def agreement(ours, theirs):
 
 def linear(device):
     xs, ys = clustered_vectors(500_000)
-    fit, model = timed(lambda: PHSIC(Linear(), device=device).fit(xs, ys), 5)
-    score, ours = timed(lambda: model.score(xs, ys), 5)
     x, y = (torch.from_numpy(side).to(device) for side in (xs, ys))
-    torch_product, numpy_product = timed(lambda: x.T @ y, 5)[0], timed(lambda: xs.T @ ys, 5)[0]
+    model = PHSIC(Linear(), device=device)
+    works = [lambda: model.fit(xs, ys), lambda: model.score(xs, ys), lambda: x.T @ y]
+    # Taking turns, so that a slow spell of a shared machine falls on all alike.
+    fit, score, torch_product = np.min([[timed(w)[0] for w in works] for _ in range(7)], axis=0)
+    ours, numpy_product = model.score(xs, ys), timed(lambda: xs.T @ ys, 5)[0]
     peer = authors_modules()[0].PHSIC()
     peer_fit = quietly_timed(lambda: peer.fit_XY(xs, ys))[0]
     peer_score, theirs = quietly_timed(lambda: peer.predict_batch_XY(xs, ys))
