@@ -7,14 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phsic_kernels.checks import saved_floats
+from phsic_kernels.checks import saved_floats, whole_number
 from phsic_kernels.products import inner_products
 
 _WIDTH = 256
 _ROWS_PER_CELL = 256
 _TRAINING_ROWS_PER_CELL = 48
 _KMEANS_STEPS = 8
-_PROBED_SHARE, _LEAST_PROBED = 0.2, 32
+_LEAST_PROBED = 32
+_RECALL = 0.98  # of the sample queries' ten best; new queries get a little less
 _SHORTLIST = 200
 _BATCH_ROWS = 16_384
 
@@ -22,11 +23,13 @@ _BATCH_ROWS = 16_384
 class InvertedFile:
     """Responses clustered by how typical queries score them, not by where their vectors point."""
 
-    def __init__(self, query_basis: Tensor, response_basis: Tensor, centroids: Tensor) -> None:
+    def __init__(
+        self, query_basis: Tensor, response_basis: Tensor, centroids: Tensor, probed: int
+    ) -> None:
         import faiss
 
         self.query_basis, self.response_basis = query_basis, response_basis
-        self.centroids = centroids
+        self.centroids, self.probed = centroids, probed
         count, width = centroids.shape
         quantizer = faiss.IndexFlatIP(width)
         quantizer.add(centroids.numpy(force=True))
@@ -56,8 +59,14 @@ class InvertedFile:
         # Any query's scores are then regressed on those few numbers.
         gram = inner_products(reduced.T, reduced.T).double()
         cross = inner_products(reduced.T, sample.T).double()
-        query_basis = torch.linalg.pinv(gram, rtol=1e-6, hermitian=True) @ cross
-        return cls(query_basis.float(), response_basis.float(), _kmeans(reduced, cells))
+        query_basis = (torch.linalg.pinv(gram, rtol=1e-6, hermitian=True) @ cross).float()
+        centroids = _kmeans(reduced, cells)
+        # The cells that a search must visit are those it takes to find the probes' best responses.
+        best = scores.topk(min(math.ceil(10 * len(sample) / len(vectors)), len(sample)), dim=0)
+        places = (centroids @ query_basis @ probes.T).argsort(dim=0, descending=True).argsort(dim=0)
+        needed = places.gather(0, _nearest(reduced, centroids)[best.indices]).float() + 1
+        probed = max(math.ceil(needed.quantile(_RECALL)), _LEAST_PROBED)
+        return cls(query_basis, response_basis.float(), centroids, probed)
 
     def is_outgrown(self, count: int) -> bool:
         """Whether `count` responses are far more than the cells were made for."""
@@ -76,19 +85,17 @@ class InvertedFile:
         """For each query the rows worth scoring exactly. faiss pads with -1."""
         import faiss
 
-        cells = len(self.centroids)
-        probed = max(_PROBED_SHARE * cells, _LEAST_PROBED) * effort
         parameters = faiss.SearchParametersIVF()
-        parameters.nprobe = math.ceil(min(probed, cells))
+        parameters.nprobe = math.ceil(min(self.probed * effort, len(self.centroids)))
         size = math.ceil(min(max(_SHORTLIST * effort, 4 * k), self._faiss.ntotal))
         reduced = torch.nn.functional.normalize(queries @ self.query_basis.T, dim=1)
         rows = self._faiss.search(reduced.numpy(force=True), size, params=parameters)[1]
         return np.asarray(rows)
 
-    def to_state(self) -> dict[str, Tensor]:
+    def to_state(self) -> dict[str, Any]:
         """The lists are not saved: adding the vectors again rebuilds them."""
         bases = {"query_basis": self.query_basis, "response_basis": self.response_basis}
-        return bases | {"centroids": self.centroids}
+        return bases | {"centroids": self.centroids, "probed": self.probed}
 
     @classmethod
     def from_state(cls, state: dict[str, Any], width: int) -> "InvertedFile":
@@ -97,7 +104,8 @@ class InvertedFile:
         centroids = saved_floats("the centroids", state["centroids"], None, len(queries))
         if not centroids.numel():
             raise ValueError("the index has no cells")
-        return cls(queries.float(), responses.float(), centroids.float())
+        probed = whole_number("probed", state["probed"], 1, 2**31)
+        return cls(queries.float(), responses.float(), centroids.float(), probed)
 
 
 def _nearest(rows: Tensor, centroids: Tensor) -> Tensor:

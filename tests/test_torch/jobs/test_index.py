@@ -66,22 +66,16 @@ def test_a_failed_addition_adds_nothing(method):
 
 
 @pytest.mark.parametrize("scorer", [PHSIC, KernelPMI])
-def test_approximate_search_finds_most_and_never_invents(scorer):
+@pytest.mark.parametrize("width", [12, 200])  # wide vectors do not cluster, and need most cells
+def test_approximate_search_finds_most_and_never_invents(scorer, width):
     pytest.importorskip("faiss")
-    xs, ys = related_vectors(20_000, (12, 12), dtype=np.float32)
+    xs, ys = related_vectors(20_000, (width, width), dtype=np.float32)
     model = scorer(Linear()).fit(xs, ys)
     index = model.index(ys[:50], method="ivf").add(ys[50:15_000]).add(ys[15_000:])
     scores = model.score_matrix(xs[:50], ys)
     found = [ids(hits) for hits in index.search(xs[:50])]
-    assert (
-        np.mean(
-            [
-                np.isin(f, best).mean()
-                for f, best in zip(found, scores.topk(10).indices, strict=True)
-            ]
-        )
-        > 0.95
-    )
+    best = scores.topk(10).indices
+    assert np.mean([np.isin(*lists) for lists in zip(found, best, strict=True)]) > 0.95
     few = index.search(xs[0], 5000, effort=0.01)[0]
     assert 0 < len(few) == len(set(ids(few))) < 5000
     assert_close([hit["score"] for hit in few], scores[0, ids(few)], 1e-3)

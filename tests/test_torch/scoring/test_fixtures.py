@@ -4,9 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from phsic_torch import (
-    load,
-)
+from phsic_torch import load
 from tests.oracles import assert_close
 
 # phsic: Gaussian + Delta + Fourier Laplacian for x; Linear(lengths) + Cosine for y.
