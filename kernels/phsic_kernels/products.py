@@ -39,6 +39,11 @@ def column_products(left: Tensor, right: Tensor) -> Tensor:
     return inner_products(left.T, right.T)
 
 
+def transposed(rows: Tensor) -> Tensor:
+    """`rows.T`, for use in several products. oneDNN would otherwise copy it for each."""
+    return rows.T.contiguous() if _suits_onednn(rows.T, rows.T) else rows.T
+
+
 def _suits_onednn(rows: Tensor, others: Tensor) -> bool:
     return (
         _HAS_ONEDNN

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import saved_floats, whole_number
-from phsic_kernels.products import column_products, inner_products
+from phsic_kernels.products import column_products, inner_products, transposed
 
-_BLOCK = 768  # of a symmetric product, only the blocks on and above the diagonal are computed
+_BLOCK = 384  # rows of a product at a time, which stay in the cache and skip a symmetric half
+_PROVISIONAL_ROWS = 64
 
 
 @dataclass
@@ -33,27 +34,30 @@ class Moments:
         return cls(0, {side: zeros(side) for side in "xy"}, {name: zeros(name) for name in names})
 
     def absorb(self, features: dict[str, Tensor], dtype: torch.dtype) -> None:
-        """Add a batch in place, multiplying in `dtype` after taking away the batch's own mean."""
+        """Add a batch in place, multiplying in `dtype` after taking away a rough mean of it."""
         count = len(features["x"])
         if not count:
             return
-        columns, means, rests = {}, {}, {}
+        centred, means, rests = {}, {}, {}
         for side, rows in features.items():
-            provisional = rows.mean(dim=0)
-            centred = (rows - provisional).to(dtype)
-            columns[side], rests[side] = centred.T, centred.mean(dim=0).double()
+            provisional = rows[:: max(1, count // _PROVISIONAL_ROWS)].mean(dim=0)
+            centred[side] = (rows - provisional).to(dtype)
+            rests[side] = centred[side].mean(dim=0).double()
             means[side] = provisional.double() + rests[side]
-        if len(self.comoments) > 1:  # each is used in several products, so transpose it once
-            columns = {side: transposed.contiguous() for side, transposed in columns.items()}
-        for name, total in self.comoments.items():
-            left, right = name[0], name[1]
-            if left != right:
-                total += column_products(columns[left].T, columns[right].T)
-            else:
-                for at in range(0, len(total), _BLOCK):
-                    block = inner_products(columns[left][at : at + _BLOCK], columns[left][at:])
-                    total[at : at + _BLOCK, at:] += block
+        self._add_products(centred)
         self._move_means(count, means, rests)
+
+    def _add_products(self, centred: dict[str, Tensor]) -> None:
+        if len(self.comoments) == 1 and len(self.means["x"]) <= _BLOCK:
+            self.comoments["xy"] += column_products(centred["x"], centred["y"])
+            return
+        columns = {side: transposed(rows) for side, rows in centred.items()}
+        for name, total in self.comoments.items():
+            left, right = columns[name[0]], columns[name[1]]
+            for at in range(0, len(total), _BLOCK):
+                first = 0 if name == "xy" else at
+                block = inner_products(left[at : at + _BLOCK], right[first:])
+                total[at : at + _BLOCK, first:] += block
 
     def _move_means(self, count: int, means: dict[str, Tensor], rests: dict[str, Tensor]) -> None:
         """Account for `count` rows whose products, about `means - rests`, were just added."""
@@ -88,7 +92,7 @@ class Moments:
         comoment = self.comoments[name]
         if name == "xy":
             return comoment / self.count
-        return comoment.triu().add_(comoment.triu(1).T).div_(self.count)
+        return torch.where(_upper(comoment), comoment, comoment.T).div_(self.count)
 
     def widened(self, columns: dict[str, Tensor], widths: dict[str, int]) -> "Moments":
         """The same moments among more columns, in which every row so far was zero."""

@@ -73,10 +73,10 @@ class Space:
         return max((k._settings()["rank"] for k in kernels if k._sample_size()), default=0)
 
     def batch_rows(self) -> int:
-        """On a CPU, rows that stay in its cache if narrow. On a GPU, a share of its memory."""
-        width = sum(max(m.width, m.input_width) for m in self.maps.values())
+        """On a CPU, few enough for the allocator to reuse. On a GPU, a share of its memory."""
         if self.device.type == "cpu":
-            return 4096 if width > 2048 else 2048
+            return 2048
+        width = sum(max(m.width, m.input_width) for m in self.maps.values())
         memory = torch.cuda.get_device_properties(self.device).total_memory
         return int(min(max(memory // (256 * width), 1024), 2**18))
 

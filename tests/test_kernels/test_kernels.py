@@ -55,6 +55,11 @@ def test_scores_are_the_definition(kernel, exact, device, dtype, tolerance):
     assert_close(scores, oracles.phsic_terms(exact, exact, TRAIN, TEST).sum(axis=1), tolerance)
 
 
+def test_features_that_are_made_in_blocks_give_the_kernel():
+    vectors = np.random.default_rng(0).standard_normal((1100, 20))
+    assert kernel_error(Gaussian(bandwidth=3, rank=1100), oracles.gaussian(3), vectors) < 1e-8
+
+
 @every_kernel
 def test_uncentred_scores_are_the_definition(kernel, exact):
     expected = (exact(TEST[0], TRAIN[0]) * exact(TEST[1], TRAIN[1])).mean(axis=1)

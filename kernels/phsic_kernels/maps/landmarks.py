@@ -15,6 +15,8 @@ from phsic_kernels.products import inner_products
 # Given landmarks, the function from (n, d) vectors to their (n, landmarks) similarities.
 SimilarityTo = Callable[[Tensor], Callable[[Tensor], Tensor]]
 
+_BLOCK = 512  # features at a time, which skips most of a triangular whitening's zeros
+
 
 class LandmarkMap(VectorMap):
     """f(u) = whitening @ k(landmarks, u), where whitening^T whitening inverts their Gram matrix."""
@@ -31,13 +33,23 @@ class LandmarkMap(VectorMap):
         self.whitening = saved_floats("whitening", whitening, None, len(landmarks))
         super().__init__(encoder, landmarks.shape[1])
         self.similarity_to, self.bandwidth, self.width = similarity_to, bandwidth, len(whitening)
+        self._is_triangular = not self.whitening.triu(1).any()
         self._prepared: dict[torch.dtype, Callable[[Tensor], Tensor]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_prepared": {}}
 
     def __call__(self, inputs: Inputs) -> Tensor:
-        return inner_products(self._similarities(inputs), self.whitening.to(inputs.dtype))
+        similarities, whitening = self._similarities(inputs), self.whitening.to(inputs.dtype)
+        if not self._is_triangular or self.width < 2 * _BLOCK:
+            return inner_products(similarities, whitening)
+        blocks = [
+            inner_products(
+                similarities[:, : at + _BLOCK], whitening[at : at + _BLOCK, : at + _BLOCK]
+            )
+            for at in range(0, self.width, _BLOCK)
+        ]
+        return torch.cat(blocks, dim=1)
 
     def projection(self, mean: Tensor, matrix: Tensor | None) -> Projection:
         # The whitening folds into the matrix, which saves scoring its largest product.

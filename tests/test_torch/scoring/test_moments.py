@@ -1,0 +1,20 @@
+import numpy as np
+import pytest
+import torch
+
+from phsic_torch.scoring.moments import Moments
+from tests.oracles import assert_close
+
+
+@pytest.mark.parametrize("names", [("xy",), ("xy", "xx", "yy")])
+@pytest.mark.parametrize("width", [300, 900])
+def test_covariances_are_numpys_in_one_block_or_several(names, width, device):
+    rows = np.random.default_rng(0).standard_normal((700, width + 500), np.float32) + 1000
+    rows[::7] += 5  # so that evenly spaced rows give a poor provisional mean
+    columns = {"x": slice(width), "y": slice(width, None)}
+    moments = Moments.empty({"x": width, "y": 500}, names, torch.device(device))
+    for batch in torch.from_numpy(rows).to(device).split(450):
+        moments.absorb({side: batch[:, part] for side, part in columns.items()}, torch.float32)
+    expected = np.cov(rows.T, bias=True)
+    for name in names:
+        assert_close(moments.covariance(name), expected[columns[name[0]], columns[name[1]]], 1e-3)
