@@ -40,8 +40,13 @@ class Moments:
             return
         centred, means, rests = {}, {}, {}
         for side, rows in features.items():
-            provisional = rows[:: max(1, count // _PROVISIONAL_ROWS)].mean(dim=0)
-            centred[side] = (rows - provisional).to(dtype)
+            sample = rows[:: max(1, count // _PROVISIONAL_ROWS)]
+            provisional = sample.mean(dim=0)
+            if (provisional.abs() <= (sample - provisional).abs().mean(dim=0) * 2).all():
+                # So small a mean costs no digits, and subtracting it would cost a pass.
+                provisional, centred[side] = provisional * 0, rows.to(dtype)
+            else:
+                centred[side] = (rows - provisional).to(dtype)
             rests[side] = centred[side].mean(dim=0).double()
             means[side] = provisional.double() + rests[side]
         self._add_products(centred)

@@ -7,9 +7,9 @@ from tests.oracles import assert_close
 
 
 @pytest.mark.parametrize("names", [("xy",), ("xy", "xx", "yy")])
-@pytest.mark.parametrize("width", [300, 900])
-def test_covariances_are_numpys_in_one_block_or_several(names, width, device):
-    rows = np.random.default_rng(0).standard_normal((700, width + 500), np.float32) + 1000
+@pytest.mark.parametrize(("width", "mean"), [(300, 1000), (900, 1000), (300, 0.5)])
+def test_covariances_are_numpys_in_one_block_or_several(names, width, mean, device):
+    rows = np.random.default_rng(0).standard_normal((700, width + 500), np.float32) + mean
     rows[::7] += 5  # so that evenly spaced rows give a poor provisional mean
     columns = {"x": slice(width), "y": slice(width, None)}
     moments = Moments.empty({"x": width, "y": 500}, names, torch.device(device))
