@@ -12,6 +12,7 @@ from phsic_kernels.checks import MAX_WIDTH
 from phsic_kernels.encoders.base import Side
 from phsic_kernels.inputs import Inputs, Values
 from phsic_kernels.kernels.base import Kernel, WeightedSum
+from phsic_kernels.maps.base import VectorMap
 from phsic_kernels.maps.stacked import StackedMap
 from phsic_kernels.restoring import Restorer
 from phsic_torch.data.passes import Passes, Shard
@@ -79,6 +80,13 @@ class Space:
         width = sum(max(m.width, m.input_width) for m in self.maps.values())
         memory = torch.cuda.get_device_properties(self.device).total_memory
         return int(min(max(memory // (256 * width), 1024), 2**18))
+
+    def fitting_rows(self) -> int:
+        """More than `batch_rows` where they are so cheap that the upkeep of a batch would show."""
+        parts = [part for stacked in self.maps.values() for part in stacked.parts]
+        are_given = all(isinstance(part, VectorMap) and not part.encoder for part in parts)
+        are_narrow = all(max(m.width, m.input_width) <= 512 for m in self.maps.values())
+        return max(self.batch_rows(), 8192 if are_given and are_narrow else 0)
 
     def inputs(self, rows: Sequence[int], xs: Values, ys: Values) -> tuple[Inputs, Inputs]:
         return Inputs(xs, "x", self.device, rows), Inputs(ys, "y", self.device, rows)

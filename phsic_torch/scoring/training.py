@@ -66,7 +66,7 @@ def _of_shard(
 ) -> Statistics:
     empty = Statistics.empty(space, names)
     moments, reference, tally = empty.moments, empty.reference, empty.tally
-    for rows, xs, ys in shard.batches(space.batch_rows()):
+    for rows, xs, ys in shard.batches(space.fitting_rows()):
         x, y = space.inputs(rows, xs, ys)
         features, usable = space.features(x, y, tally)
         moments.absorb(features, torch.promote_types(x.dtype, y.dtype))
