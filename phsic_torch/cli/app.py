@@ -1,9 +1,10 @@
 """The list of commands, and the entry point."""
 
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from phsic_torch.cli.demo import demo
 from phsic_torch.cli.evaluate import evaluate
@@ -34,9 +35,21 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "info": info,
 }
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+class _PlainGroup(TyperGroup):
+    """Lists the commands without rich, whose import is over half of the time of `phsic --help`."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.rich_markup_mode = None
+
+
+app = typer.Typer(
+    cls=_PlainGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
 for name, command in COMMANDS.items():
-    app.command(name)(reported(expand_option_groups(command)))
+    summary = (command.__doc__ or "").partition("\n")[0]
+    app.command(name, short_help=summary)(reported(expand_option_groups(command)))
 
 
 def _print_version(asked: bool) -> None:
