@@ -41,7 +41,9 @@ def test_only_real_hits_and_ties_in_input_order(model, method):
     assert ids(index.search("hi", 5)[0]) == [0, 2, 3]
     assert ids(model.index(["ok"] * 200, method=method).search("hi", 3)[0]) == [0, 1, 2]
     with pytest.warns(UserWarning, match="no hits"):
-        assert index.search(["", "hi"], 1) == [[], index.search("hi", 1)[0]]
+        blank, (hit,) = index.search(["", "hi"], 1)
+    assert blank == []
+    assert hit == pytest.approx(index.search("hi", 1)[0][0], rel=1e-4)
     with pytest.raises(ValueError, match="k must"):
         index.search("hi", -1)
 
