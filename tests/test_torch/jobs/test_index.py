@@ -43,7 +43,8 @@ def test_only_real_hits_and_ties_in_input_order(model, method):
     with pytest.warns(UserWarning, match="no hits"):
         blank, (hit,) = index.search(["", "hi"], 1)
     assert blank == []
-    assert hit == pytest.approx(index.search("hi", 1)[0][0], rel=1e-4)
+    alone = index.search("hi", 1)[0][0]
+    assert hit == alone | {"score": pytest.approx(alone["score"], rel=1e-4)}
     with pytest.raises(ValueError, match="k must"):
         index.search("hi", -1)
 
