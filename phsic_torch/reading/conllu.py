@@ -83,11 +83,10 @@ def _sentences(
                 continue
             try:
                 cells = raw.decode().rstrip().split("\t")
-                problem = f"a CoNLL-U token has 10 cells, got {counted(len(cells), 'cell')}"
-                problem += " (plain text has no tags or lemmas)" * (len(cells) == 1)
             except UnicodeDecodeError:
-                cells, problem = [], lines.undecodable
+                cells = []
             if len(cells) != 10:
+                problem = _miscounted(cells) if cells else lines.undecodable
                 bad.report(lines.place(number), problem)
                 sentence.append(None)
             elif "-" not in cells[0] and "." not in cells[0]:  # not a range or an empty node
@@ -98,3 +97,8 @@ def _sentences(
                 sentence.append((lemma if lemmas and lemma != "_" else form) if wanted else None)
     if sentence:
         yield sentence
+
+
+def _miscounted(cells: list[str]) -> str:
+    hint = " (plain text has no tags or lemmas)" if len(cells) == 1 else ""
+    return f"a CoNLL-U token has 10 cells, got {counted(len(cells), 'cell')}{hint}"
