@@ -20,7 +20,7 @@ ROWS = 200_000
 _READ = """
 import sys, time
 from pathlib import Path
-from phsic_torch.reading import read_pairs
+from phsic_torch.io import read_pairs
 start = time.perf_counter()
 for _ in read_pairs(*sys.argv[2:]).batches(8192, arrow=True):
     pass

@@ -10,11 +10,11 @@ from phsic_kernels.kernels.laplacian import Laplacian
 from phsic_kernels.kernels.linear import Cosine, Linear
 from phsic_torch.counting.streaming_pmi import StreamingPMI
 from phsic_torch.errors import InputError
-from phsic_torch.evaluation.evaluate import evaluate
-from phsic_torch.filtering.filter import filter_pairs
+from phsic_torch.evaluation import evaluate
+from phsic_torch.filter import filter_pairs
+from phsic_torch.io import read_candidates, read_conllu, read_pairs, read_texts
 from phsic_torch.plots.counts import plot_associates, plot_network
 from phsic_torch.plots.scores import plot_heatmap, plot_separation, plot_spectrum
-from phsic_torch.reading import read_candidates, read_conllu, read_pairs, read_texts
 from phsic_torch.sample import sample_path
 from phsic_torch.saving import load, save
 from phsic_torch.scoring.kernel_pmi import KernelPMI

@@ -13,16 +13,15 @@ import safetensors.torch
 import torch
 import xxhash
 
-from phsic_torch.devices import DeviceLike, resolve_device
+from phsic_torch.devices import DeviceLike, in_plain_mode, resolve_device
 from phsic_torch.errors import InputError
-from phsic_torch.modes import in_plain_mode
-from phsic_torch.writing.atomic import PathLike, atomic_write
+from phsic_torch.io import PathLike, atomic_write
 
 VERSION = 1
 KINDS = {
     "phsic": ("phsic_torch.scoring.phsic", "PHSIC"),
     "kernel-pmi": ("phsic_torch.scoring.kernel_pmi", "KernelPMI"),
-    "index": ("phsic_torch.retrieval.index", "Index"),
+    "index": ("phsic_torch.scoring.index", "Index"),
     "streaming-pmi": ("phsic_torch.counting.streaming_pmi", "StreamingPMI"),
 }
 

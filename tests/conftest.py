@@ -46,3 +46,13 @@ def default_model():
         default_encoder()("downloaded")
     except OSError as error:
         pytest.skip(f"the default sentence model is not to be had: {error}")
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, content):
+        path = tmp_path / name
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return write

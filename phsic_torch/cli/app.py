@@ -6,19 +6,14 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
+from phsic_torch.cli.console import reported, use_utf8
+from phsic_torch.cli.counting import pmi
 from phsic_torch.cli.demo import demo
-from phsic_torch.cli.evaluate import evaluate
-from phsic_torch.cli.explain import explain
 from phsic_torch.cli.filter import filter_records
-from phsic_torch.cli.fit import fit
-from phsic_torch.cli.info import info
-from phsic_torch.cli.merge import merge
-from phsic_torch.cli.option_groups import expand_option_groups
-from phsic_torch.cli.pmi import pmi
-from phsic_torch.cli.reporting import reported, use_utf8
-from phsic_torch.cli.rerank import rerank
-from phsic_torch.cli.retrieve import index, search
-from phsic_torch.cli.score import score
+from phsic_torch.cli.options import expand_option_groups
+from phsic_torch.cli.ranking import index, rerank, search
+from phsic_torch.cli.saved import info, merge
+from phsic_torch.cli.scoring import evaluate, explain, fit, score
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo,

@@ -1,9 +1,18 @@
-"""Messages and tables, in which users' text stays text."""
+"""What the commands print: tables, one-line errors and notices, and the exit status."""
 
+import contextlib
+import functools
+import io
+import logging
+import os
 import sys
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
-from phsic_torch.table import cell_text, visible
+import typer
+
+from phsic_torch.results import cell_text, visible
 
 _ROWS_PER_WRITE = 4096
 
@@ -59,3 +68,101 @@ def _print_aligned(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> 
     for row in listed:
         table.add_row(*(Text(_shown(value)) for value in row))  # a Text is never read as markup
     Console(highlight=False).print(table)
+
+
+FAILED = 1
+INTERRUPTED = 130  # as shells report SIGINT
+PIPE_CLOSED = 141  # and SIGPIPE
+_USER_ERRORS = (ValueError, TypeError, OSError, ImportError)
+
+
+def reported(command: Callable[..., None]) -> Callable[..., None]:
+    """The command, ending in one line and a status where it would end in a traceback."""
+
+    @functools.wraps(command)
+    def reporting(**values: Any) -> None:
+        try:
+            with _one_line_notices():
+                command(**values)
+            sys.stdout.flush()
+        except BrokenPipeError:
+            _drop_output()
+            raise typer.Exit(PIPE_CLOSED) from None
+        except KeyboardInterrupt:
+            raise typer.Exit(INTERRUPTED) from None
+        except Exception as error:
+            expected = isinstance(error, _USER_ERRORS) or _is_out_of_memory(error)
+            if not expected or os.environ.get("PHSIC_TRACEBACK"):
+                raise
+            say(f"error: {_one_line(_message(error))}")
+            try:
+                sys.stdout.flush()
+            except OSError:
+                _drop_output()
+            raise typer.Exit(FAILED) from None
+
+    return reporting
+
+
+def use_utf8() -> None:
+    """Write UTF-8 with plain line feeds under any locale."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    from_torch = "can't allocate memory" in str(error) or "out of memory" in str(error)
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and from_torch)
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    if _is_out_of_memory(error):
+        return f"out of memory. {error}"
+    return str(error) or type(error).__name__
+
+
+def _one_line(message: object) -> str:
+    return " ".join(line.strip() for line in str(message).split("\n") if line.strip())
+
+
+def _drop_output() -> None:
+    """Point standard output nowhere, so that Python's last flush has nothing to complain of."""
+    with contextlib.suppress(OSError, ValueError):
+        descriptor = sys.stdout.fileno()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
+class _Once(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.say("note", record.getMessage())
+
+    def say(self, label: str, message: object) -> None:
+        line = f"{label}: {_one_line(message)}"
+        if line not in self._said:
+            self._said.add(line)
+            say(line)
+
+
+@contextlib.contextmanager
+def _one_line_notices() -> Iterator[None]:
+    once = _Once()
+    log = logging.getLogger("phsic_torch")
+    level, propagate = log.level, log.propagate
+    log.addHandler(once)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: once.say("warning", message)
+            yield
+    finally:
+        log.removeHandler(once)
+        log.setLevel(level)
+        log.propagate = propagate

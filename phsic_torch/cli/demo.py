@@ -22,7 +22,7 @@ _CANDIDATES = (
 def demo() -> None:
     """Rerank responses and find collocations, on a small sample that ships with the package."""
     from phsic_torch.counting.streaming_pmi import StreamingPMI
-    from phsic_torch.reading import read_pairs
+    from phsic_torch.io import read_pairs
     from phsic_torch.scoring.kernel_pmi import KernelPMI
 
     pairs = list(read_pairs(sample_path(), header=True, x="context", y="response"))

@@ -4,13 +4,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from phsic_torch.cli.cluster_options import Scheduler, connect
 from phsic_torch.cli.console import say
-from phsic_torch.cli.model_options import FitOptions, Pairs, RunOptions, YFile
+from phsic_torch.cli.options import FitOptions, Pairs, RunOptions, Scheduler, YFile, connect
 from phsic_torch.cli.read_options import ReadOptions
 
 if TYPE_CHECKING:
-    from phsic_torch.filtering.filter import FilterResult
+    from phsic_torch.filter import FilterResult
 
 _SHOWN_CHARACTERS = 70
 
@@ -50,8 +49,8 @@ def filter_records(
     reading: ReadOptions,
 ) -> None:
     """Keep the pairs that fit the rest of their corpus best."""
-    from phsic_torch.filtering.filter import filter_pairs
-    from phsic_torch.writing import atomic_write, check_outputs, score_text
+    from phsic_torch.filter import filter_pairs
+    from phsic_torch.io import atomic_write, check_outputs, score_text
 
     if (keep is None) == (threshold is None):
         raise ValueError("give either --keep FRACTION or --threshold T")

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
-    from phsic_torch.reading import CandidateFile, PairFile, TextFile
-    from phsic_torch.reading.settings import FileOptions, PathLike
+    from phsic_torch.io import CandidateFile, FileOptions, PairFile, PathLike, TextFile
 
 
 def _option(*names: str, help: str, metavar: str | None = None) -> Any:
@@ -54,19 +53,19 @@ class ReadOptions:
         y_path: "PathLike | None" = None,
         weight: str | None = None,
     ) -> "PairFile":
-        from phsic_torch.reading import read_pairs
+        from phsic_torch.io import read_pairs
 
         return read_pairs(path, y_path, x=self.x, y=self.y, weight=weight, **self.file_options)
 
     def texts(self, paths: "PathLike | Sequence[PathLike]") -> "TextFile":
-        from phsic_torch.reading import read_texts
+        from phsic_torch.io import read_texts
 
         return read_texts(paths, field=self.field, **self.file_options)
 
     def test_file(
         self, path: "PathLike", y_path: "PathLike | None" = None
     ) -> "PairFile | CandidateFile":
-        from phsic_torch.reading import read_test_file
+        from phsic_torch.io import read_test_file
 
         return read_test_file(path, y_path, x=self.x, y=self.y, **self.file_options)
 

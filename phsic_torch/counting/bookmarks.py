@@ -14,7 +14,7 @@ import xxhash
 from phsic_streaming.saved_state import require, saved_int
 from phsic_torch.counting.inputs import Columns, Input
 from phsic_torch.errors import InputError
-from phsic_torch.reading.chunks import joined
+from phsic_torch.io import joined
 
 _HEAD_RECORDS = 16
 _RECORDS_THAT_IDENTIFY = 1000  # with this many, an input is known under another name too

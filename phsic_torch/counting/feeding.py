@@ -14,7 +14,7 @@ from phsic_streaming.settings import whole_number
 from phsic_streaming.tally import Tally
 from phsic_torch.counting.batching import PairArrays
 from phsic_torch.counting.interrupts import uninterrupted
-from phsic_torch.reading.reports import counted
+from phsic_torch.io import counted
 
 
 def checked_window(window: int | None, two_sided: bool) -> int | None:

@@ -14,9 +14,15 @@ from phsic_streaming.builders import describe_pairing
 from phsic_torch.counting.batching import PAIRS_PER_BATCH, PairArrays, as_documents, as_weights
 from phsic_torch.counting.feeding import checked_window
 from phsic_torch.errors import InputError
-from phsic_torch.reading import PairFile, TextFile, read_conllu, read_pairs, read_texts
-from phsic_torch.reading.chunks import strings
-from phsic_torch.reading.sources import format_suffix
+from phsic_torch.io import (
+    PairFile,
+    TextFile,
+    format_suffix,
+    read_conllu,
+    read_pairs,
+    read_texts,
+    strings,
+)
 
 # Arrow arrays of texts, and perhaps a NumPy array of weights, with one row a record.
 Columns = list[Any]

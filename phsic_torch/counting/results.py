@@ -5,7 +5,7 @@ from typing import NamedTuple
 from phsic_streaming.keys import split
 from phsic_streaming.rank_lists import Ranked
 from phsic_streaming.vocabulary import Word
-from phsic_torch.table import Table
+from phsic_torch.results import Table
 
 
 class Associate(NamedTuple):

@@ -10,11 +10,9 @@ from phsic_torch.counting.checkpoints import checkpoints
 from phsic_torch.counting.cluster import check_distributable, count_on_cluster
 from phsic_torch.counting.files import count_input
 from phsic_torch.counting.inputs import Input, Reading
-from phsic_torch.progress import progress_bar
-from phsic_torch.reading.settings import PathLike, Paths
-from phsic_torch.reading.sources import expand_globs
+from phsic_torch.io import PathLike, Paths, check_outputs, expand_globs
+from phsic_torch.results import progress_bar
 from phsic_torch.saving import save
-from phsic_torch.writing import check_outputs
 
 if TYPE_CHECKING:
     from phsic_torch.counting.streaming_pmi import StreamingPMI

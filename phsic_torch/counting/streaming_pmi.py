@@ -28,9 +28,8 @@ from phsic_torch.counting.interrupts import uninterrupted
 from phsic_torch.counting.results import Associate, ScoredPair, associates, scored_pairs
 from phsic_torch.counting.runs import update_files
 from phsic_torch.devices import DeviceLike, resolve_device
-from phsic_torch.progress import progress_bar
-from phsic_torch.reading.settings import PathLike, Paths
-from phsic_torch.table import Table, html_table
+from phsic_torch.io import PathLike, Paths
+from phsic_torch.results import Table, html_table, progress_bar
 
 
 class StreamingPMI:

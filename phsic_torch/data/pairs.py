@@ -14,7 +14,7 @@ from torch import Tensor
 
 from phsic_kernels.inputs import Values
 from phsic_torch.data.values import all_values, as_values, value_batches
-from phsic_torch.reading import PairFile
+from phsic_torch.io import PairFile
 
 Batch = tuple[Values, Values]
 

@@ -14,7 +14,7 @@ from phsic_kernels.inputs import Values
 from phsic_torch.data.pairs import Batch, Pairs
 from phsic_torch.data.values import joined, picked
 from phsic_torch.errors import import_extra
-from phsic_torch.progress import progress_bar
+from phsic_torch.results import progress_bar
 
 Result = TypeVar("Result")
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.inputs import Values
-from phsic_torch.reading import TextFile, columns
+from phsic_torch.data import memory as columns
+from phsic_torch.io import TextFile
 
 
 def value_batches(column: Any, size: int) -> Iterator[Values]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from unicodedata import east_asian_width
 
 from phsic_torch.errors import import_extra
-from phsic_torch.table import visible
+from phsic_torch.results import visible
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -12,7 +12,7 @@ from phsic_torch.data.values import listed
 from phsic_torch.plots.canvas import NEGATIVE, NEUTRAL, POSITIVE, axes_or_new, label, text_style
 from phsic_torch.scoring.form import Form
 from phsic_torch.scoring.scorer import Scorer
-from phsic_torch.scoring.tally import Tally
+from phsic_torch.scoring.space import Tally
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -15,9 +15,8 @@ from phsic_kernels.inputs import Inputs, Values
 from phsic_kernels.maps.base import Projection
 from phsic_kernels.products import centred, inner_products
 from phsic_torch.data.values import as_one_row_if_flat, value_batches
-from phsic_torch.progress import progress_bar
-from phsic_torch.scoring.space import SIDES, Space
-from phsic_torch.scoring.tally import Tally
+from phsic_torch.results import progress_bar
+from phsic_torch.scoring.space import SIDES, Space, Tally
 
 
 @dataclass(frozen=True)

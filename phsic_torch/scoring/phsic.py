@@ -10,9 +10,9 @@ from phsic_kernels.kernels.linear import Cosine
 from phsic_torch.data.pairs import Batch
 from phsic_torch.devices import DeviceLike
 from phsic_torch.scoring.form import Form
-from phsic_torch.scoring.moments import Moments
 from phsic_torch.scoring.scorer import KernelLike, Scorer
 from phsic_torch.scoring.space import SIDES, Recipe, Space
+from phsic_torch.scoring.statistics import Moments
 
 
 class PHSIC(Scorer):

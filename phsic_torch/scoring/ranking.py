@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.inputs import Values
-from phsic_torch.table import Table
+from phsic_torch.results import Table
 
 Hits = Table[dict[str, Any]]
 

@@ -4,6 +4,7 @@ import copy
 import functools
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import torch
@@ -17,18 +18,45 @@ from phsic_kernels.restoring import Restorer
 from phsic_torch.data.pairs import Batch, Pairs, as_pairs
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.data.values import all_values, as_one_row_if_flat
-from phsic_torch.devices import DeviceLike, resolve_device
-from phsic_torch.modes import in_plain_mode
-from phsic_torch.retrieval.index import Index
-from phsic_torch.scoring import explaining, significance
-from phsic_torch.scoring.fitted import Fitted, on_device
+from phsic_torch.devices import DeviceLike, in_plain_mode, on_device, resolve_device
+from phsic_torch.results import html_table
+from phsic_torch.scoring import diagnostics
+from phsic_torch.scoring.diagnostics import mismatched_scores
 from phsic_torch.scoring.form import Form
-from phsic_torch.scoring.moments import Moments
+from phsic_torch.scoring.index import Index
 from phsic_torch.scoring.ranking import Hits, as_hits, best_first, distinct
-from phsic_torch.scoring.space import SIDES, Recipe, Space
-from phsic_torch.scoring.tally import Tally
-from phsic_torch.scoring.training import Statistics, gather_statistics
-from phsic_torch.table import html_table
+from phsic_torch.scoring.space import SIDES, Recipe, Space, Tally
+from phsic_torch.scoring.statistics import Moments, Statistics, gather_statistics
+
+
+class Fitted:
+    """Feature maps and statistics, and what follows from them, worked out on first use."""
+
+    def __init__(self, space: Space, statistics: Statistics, form: Form | None = None) -> None:
+        self.space, self.statistics = space, statistics
+        self._form = form
+        self._mismatched: Tensor | None = None
+
+    @property
+    def count(self) -> int:
+        return self.statistics.moments.count
+
+    def form(self, solve: Callable[[Space, Moments], Form]) -> Form:
+        # Threads that race here do the same work twice, and come to the same result.
+        if self._form is None:
+            self._form = solve(self.space, self.statistics.moments)
+        return self._form
+
+    def mismatched(self, solve: Callable[[Space, Moments], Form]) -> Tensor:
+        if self._mismatched is None:
+            self._mismatched = mismatched_scores(self.space, self.statistics, solve)
+        return self._mismatched
+
+    def merged(self, space: Space, statistics: Statistics) -> "Fitted":
+        union = self.space.union(space)
+        mine = self.statistics.moved(self.space, union)
+        return Fitted(union, mine + statistics.moved(space, union))
+
 
 KernelLike = Kernel | EncoderLike | None
 Choice = Kernel | Encoder | None
@@ -195,13 +223,13 @@ class Scorer(ABC):
             rows, sample = passes.sample(_P_VALUE_ROWS, self._seed)
             features, _ = space.features(*space.inputs(rows, *sample), Tally())
         fx, fy = (features[side][:, : space.kernel_width(side)] for side in SIDES)
-        return significance.permutation_p_value(fx, fy, permutations, self._seed)
+        return diagnostics.permutation_p_value(fx, fy, permutations, self._seed)
 
     @in_plain_mode
     @torch.no_grad()
     def explain(
         self, x: Any, y: Any, train_xs: Any, train_ys: Any = None, *, top_k: int = 5
-    ) -> explaining.Explanation:
+    ) -> diagnostics.Explanation:
         """The training pairs, passed in again, that raise and lower one pair's score most."""
         top_k = whole_number("top_k", top_k)
         form, pair = self._form(), (self._one(x, "x"), self._one(y, "y"))
@@ -211,10 +239,10 @@ class Scorer(ABC):
         score = float(form.score([0], *pair, Tally()))
         passes = Passes(as_pairs(train_xs, train_ys))
         directions = self._directions(form, features)
-        return explaining.explain(form, directions, self.n_pairs, passes, score, top_k)
+        return diagnostics.explain(form, directions, self.n_pairs, passes, score, top_k)
 
     def _percentiles(self, scores: Tensor) -> Tensor:
-        return significance.percentiles(scores, self._ready().mismatched(self._solve))
+        return diagnostics.percentiles(scores, self._ready().mismatched(self._solve))
 
     def _choice(self, side: Side) -> Choice:
         return self._choices[side] or self._choices["x"]

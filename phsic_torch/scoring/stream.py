@@ -7,10 +7,10 @@ from torch import Tensor
 
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Shard
-from phsic_torch.progress import progress_bar
-from phsic_torch.reading import PairBatch
+from phsic_torch.io import PairBatch
+from phsic_torch.results import progress_bar
 from phsic_torch.scoring.scorer import Scorer
-from phsic_torch.scoring.tally import Tally
+from phsic_torch.scoring.space import Tally
 
 
 class ScoreStream:

@@ -1,75 +1,120 @@
-"""What a pass over training pairs leaves behind, and how two such results merge."""
+"""Passes over the training pairs: one fit on all of them, or one on all but each fold."""
 
 import functools
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+import xxhash
+from torch import Tensor
 
+from phsic_kernels.encoders.base import composed
+from phsic_kernels.inputs import Values
 from phsic_torch.data.passes import Passes, Shard
-from phsic_torch.scoring.moments import Moments
-from phsic_torch.scoring.reference import Reference, draw_lots
-from phsic_torch.scoring.space import Space
-from phsic_torch.scoring.tally import Tally
+from phsic_torch.data.values import joined, picked
+from phsic_torch.scoring.form import Form
+from phsic_torch.scoring.scorer import Scorer
+from phsic_torch.scoring.space import Space, Tally
+from phsic_torch.scoring.statistics import Moments
+
+FOLDS = 5
+_LEFT_OUT = 255
 
 
 @dataclass(frozen=True)
-class Statistics:
-    moments: Moments
-    reference: Reference
-    tally: Tally
+class CrossFit:
+    """Pairs split into folds, with one set of feature maps for them all."""
+
+    model: Scorer
+    passes: Passes
+    space: Space
+    folds: Any  # one byte for each pair
 
     @classmethod
-    def empty(cls, space: Space, names: tuple[str, ...]) -> "Statistics":
-        moments = Moments.empty(space.widths, names, space.device)
-        return cls(moments, Reference.empty(space.widths, space.device), Tally())
+    def prepare(cls, model: Scorer, passes: Passes) -> "CrossFit":
+        passes.allow_rereading()
+        space = model._new_space(passes)
+        folds = passes.each("reading", functools.partial(_folds_of, seed=model._seed))
+        return cls(model, passes, space, np.concatenate(folds))
 
-    def __add__(self, other: "Statistics") -> "Statistics":
-        return Statistics(
-            self.moments + other.moments, self.reference + other.reference, self.tally + other.tally
+    def scores(self, forms: list[Form]) -> tuple[Tensor, Tally]:
+        """Each pair's score under its fold's form."""
+        work = functools.partial(_scores_of, forms=forms, folds=self.folds)
+        scores, tallies = zip(*self.passes.each("scoring", work), strict=True)
+        return torch.cat(scores), sum(tallies, Tally())
+
+    def forms(self, trusted: Any = True) -> list[Form]:
+        """For each fold, the fit on the other folds' `trusted` pairs."""
+        names, folds = self.model._comoments, np.where(trusted, self.folds, _LEFT_OUT)
+        work = functools.partial(_moments_of, space=self.space, names=names, folds=folds)
+        moments = self.passes.total("fitting", work, _added)
+        total = functools.reduce(operator.add, moments)
+        if total.count - max(fold.count for fold in moments) < 2:
+            raise ValueError(
+                f"{total.count:,} usable pairs are too few, or too much alike, to judge each by "
+                "the others: give more pairs, or filter with a fitted model"
+            )
+        return [self.model._solve(self.space, total - moments.pop(0)) for _ in range(FOLDS)]
+
+
+def _folds_of(shard: Shard, seed: int) -> Any:
+    """By content, so that copies of a pair share a fold and cannot vouch for each other."""
+    folds = bytearray()
+    for _, xs, ys in shard.batches(8192):
+        folds.extend(
+            xxhash.xxh3_64_intdigest(y, xxhash.xxh3_64_intdigest(x, seed)) % FOLDS
+            for x, y in zip(_contents(xs), _contents(ys), strict=True)
         )
-
-    def moved(self, space: Space, union: Space) -> "Statistics":
-        """These statistics of `space`, in the columns of a space that grew out of it."""
-        if space.widths == union.widths:
-            return self
-        layout = space.columns_in(union), union.widths
-        return Statistics(
-            self.moments.widened(*layout), self.reference.widened(*layout), self.tally
-        )
-
-    def to_state(self) -> dict[str, Any]:
-        return {"moments": self.moments.to_state(), "reference": self.reference.to_state()}
-
-    @classmethod
-    def from_state(
-        cls, state: dict[str, Any], space: Space, names: tuple[str, ...]
-    ) -> "Statistics":
-        moments = Moments.from_state(state["moments"], space.widths, names)
-        return cls(moments, Reference.from_state(state["reference"], space.widths), Tally())
+    return np.frombuffer(folds, dtype=np.uint8)
 
 
-def gather_statistics(
-    passes: Passes, space: Space, names: tuple[str, ...], seed: int, rows_before: int
-) -> Statistics:
-    work = functools.partial(_of_shard, space=space, names=names, seed=seed, before=rows_before)
-    statistics: Statistics = passes.total("fitting", work, operator.add)
-    if not all(total.sum().isfinite() for total in statistics.moments.comoments.values()):
-        raise ValueError("the vectors are too large to multiply: scale them down, or use float64")
-    return statistics
+def _contents(values: Values) -> Any:
+    if isinstance(values, Tensor):
+        return values.detach().double().cpu().contiguous().numpy()
+    return [text.encode(errors="surrogatepass") for text in composed(values)]
+
+
+def _by_fold(shard: Shard, size: int, folds: Any) -> Iterator[tuple[int, Any, Values, Values]]:
+    """Batches whose pairs are all of one fold: the fold, the pairs' positions, xs and ys.
+
+    All but the last are full, since the allocator and oneDNN hold on to memory for each new shape.
+    """
+    waiting: dict[int, tuple[Any, Values, Values]] = {}
+    for rows, xs, ys in shard.batches(size):
+        for fold in range(FOLDS):
+            places = np.flatnonzero(folds[rows.start : rows.stop] == fold)
+            at, x, y = places + rows.start, picked(xs, places), picked(ys, places)
+            if held := waiting.get(fold):
+                at, x, y = np.append(held[0], at), joined([held[1], x]), joined([held[2], y])
+            if len(at) >= size:
+                yield fold, at[:size], x[:size], y[:size]
+                at, x, y = at[size:], x[size:], y[size:]
+            waiting[fold] = at, x, y
+    yield from ((fold, *batch) for fold, batch in waiting.items() if len(batch[0]))
 
 
 @torch.no_grad()
-def _of_shard(
-    shard: Shard, space: Space, names: tuple[str, ...], seed: int, before: int
-) -> Statistics:
-    empty = Statistics.empty(space, names)
-    moments, reference, tally = empty.moments, empty.reference, empty.tally
-    for rows, xs, ys in shard.batches(space.fitting_rows()):
+def _moments_of(shard: Shard, space: Space, names: tuple[str, ...], folds: Any) -> list[Moments]:
+    moments = [Moments.empty(space.widths, names, space.device) for _ in range(FOLDS)]
+    for fold, rows, xs, ys in _by_fold(shard, space.batch_rows(), folds):
         x, y = space.inputs(rows, xs, ys)
-        features, usable = space.features(x, y, tally)
-        moments.absorb(features, torch.promote_types(x.dtype, y.dtype))
-        lots = draw_lots(before + rows.start, len(rows), seed, space.device)
-        reference = reference.offered(lots[usable], features)
-    return Statistics(moments, reference, tally)
+        features, _ = space.features(x, y, Tally())
+        moments[fold].absorb(features, torch.promote_types(x.dtype, y.dtype))
+    return moments
+
+
+def _added(first: list[Moments], second: list[Moments]) -> list[Moments]:
+    return [a + b for a, b in zip(first, second, strict=True)]
+
+
+@torch.no_grad()
+def _scores_of(shard: Shard, forms: list[Form], folds: Any) -> tuple[Tensor, Tally]:
+    tally = Tally()
+    # The shard's length is not known here; pages that are never written take no memory.
+    scores = torch.empty(len(folds) - shard.first_row, device="cpu")
+    for fold, rows, xs, ys in _by_fold(shard, forms[0].space.batch_rows(), folds):
+        scores[rows - shard.first_row] = forms[fold].score(rows, xs, ys, tally).float().cpu()
+    return scores[: tally.rows].clone(), tally

@@ -11,7 +11,7 @@ import torch
 from phsic_kernels.encoders.cache import EmbeddingCache
 from phsic_kernels.encoders.sentence_model import SentenceModel
 from phsic_torch import PHSIC, InputError, KernelPMI, SentenceEncoder, filter_pairs, load, save
-from phsic_torch.scoring.tally import Tally
+from phsic_torch.scoring.space import Tally
 from tests.tiny_models import save_transformer, static_model
 
 XS = ["a b", "c", "d e f g", "a b", "h i", "café j"]

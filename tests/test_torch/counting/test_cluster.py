@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from phsic_torch import StreamingPMI
-from phsic_torch.reading import read_texts
+from phsic_torch.io import read_texts
 from tests.run_cli import run_cli
 from tests.test_streaming import oracle
 from tests.test_torch.counting.test_files import conllu, write

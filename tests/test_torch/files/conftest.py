@@ -3,17 +3,7 @@ import sys
 
 import pytest
 
-from phsic_torch.reading import sources
-
-
-@pytest.fixture
-def write(tmp_path):
-    def write(name, content):
-        path = tmp_path / name
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return path
-
-    return write
+from phsic_torch.io import sources
 
 
 @pytest.fixture

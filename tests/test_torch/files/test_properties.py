@@ -9,9 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from phsic_torch import InputError, read_candidates, read_conllu, read_pairs, read_texts
-from phsic_torch.reading import read_json_lines
-from phsic_torch.reading.grid import Grid
-from phsic_torch.writing import write_scored, write_selected
+from phsic_torch.io import read_json_lines, write_scored, write_selected
+from phsic_torch.io.grid import Grid
 
 from .samples import COMPRESSORS, FORMATS, PAIRS, json_lines, parquet, tsv
 from .test_structured import CHATS, SENTENCE, npy

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from phsic_torch import InputError, read_pairs, read_texts
-from phsic_torch.reading import read_json_lines
+from phsic_torch.io import read_json_lines
 
 from .samples import COMPRESSORS, FORMATS, PAIRS, json_lines, numbered, records, tsv, zipped
 

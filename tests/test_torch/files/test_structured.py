@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from phsic_torch import InputError, read_candidates, read_conllu, read_pairs, read_texts
-from phsic_torch.reading import CandidateFile, PairFile, read_json_lines, read_test_file
+from phsic_torch.io import CandidateFile, PairFile, read_json_lines, read_test_file
 
 from .samples import FORMATS, NAMES, PAIRS, json_lines, parquet, records, spreadsheet, tsv
 

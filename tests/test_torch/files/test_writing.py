@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from phsic_torch import InputError, read_pairs
-from phsic_torch.writing import (
+from phsic_torch.io import (
     atomic_write,
     atomic_writes,
     check_outputs,
@@ -255,7 +255,7 @@ def test_pipes_and_devices_are_written_in_place(tmp_path, capfd):
 
 WRITER = """
 import resource, signal, sys
-from phsic_torch.writing import atomic_write
+from phsic_torch.io import atomic_write
 if sys.argv[2] == "full":
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))

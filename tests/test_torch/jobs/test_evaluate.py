@@ -6,8 +6,7 @@ from sklearn.metrics import roc_auc_score
 
 from phsic_torch import PHSIC, HashedNgrams, evaluate
 from phsic_torch.data.pairs import as_pairs
-from phsic_torch.evaluation.metrics import measure
-from phsic_torch.evaluation.questions import drawn_questions
+from phsic_torch.evaluation import drawn_questions, measure
 from tests.oracles import related_vectors, topic_texts
 
 HASHED = HashedNgrams(256)

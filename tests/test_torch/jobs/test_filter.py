@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 from phsic_torch import PHSIC, Delta, HashedNgrams, KernelPMI, Linear, filter_pairs
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Passes
-from phsic_torch.filtering.cross_fitting import FOLDS, CrossFit
+from phsic_torch.scoring.training import FOLDS, CrossFit
 from tests.oracles import assert_close, related_vectors, topic_texts
 
 HASHED = HashedNgrams(256)

@@ -1,0 +1,277 @@
+"""The options that several commands share, each group declared once as a dataclass."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from phsic_torch.cli.console import say
+from phsic_torch.errors import import_extra
+
+
+def expand_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the fields of each dataclass parameter, and hand the command the dataclass."""
+    parameters: list[inspect.Parameter] = []
+    groups: dict[str, Any] = {}
+    for parameter in inspect.signature(command).parameters.values():
+        if dataclasses.is_dataclass(parameter.annotation):
+            groups[parameter.name] = parameter.annotation
+        else:
+            parameters.append(parameter)
+    for group in groups.values():
+        parameters.extend(inspect.signature(group).parameters.values())
+
+    @functools.wraps(command)
+    def expanded(**values: Any) -> None:
+        for name, group in groups.items():
+            fields = {field.name: values.pop(field.name) for field in dataclasses.fields(group)}
+            values[name] = group(**fields)
+        command(**values)
+
+    keywords = [p.replace(kind=inspect.Parameter.KEYWORD_ONLY) for p in parameters]
+    expanded.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {p.name: p.annotation for p in keywords}
+    return expanded
+
+
+Scheduler = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ADDRESS",
+        help="Run on this Dask cluster. Its workers must see the same files.",
+        show_default=False,
+    ),
+]
+
+
+@contextmanager
+def connect(address: str | None) -> Iterator[Any]:
+    """A `distributed.Client` for the address, or None where there is no address."""
+    if address is None:
+        yield None
+        return
+    distributed = import_extra("distributed", "dask")
+    try:
+        client = distributed.Client(address, timeout=10, set_as_default=False)
+    except OSError as error:
+        raise OSError(
+            f"no Dask scheduler answers at {address}: start one with `dask scheduler`, "
+            "or leave out --scheduler"
+        ) from error
+    with client:
+        yield client
+
+
+if TYPE_CHECKING:
+    from phsic_kernels.encoders.base import Encoder, Side
+    from phsic_torch.io import PairFile
+    from phsic_torch.scoring.index import Index
+    from phsic_torch.scoring.scorer import KernelLike, Scorer
+
+    Encoders = dict[Side, Encoder | None]
+
+KernelName = Literal["linear", "cosine", "gaussian", "laplacian", "delta"]
+Pairs = Annotated[str, typer.Argument(help="A table of pairs, or the x side of two aligned files.")]
+YFile = Annotated[str | None, typer.Argument(help="The y side of two aligned files.")]
+ModelFile = Annotated[str, typer.Argument(help="A file written by phsic fit.")]
+
+_VECTOR_SUFFIXES = (".txt", ".vec", ".bin", ".gz", ".bz2", ".xz")
+
+
+def _option(panel: str, metavar: str | None, help: str, *names: str) -> Any:
+    return typer.Option(
+        *names, help=help, metavar=metavar, rich_help_panel=panel, show_default=False
+    )
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    device: Annotated[str, typer.Option(metavar="NAME", help="cpu or cuda.")] = "cpu"
+    cache: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", envvar="PHSIC_CACHE", help="Keep sentence embeddings here."),
+    ] = None
+
+    encoder_at: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="Where a saved model's encoder has moved to."),
+    ] = None
+
+    def load(self, path: str, *kinds: str) -> Any:
+        """A saved file of one of these kinds."""
+        from phsic_torch.saving import kind_of, load
+
+        loaded = load(path, device=self.device, encoder=self.encoder_at, cache=self.cache)
+        if kind_of(loaded) not in kinds:
+            raise ValueError(f"{path} is of kind {kind_of(loaded)}, not {' or '.join(kinds)}")
+        say(f"measure: {loaded._measure}")
+        return loaded
+
+    def scorer(self, path: str) -> "Scorer":
+        scorer: Scorer = self.load(path, "kernel-pmi", "phsic")
+        return scorer
+
+    def index(self, path: str) -> "Index":
+        index: Index = self.load(path, "index")
+        return index
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    measure: Annotated[
+        Literal["kernel-pmi", "phsic"] | None,
+        _option("Model", None, "The default is kernel-pmi; phsic is the paper's estimator."),
+    ] = None
+    encoder: Annotated[
+        str | None,
+        _option(
+            "Model",
+            "NAME",
+            "A sentence model's name or folder, a word vector file, or hashed (no download).",
+        ),
+    ] = None
+    encoder_y: Annotated[str | None, _option("Model", "NAME", "Another encoder for y.")] = None
+    kernel: Annotated[
+        KernelName | None, _option("Model", None, "Use just this kernel, not the measure's own.")
+    ] = None
+    kernel_y: Annotated[KernelName | None, _option("Model", None, "Another kernel for y.")] = None
+    seed: Annotated[int, _option("Model", "N", "For samples and landmarks. The default is 0.")] = 0
+    uncentred: Annotated[
+        bool, _option("Model", None, "phsic: do not subtract the means.", "--uncentred")
+    ] = False
+    bandwidth: Annotated[
+        str | None, _option("Gaussian and Laplacian", "B", "A number, median, scott or silverman.")
+    ] = None
+    kernel_rank: Annotated[
+        int | None, _option("Gaussian and Laplacian", "N", "The most features.")
+    ] = None
+    kernel_method: Annotated[
+        Literal["landmarks", "icd", "fourier"] | None,
+        _option("Gaussian and Laplacian", None, "How features are made."),
+    ] = None
+    ridge: Annotated[float | None, _option("KernelPMI", "R", "Added to the covariances.")] = None
+    rank: Annotated[int | None, _option("KernelPMI", "N", "Canonical directions kept.")] = None
+    lexical_weight: Annotated[
+        float | None, _option("KernelPMI", "W", "Of the kernel on hashed words; 0 for none.")
+    ] = None
+    cosine_weight: Annotated[
+        float | None, _option("KernelPMI", "W", "Of the plain cosine; 0 for none.")
+    ] = None
+    prompt_x: Annotated[str | None, _option("Sentence models", "TEXT", "Put before x.")] = None
+    prompt_y: Annotated[str | None, _option("Sentence models", "TEXT", "Put before y.")] = None
+    keep_end: Annotated[
+        bool, _option("Sentence models", None, "Truncate long texts at the start.", "--keep-end")
+    ] = False
+    precision: Annotated[
+        Literal["float32", "bfloat16", "float16"] | None,
+        _option("Sentence models", None, "16 bits are faster on recent CPUs and on GPUs."),
+    ] = None
+    pooling: Annotated[
+        Literal["mean", "sum"] | None, _option("Word vectors", None, "The default is mean.")
+    ] = None
+    word_limit: Annotated[int | None, _option("Word vectors", "N", "Read only N words.")] = None
+
+    def scorer(self, run: RunOptions, pairs: "PairFile") -> "Scorer":
+        """An unfitted model of the chosen measure."""
+        model = self.scorer_of(self.measure or "kernel-pmi", self.encoders(run, pairs), run)
+        say(f"measure: {model._measure}")
+        return model
+
+    def scorer_of(self, measure: str, encoders: "Encoders", run: RunOptions) -> "Scorer":
+        from phsic_kernels.restoring import VECTOR_KERNELS
+        from phsic_torch.scoring.kernel_pmi import KernelPMI
+        from phsic_torch.scoring.phsic import PHSIC
+
+        if self.measure == "phsic":
+            self._refuse(
+                ("ridge", "rank", "lexical_weight", "cosine_weight"), "--measure kernel-pmi"
+            )
+        else:
+            self._refuse(("uncentred",), "--measure phsic")
+        names = self.kernel, self.kernel_y or self.kernel
+        if set(names) == {"delta"}:
+            self._refuse(("encoder", "encoder_y"), "a kernel other than delta")
+        if not {"gaussian", "laplacian"} & set(names):
+            self._refuse(("bandwidth", "kernel_rank", "kernel_method"), "--kernel gaussian")
+        x, y = self._kernel(names[0], encoders["x"]), self._kernel(names[1], encoders["y"])
+        if y is None and x is not None:  # None would mean "as for x"
+            y = VECTOR_KERNELS["cosine" if measure == "phsic" else "gaussian"]()
+        if measure == "phsic":
+            return PHSIC(x, y, run.device, centred=not self.uncentred, seed=self.seed)
+        settings = self._given(ridge="ridge", rank="rank")
+        weights = self._given(lexical_weight="lexical_weight", cosine_weight="cosine_weight")
+        return KernelPMI(x, y, run.device, seed=self.seed, **settings, **weights)
+
+    def encoders(self, run: RunOptions, pairs: "PairFile") -> "Encoders":
+        """A side that holds vectors has none, unless one is named."""
+        from phsic_kernels.encoders.sentence import SentenceEncoder
+        from phsic_kernels.encoders.word_vectors import WordVectors
+
+        x: Encoder | None = self._encoder(self.encoder, run)
+        y = x if self.encoder_y in (None, self.encoder) else self._encoder(self.encoder_y, run)
+        first = next(pairs.batches(1))
+        x = x if self.encoder or isinstance(first.xs, list) else None
+        y = y if self.encoder or self.encoder_y or isinstance(first.ys, list) else None
+        if SentenceEncoder not in (type(x), type(y)):
+            self._refuse(("prompt_x", "prompt_y", "keep_end", "precision"), "a sentence model")
+        if WordVectors not in (type(x), type(y)):
+            self._refuse(("pooling", "word_limit"), "a word vector file as --encoder")
+        return {"x": x, "y": y}
+
+    @property
+    def input_files(self) -> list[str]:
+        return [name for name in (self.encoder, self.encoder_y) if name and Path(name).is_file()]
+
+    def _encoder(self, name: str | None, run: RunOptions) -> "Encoder":
+        from phsic_kernels.encoders.hashed import HashedNgrams
+        from phsic_kernels.encoders.sentence import DEFAULT_MODEL, SentenceEncoder
+        from phsic_kernels.encoders.word_vectors import WordVectors
+
+        if name == "hashed":
+            return HashedNgrams()
+        if name and (Path(name).is_file() or name.lower().endswith(_VECTOR_SUFFIXES)):
+            return WordVectors(name, **self._given(pooling="pooling", limit="word_limit"))
+        return SentenceEncoder(
+            name or DEFAULT_MODEL,
+            keep="end" if self.keep_end else "start",
+            cache=run.cache,
+            **self._given(prompt_x="prompt_x", prompt_y="prompt_y", precision="precision"),
+        )
+
+    def _kernel(self, name: str | None, encoder: "Encoder | None") -> "KernelLike":
+        from phsic_kernels.kernels.delta import Delta
+        from phsic_kernels.restoring import VECTOR_KERNELS
+
+        if name is None:
+            return encoder
+        if name == "delta":
+            return Delta()
+        if name in ("linear", "cosine"):
+            return VECTOR_KERNELS[name](encoder)
+        settings = self._given(rank="kernel_rank", method="kernel_method")
+        if self.bandwidth is not None:
+            settings["bandwidth"] = _number_or_word(self.bandwidth)
+        return VECTOR_KERNELS[name](encoder, **settings)
+
+    def _given(self, **options: str) -> dict[str, Any]:
+        """Keyword arguments from those of the named options that were given."""
+        values = {argument: getattr(self, option) for argument, option in options.items()}
+        return {argument: value for argument, value in values.items() if value is not None}
+
+    def _refuse(self, options: tuple[str, ...], needs: str) -> None:
+        for option in options:
+            if getattr(self, option) is not getattr(FitOptions, option):
+                raise ValueError(f"--{option.replace('_', '-')} applies only with {needs}")
+
+
+def _number_or_word(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text

@@ -1,0 +1,198 @@
+"""`phsic rerank`, `index` and `search`, and the JSON Lines requests that they answer."""
+
+import json
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, Literal
+
+import typer
+
+from phsic_torch.cli.console import print_table, say
+from phsic_torch.cli.options import ModelFile, RunOptions
+from phsic_torch.cli.read_options import ReadOptions
+from phsic_torch.errors import InputError
+
+_CANDIDATE_NAMES = ("candidates", "documents", "responses", "texts")
+_TEXT_NAMES = ("text", "response", "content")
+
+
+def rerank(
+    model: ModelFile,
+    file: Annotated[
+        str,
+        typer.Argument(
+            help='JSON Lines of {"query": ..., "candidates": [...]}; with --query, one candidate '
+            "a line."
+        ),
+    ] = "-",
+    *,
+    query: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Rank the file's lines for this text.")
+    ] = None,
+    top_k: Annotated[
+        int | None, typer.Option("--top-k", "-k", metavar="K", min=0, help="Give only the best K.")
+    ] = None,
+    run: RunOptions,
+    reading: ReadOptions,
+) -> None:
+    """Order candidate responses, best first."""
+    scorer = run.scorer(model)
+    if query is not None:
+        hits = scorer.rank(query, reading.texts(file), top_k, return_documents=True)
+        print_table(["corpus_id", "score", "text"], (list(hit.values()) for hit in hits))
+        return
+
+    def answer(request: dict[str, Any]) -> list[dict[str, Any]]:
+        context = field_of(request, (reading.x,) if reading.x else QUERY_NAMES)
+        candidates = field_of(request, (reading.y,) if reading.y else _CANDIDATE_NAMES)
+        if not isinstance(candidates, list):
+            raise TypeError("the candidates must be a list")
+        records = [c if isinstance(c, dict) else {"text": c} for c in candidates]
+        names = (reading.field,) if reading.field else _TEXT_NAMES
+        texts = [as_input(field_of(record, names)) for record in records]
+        hits = scorer.rank(as_input(context), texts, request.get("top_k", top_k))
+        return [_with_fields(hit, records[hit["corpus_id"]]) for hit in hits]
+
+    answer_requests(file, reading, answer, "for a plain list of candidates, pass --query")
+
+
+def _with_fields(hit: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
+    """A candidate's own `score`, as from a first-stage retriever, stays as `input_score`."""
+    return hit | {f"input_{name}" if name in hit else name: value for name, value in record.items()}
+
+
+def index(
+    model: Annotated[str, typer.Argument(help="A fitted model, or an index to add to.")],
+    responses: Annotated[str, typer.Argument(help="One response a line, or a table's field.")],
+    *,
+    output: Annotated[str, typer.Option("--output", "-o", metavar="INDEX", help="The index file.")],
+    method: Annotated[
+        Literal["exact", "faiss", "ivf"] | None,
+        typer.Option(help="exact (the default), faiss (exact too), or ivf (fast, approximate)."),
+    ] = None,
+    run: RunOptions,
+    reading: ReadOptions,
+) -> None:
+    """Project responses once, to search them many times."""
+    from phsic_torch.io import check_outputs
+    from phsic_torch.saving import save
+    from phsic_torch.scoring.index import Index
+
+    texts = reading.texts(responses)
+    check_outputs([output], [model, *texts.paths])
+    loaded = run.load(model, "kernel-pmi", "phsic", "index")
+    if not isinstance(loaded, Index):
+        built = loaded.index(texts, method=method or "exact")
+    elif method in (None, loaded.method):
+        built = loaded.add(texts)
+    else:
+        raise ValueError(f"{model} is an index with the method {loaded.method}: leave out --method")
+    save(built, output)
+    say(f"saved an index of {len(built):,} responses to {output}")
+
+
+def search(
+    index: Annotated[str, typer.Argument(help="A file written by phsic index.")],
+    queries: Annotated[
+        list[str] | None,
+        typer.Argument(help='With none, JSON Lines of {"query": ...} come from standard input.'),
+    ] = None,
+    *,
+    top_k: Annotated[
+        int, typer.Option("--top-k", "-k", metavar="K", min=0, help="Hits for each query.")
+    ] = 10,
+    effort: Annotated[
+        float, typer.Option(metavar="FACTOR", help="ivf: look at this many times more responses.")
+    ] = 1.0,
+    run: RunOptions,
+    reading: ReadOptions,
+) -> None:
+    """Find the best responses in an index."""
+    loaded = run.index(index)
+    if queries:
+        for query in filter(os.path.isfile, queries):
+            say(
+                f"note: searching for the text {query!r}; a file of requests goes to standard input"
+            )
+        results = zip(queries, loaded.search(queries, top_k, effort=effort), strict=True)
+        rows = (
+            [query, hit["corpus_id"], hit["score"], hit.get("text", "")]
+            for query, hits in results
+            for hit in hits
+        )
+        print_table(["query", "corpus_id", "score", "text"], rows)
+        return
+
+    def answer(request: dict[str, Any]) -> list[dict[str, Any]]:
+        query = as_input(field_of(request, (reading.x,) if reading.x else QUERY_NAMES))
+        return loaded.search([query], request.get("top_k", top_k), effort=effort)[0]
+
+    answer_requests("-", reading, answer, "give plain queries as arguments")
+
+
+QUERY_NAMES = ("query", "context", "question", "prompt")
+
+
+def answer_requests(
+    path: str,
+    reading: ReadOptions,
+    answer: Callable[[dict[str, Any]], list[dict[str, Any]]],
+    hint: str,
+) -> None:
+    """Write each request back with its `results`, as soon as it is answered."""
+    name = "standard input" if path == "-" else path
+    for number, value in _json_lines(path, reading, hint):
+        request = value if isinstance(value, dict) else {"query": value}
+        try:
+            results = [_without_nan(hit) for hit in answer(request)]
+        except (ValueError, TypeError) as error:
+            problem = f"{name}, line {number}: {error}"
+            if not reading.skip_bad_rows:
+                raise ValueError(f"{problem} (--skip-bad-rows goes on past such lines)") from error
+            say(f"warning: {problem}")
+            _write(request | {"error": str(error)})
+        else:
+            _write(request | {"results": results})
+
+
+def _json_lines(path: str, reading: ReadOptions, hint: str) -> Iterator[tuple[int, Any]]:
+    from phsic_torch.io import read_json_lines
+
+    try:
+        yield from read_json_lines(path, **reading.file_options)
+    except InputError as error:
+        raise InputError(f"{error} (requests are JSON Lines; {hint})") from error
+
+
+def field_of(record: dict[str, Any], names: tuple[str, ...]) -> Any:
+    """The first of the named fields, in any case."""
+    lowered = {name.lower(): value for name, value in record.items()}
+    for name in names:
+        if name.lower() in lowered:
+            return lowered[name.lower()]
+    raise ValueError(f"there is no field named {' or '.join(map(repr, names))}")
+
+
+def as_input(value: Any) -> Any:
+    """A text or a vector. A number or boolean in place of a text is read as it is spelt."""
+    if isinstance(value, str) or (isinstance(value, list) and not _holds_text(value)):
+        return value
+    if isinstance(value, list | dict):
+        raise TypeError(f"expected one text or one vector, got {json.dumps(value)[:40]}")
+    return "" if value is None else json.dumps(value)
+
+
+def _holds_text(values: list[Any]) -> bool:
+    return any(isinstance(value, str | dict | list) for value in values)
+
+
+def _without_nan(hit: dict[str, Any]) -> dict[str, Any]:
+    return hit | {"score": float(f"{hit['score']:.7g}") if math.isfinite(hit["score"]) else None}
+
+
+def _write(reply: dict[str, Any]) -> None:
+    line = json.dumps(reply, ensure_ascii=False)
+    sys.stdout.write((line if line.isprintable() else json.dumps(reply)) + "\n")
+    sys.stdout.flush()

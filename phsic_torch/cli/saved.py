@@ -1,0 +1,53 @@
+"""`phsic info` and `phsic merge`, which take any saved file."""
+
+import json
+import math
+from typing import Annotated
+
+import typer
+
+from phsic_torch.cli.console import print_table, say
+
+
+def info(
+    file: Annotated[str, typer.Argument(help="A saved model, index or count.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Check a saved file, and show what it holds."""
+    from phsic_torch.saving import kind_of, load
+
+    model = load(file)
+    facts = {"kind": kind_of(model), **model._summary()}
+    if as_json:
+        unknown = [k for k, v in facts.items() if isinstance(v, float) and not math.isfinite(v)]
+        print(json.dumps({**facts, **dict.fromkeys(unknown)}))
+    else:
+        print_table(["property", "value"], facts.items())
+
+
+def merge(
+    files: Annotated[list[str], typer.Argument(help="Saved models or counts of one kind.")],
+    output: Annotated[str, typer.Option("--output", "-o", metavar="FILE", help="The merged file.")],
+) -> None:
+    """Combine models, or counts, that were made from separate parts of the data."""
+    from phsic_torch.io import check_outputs, expand_globs
+    from phsic_torch.saving import kind_of, load, save
+
+    paths = expand_globs(files)
+    if len(paths) < 2:
+        raise ValueError(f"merging needs at least two files, got only {paths[0]}")
+    check_outputs([output], paths)
+    merged = load(paths[0])
+    kind = kind_of(merged)
+    if not hasattr(merged, "merge"):
+        raise ValueError(f"{paths[0]} is an {kind}, which cannot be merged. Merge the models")
+    for path in paths[1:]:
+        other = load(path)
+        if kind_of(other) != kind:
+            raise ValueError(f"{paths[0]} is of kind {kind} but {path} is {kind_of(other)}")
+        try:
+            merged.merge(other)
+        except ValueError as error:
+            raise ValueError(f"{path} cannot be merged with {paths[0]}: {error}") from error
+    save(merged, output)
+    say(f"merged {len(paths)} files into {output}")

@@ -1,1 +1,0 @@
-"""Measuring scorers by 1-in-N response selection."""

@@ -1,1 +1,0 @@
-"""Choosing the consistent pairs of a noisy corpus."""

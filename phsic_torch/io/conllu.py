@@ -1,0 +1,104 @@
+"""CoNLL-U, as documents of sentences of tokens."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Unpack
+
+from phsic_torch.errors import InputError
+from phsic_torch.io.formats import open_lines
+from phsic_torch.io.lines import Lines
+from phsic_torch.io.reports import BadRows, Notices, counted
+from phsic_torch.io.settings import FileOptions, Paths, Settings
+from phsic_torch.io.sources import Source, open_sources
+
+Sentence = list[str | None]
+Document = list[Sentence]
+
+
+def read_conllu(
+    paths: Paths,
+    *,
+    pos: str | Iterable[str] | None = None,
+    lemmas: bool = False,
+    **options: Unpack[FileOptions],
+) -> Iterator[Document]:
+    """Documents as lists of sentences, in one pass. None holds the place of a filtered token.
+
+    `pos` keeps the tokens with one of these universal or language-specific tags. A document runs
+    from one `# newdoc` to the next. Before the first, each sentence is a document.
+    """
+    tags = None
+    if pos is not None:
+        tags = {tag.strip().upper() for tag in (pos.split(",") if isinstance(pos, str) else pos)}
+    return _read(open_sources(paths), Settings(**options), tags, lemmas)
+
+
+def _read(
+    sources: list[Source], settings: Settings, tags: set[str] | None, lemmas: bool
+) -> Iterator[Document]:
+    bad, notices, found = BadRows(settings.skip_bad_rows), Notices(), False
+    unseen = set(tags or ())
+    for source in sources:
+        lines = open_lines(source, settings, source.head())
+        source.forget_as_read()
+        document: Document | None = None
+        for sentence in _sentences(lines, tags, unseen, lemmas, bad):
+            notices.say(source.name, lines.guesses)
+            found = found or sentence is not None
+            if sentence is None:
+                if document:
+                    yield document
+                document = []
+            elif document is None:
+                notices.say(source.name, ["no '# newdoc' line, so each sentence is a document"])
+                yield [sentence]
+            else:
+                document.append(sentence)
+        if document:
+            yield document
+    if not found:
+        raise InputError(f"{sources[0].name} holds no CoNLL-U sentences")
+    bad.warn()
+    if unseen:
+        warnings.warn(
+            f"no token in {sources[0].name} has the tag {' or '.join(sorted(unseen))}: check --pos",
+            stacklevel=2,
+        )
+
+
+def _sentences(
+    lines: Lines, tags: set[str] | None, unseen: set[str], lemmas: bool, bad: BadRows
+) -> Iterator[Sentence | None]:
+    """Sentences, with None where a document starts. Tags that occur are taken out of `unseen`."""
+    sentence: Sentence = []
+    for data, position in lines.blocks(bad):
+        for number, raw in enumerate(data[:-1].split(b"\n"), position.line):
+            starts_document = raw.startswith((b"# newdoc", b"#newdoc"))
+            if sentence and (starts_document or not raw.strip()):
+                yield sentence
+                sentence = []
+            if starts_document:
+                yield None
+            if not raw.strip() or raw.startswith(b"#"):
+                continue
+            try:
+                cells = raw.decode().rstrip().split("\t")
+            except UnicodeDecodeError:
+                cells = []
+            if len(cells) != 10:
+                problem = _miscounted(cells) if cells else lines.undecodable
+                bad.report(lines.place(number), problem)
+                sentence.append(None)
+            elif "-" not in cells[0] and "." not in cells[0]:  # not a range or an empty node
+                _, form, lemma, universal, specific = cells[:5]
+                if unseen:
+                    unseen -= {universal.upper(), specific.upper()}
+                wanted = tags is None or universal.upper() in tags or specific.upper() in tags
+                sentence.append((lemma if lemmas and lemma != "_" else form) if wanted else None)
+    if sentence:
+        yield sentence
+
+
+def _miscounted(cells: list[str]) -> str:
+    hint = " (plain text has no tags or lemmas)" if len(cells) == 1 else ""
+    return f"a CoNLL-U token has 10 cells, got {counted(len(cells), 'cell')}{hint}"

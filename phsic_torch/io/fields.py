@@ -1,0 +1,174 @@
+"""Which fields hold x and y, or the text."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+from phsic_torch.errors import InputError
+from phsic_torch.io.reports import excerpt
+from phsic_torch.io.settings import Field, Settings
+from phsic_torch.io.table import Preview
+
+# In order of preference, spelled as `name_key` spells them.
+USUAL_PAIRS = [
+    ("instruction", "response"),
+    ("context", "response"),
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("question", "answer"),
+    ("instruction", "output"),
+    ("source", "target"),
+    ("src", "tgt"),
+    ("src", "trg"),
+    ("input", "output"),
+    ("query", "document"),
+    ("query", "passage"),
+    ("context", "reply"),
+    ("context", "utterance"),
+    ("context", "groundtruthutterance"),
+    ("prompt", "chosen"),
+    ("anchor", "positive"),
+    ("premise", "hypothesi"),
+    ("sentence1", "sentence2"),
+    ("text1", "text2"),
+    ("word1", "word2"),
+    ("x", "y"),
+]
+X_NAMES = list(dict.fromkeys(x for x, _ in USUAL_PAIRS))
+Y_NAMES = list(dict.fromkeys(y for _, y in USUAL_PAIRS))
+TEXT_NAMES = ["text", "sentence", "content", "body", "candidate", *Y_NAMES]
+_ID_NAME = re.compile(r"(.*[\W_])?(id|idx|index|uid|uuid)|unnamed: \d+|__index_level_\d+__", re.I)
+_NUMBER = re.compile(r"\s*[-+]?(\d[\d,]*(\.\d*)?|\.\d+)([eE][-+]?\d+)?\s*")
+
+
+def name_key(name: str) -> str:
+    """A name without its case, spacing, punctuation or plural."""
+    folded = unicodedata.normalize("NFKC", name).casefold()
+    return re.sub(r"[\W_]+", "", folded).removesuffix("s")
+
+
+def is_number(text: str) -> bool:
+    return len(text) < 100 and _NUMBER.fullmatch(text) is not None
+
+
+def kind_of(texts: Iterable[str]) -> str:
+    filled = [text for text in texts if text.strip()]
+    if not filled:
+        return "empty"
+    return "number" if all(map(is_number, filled)) else "text"
+
+
+def usual_pair(names: Sequence[str]) -> tuple[int, int] | None:
+    """The positions of x and y, where their names are usual ones."""
+    keys = [name_key(name) for name in names]
+    for x, y in USUAL_PAIRS:
+        if keys.count(x) == keys.count(y) == 1:
+            return keys.index(x), keys.index(y)
+    xs = [index for index, key in enumerate(keys) if key in X_NAMES]
+    ys = [index for index, key in enumerate(keys) if key in Y_NAMES]
+    return (xs[0], ys[0]) if len(xs) == len(ys) == 1 else None
+
+
+def choose_pair(name: str, preview: Preview, settings: Settings) -> tuple[list[int], list[str]]:
+    """The indices of x, y and any weight, and what was guessed."""
+    x = _find(name, preview, settings.x, "--x")
+    y = _find(name, preview, settings.y, "--y")
+    weight = _find(name, preview, settings.weight, "--weight")
+    weights = [] if weight is None else [weight]
+    if x is not None and y is not None:
+        return [x, y, *weights], []
+
+    free = [index for index in range(len(preview.kinds)) if index not in (x, y, weight)]
+    usual = usual_pair(preview.names or [])
+    if x is None and y is None:
+        found = list(usual) if usual else _likeliest(preview, free, 2)
+        if not usual and len(found) == 2:
+            first, second = (_key(preview, index) for index in found)
+            if first in Y_NAMES or second in X_NAMES:
+                found.reverse()
+    else:
+        other = _named(preview, free, Y_NAMES if y is None else X_NAMES)
+        other = other or _likeliest(preview, free, 1)
+        found = [index for index in (x, *other, y) if index is not None]
+    if len(found) != 2:
+        raise InputError(
+            f"{name}: cannot tell which two fields make the pair, among {_listed(preview)}. "
+            "Choose them with --x and --y, or give a second, aligned file"
+        )
+    if (usual or preview.names is None) and len(preview.kinds) == 2 + len(weights):
+        return [*found, *weights], []
+    x_label, y_label = (_label(preview, index) for index in found)
+    return [*found, *weights], [f"x is {x_label} and y is {y_label} (--x and --y override)"]
+
+
+def choose_text(name: str, preview: Preview, settings: Settings) -> tuple[list[int], list[str]]:
+    """The index of the one field to read, and what was guessed."""
+    chosen = _find(name, preview, settings.field, "--field")
+    if chosen is not None or len(preview.kinds) == 1:
+        return [chosen or 0], []
+    every = list(range(len(preview.kinds)))
+    found = _named(preview, every, TEXT_NAMES) or _likeliest(preview, every, 1)
+    if not found and preview.names is None:
+        found = _likeliest(preview, every, 2)[1:]
+    if not found:
+        raise InputError(
+            f"{name}: cannot tell which field holds the text, among {_listed(preview)}. "
+            "Choose it with --field, or read whole lines with --format text"
+        )
+    guess = f"the text is {_label(preview, found[0])} (--field or --format text overrides)"
+    return found, [guess]
+
+
+def _find(name: str, preview: Preview, field: Field, flag: str) -> int | None:
+    if field is None:
+        return None
+    names = preview.names or []
+    if isinstance(field, str):
+        matches = [index for index, known in enumerate(names) if known == field]
+        if not matches and not field.isdecimal():
+            matches = [i for i, known in enumerate(names) if name_key(known) == name_key(field)]
+        if len(matches) == 1:
+            return matches[0]
+        if matches:
+            raise InputError(f"{name}: several fields are named {field!r}. Give {flag} a number")
+    if str(field).isdecimal() and 1 <= int(field) <= len(preview.kinds):
+        return int(field) - 1
+    raise InputError(
+        f"{name} has no field {field!r} for {flag}: it has {_listed(preview)}, numbered from 1"
+    )
+
+
+def _key(preview: Preview, index: int) -> str:
+    return name_key(preview.names[index]) if preview.names else ""
+
+
+def _named(preview: Preview, free: list[int], wanted: list[str]) -> list[int]:
+    by_key = {_key(preview, index): index for index in free}
+    return [by_key[key] for key in wanted if key in by_key][:1]
+
+
+def _likeliest(preview: Preview, free: list[int], count: int) -> list[int]:
+    """Set empty fields, ids and numbers aside in turn, until `count` are left."""
+    names = preview.names
+    filled = [i for i in free if preview.kinds[i] != "empty"]
+    unlike_ids = [i for i in filled if not (names and _ID_NAME.fullmatch(names[i].strip() or "id"))]
+    wordy = [i for i in unlike_ids if preview.kinds[i] != "number"]
+    vectors = [i for i in wordy if preview.kinds[i] == "vector"]
+    if len(free) == count:
+        return free
+    for indices in (filled, unlike_ids, wordy, vectors):
+        numbers = sum(preview.kinds[i] == "number" for i in indices)
+        if len(indices) == count and numbers in (0, count):  # a text and its rating are no pair
+            return indices
+    return []
+
+
+def _label(preview: Preview, index: int) -> str:
+    return excerpt(preview.names[index]) if preview.names else f"column {index + 1}"
+
+
+def _listed(preview: Preview) -> str:
+    count = len(preview.kinds)
+    if not preview.names:
+        return f"{count} unnamed column{'' if count == 1 else 's'}"
+    return ", ".join(map(excerpt, preview.names[:12])) + (", ..." if count > 12 else "")

@@ -1,0 +1,83 @@
+"""What people see of the work: tables of results, and progress bars."""
+
+import html
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from phsic_torch.errors import import_extra
+
+Row = TypeVar("Row")
+
+SHOWN_ROWS = 50
+_ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160), 0x2028, 0x2029)}
+
+
+def visible(text: str) -> str:
+    """Spell out control characters, so that no text can steer a terminal or break a row."""
+    return text.translate(_ESCAPES)
+
+
+def cell_text(value: object) -> str:
+    """A value as people read it in a table."""
+    return f"{value:.4g}" if isinstance(value, float) else visible(str(value))
+
+
+def html_table(columns: Sequence[str], rows: Iterable[Iterable[object]], caption: str = "") -> str:
+    """An HTML table in which every cell is text."""
+
+    def cells(tag: str, values: Iterable[object]) -> str:
+        return "<tr>" + "".join(_html_cell(tag, value) for value in values) + "</tr>"
+
+    head = f"<thead>{cells('th', columns)}</thead>" if columns else ""
+    body = "".join(cells("td", row) for row in rows)
+    # The two classes keep MathJax 2 and 3 away from dollar signs.
+    return (
+        '<table class="tex2jax_ignore mathjax_ignore">'
+        f"<caption>{html.escape(caption)}</caption>{head}<tbody>{body}</tbody></table>"
+    )
+
+
+def _html_cell(tag: str, value: object) -> str:
+    align = "left" if isinstance(value, str) else "right"
+    return f'<{tag} style="text-align:{align}">{html.escape(cell_text(value))}</{tag}>'
+
+
+class Table(list[Row]):
+    """A plain list of dicts or named tuples, with `to_pandas()` and a display for Jupyter."""
+
+    def __init__(self, rows: Iterable[Row] = (), columns: Sequence[str] = ()) -> None:
+        super().__init__(rows)
+        self._columns_if_empty = list(columns)
+
+    def to_pandas(self) -> Any:
+        """The rows as a `pandas.DataFrame`."""
+        pandas = import_extra("pandas", "pandas")
+        return pandas.DataFrame([_fields(row) for row in self], columns=self._columns())
+
+    def _columns(self) -> list[str]:
+        return list(_fields(self[0])) if self else self._columns_if_empty
+
+    def _repr_html_(self) -> str:
+        caption = f"first {SHOWN_ROWS} of {len(self):,} rows" if len(self) > SHOWN_ROWS else ""
+        rows = (_fields(row).values() for row in self[:SHOWN_ROWS])
+        return html_table(self._columns(), rows, caption)
+
+
+def _fields(row: Any) -> Mapping[str, object]:
+    fields: Mapping[str, object] = row if isinstance(row, Mapping) else row._asdict()
+    return fields
+
+
+def progress_bar(description: str, total: int | None = None, unit: str = " rows") -> Any:
+    """A tqdm bar that appears only once the work has lasted two seconds."""
+    in_notebook = "ipykernel" in sys.modules
+    if in_notebook:
+        from tqdm.auto import tqdm
+    else:
+        from tqdm import tqdm
+    # None leaves the choice to tqdm, which draws only where standard error is a terminal.
+    shown = {} if in_notebook else {"disable": None}
+    return tqdm(
+        desc=description, total=total, unit=unit, unit_scale=True, delay=2, leave=False, **shown
+    )

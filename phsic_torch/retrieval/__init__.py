@@ -1,1 +1,0 @@
-"""Finding the best responses to a query among many."""

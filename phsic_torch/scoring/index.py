@@ -1,0 +1,252 @@
+"""`Index`: responses projected once, so that a query is one inner-product search."""
+
+import itertools
+import threading
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from phsic_kernels.checks import one_of, positive_number, saved_floats, whole_number
+from phsic_kernels.inputs import Values
+from phsic_kernels.products import inner_products
+from phsic_kernels.restoring import Restorer
+from phsic_torch.devices import in_plain_mode, on_device
+from phsic_torch.results import html_table
+from phsic_torch.scoring.form import Form
+from phsic_torch.scoring.ivf import InvertedFile
+from phsic_torch.scoring.ranking import Hits, as_hits
+from phsic_torch.scoring.space import Space, Tally
+
+_UNSCORABLE = -1
+
+
+class Responses:
+    """An id counts every response added. Copies of a text share a row, and so tie exactly."""
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self._buffer = torch.zeros(0, width, device=device)
+        self.count = 0
+        self.ids: list[list[int]] = []  # for each row
+        self.texts: list[str | None] = []  # for each row; None for a given vector
+        self._rows: dict[str, int] = {}
+
+    @property
+    def vectors(self) -> Tensor:
+        return self._buffer[: len(self.ids)]
+
+    def extend(self, column: Any, form: Form, tally: Tally) -> None:
+        """Add all of the column, or on an error none of it."""
+        added: list[str | None] = []
+        usable: list[bool] = []
+        new_texts: set[str] = set()
+        filled = len(self.ids)
+        for values, vectors, is_usable in form.column_batches(column, "y", tally):
+            texts, flags = _texts_of(values), is_usable.tolist()
+            fresh = []
+            for place, (text, flag) in enumerate(zip(texts, flags, strict=True)):
+                if flag and text not in self._rows and text not in new_texts:
+                    fresh.append(place)
+                    new_texts.update([] if text is None else [text])
+            self._write(filled, vectors[fresh])
+            filled += len(fresh)
+            added += texts
+            usable += flags
+        for text, flag in zip(added, usable, strict=True):
+            if flag:
+                self._enter(text)
+            self.count += 1
+
+    def _write(self, start: int, vectors: Tensor) -> None:
+        stop = start + len(vectors)
+        if stop > len(self._buffer):
+            grown = self._buffer.new_empty(stop + stop // 2, self._buffer.shape[1])
+            grown[:start] = self._buffer[:start]
+            self._buffer = grown
+        self._buffer[start:stop] = vectors
+
+    def _enter(self, text: str | None) -> None:
+        row = len(self.ids) if text is None else self._rows.setdefault(text, len(self.ids))
+        if row == len(self.ids):
+            self.texts.append(text)
+            self.ids.append([self.count])
+        else:
+            self.ids[row].append(self.count)
+
+    def to_state(self) -> dict[str, Tensor]:
+        rows = [_UNSCORABLE] * self.count
+        for row, ids in enumerate(self.ids):
+            for response in ids:
+                rows[response] = row
+        encoded = [(text or "").encode(errors="surrogatepass") for text in self.texts]
+        return {
+            "vectors": self.vectors,
+            "rows": torch.tensor(rows, dtype=torch.long, device="cpu"),
+            "text": torch.frombuffer(bytearray().join([*encoded, b"\n"]), dtype=torch.uint8),
+            "text_sizes": torch.tensor(list(map(len, encoded)), dtype=torch.long, device="cpu"),
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], width: int, device: torch.device) -> "Responses":
+        responses = cls(width, device)
+        sizes, text = state["text_sizes"].tolist(), state["text"].cpu().numpy().tobytes()
+        responses._buffer = saved_floats("the vectors", state["vectors"], len(sizes), width).float()
+        spans = itertools.pairwise([0, *itertools.accumulate(sizes)])
+        texts = [text[start:stop].decode(errors="surrogatepass") or None for start, stop in spans]
+        for row in state["rows"].tolist():
+            if row != _UNSCORABLE:
+                responses._enter(texts[row])
+            responses.count += 1
+        if responses.texts != texts:
+            raise ValueError("the responses do not match their vectors")
+        return responses
+
+
+def _texts_of(values: Values) -> list[str | None]:
+    return [None] * len(values) if isinstance(values, Tensor) else [*values]
+
+
+_SPARE_ROWS = 32  # looked at beyond k, so that rounding and ties cannot cost a hit its place
+_SCORES_AT_ONCE = 2**26
+
+
+class Index:
+    """Made by `model.index(responses)`. Later training of that model does not change it."""
+
+    def __init__(self, form: Form, measure: str, method: str, probes: Tensor) -> None:
+        self._form, self._measure, self._probes = form, measure, probes
+        self._method = one_of("method", method, ("exact", "faiss", "ivf"))
+        self._responses = Responses(form.width, form.space.device)
+        self._inverted: InvertedFile | None = None
+        self._lock = threading.Lock()  # faiss may not be searched while it is added to
+
+    @property
+    def method(self) -> str:
+        return self._method
+
+    def __len__(self) -> int:
+        return self._responses.count
+
+    @in_plain_mode
+    @torch.no_grad()
+    def add(self, responses: Any) -> Self:
+        """Add responses, whose `corpus_id`s go on from the last."""
+        tally = Tally()
+        with self._lock:
+            before = len(self._responses.vectors)
+            self._responses.extend(responses, self._form, tally)
+            vectors = self._responses.vectors
+            if self._method == "ivf" and len(vectors) > before:
+                if self._inverted is None or self._inverted.is_outgrown(len(vectors)):
+                    self._inverted, before = InvertedFile.train(self._probes, vectors), 0
+                self._inverted.add(vectors[before:])
+        tally.warn("they keep their ids, but will never be found")
+        return self
+
+    @in_plain_mode
+    @torch.no_grad()
+    def search(
+        self, queries: Any, k: int = 10, *, return_documents: bool = True, effort: float = 1.0
+    ) -> list[Hits]:
+        """For each query, its best hits as `rank` gives them, with the model's own scores.
+
+        With the "ivf" method, an `effort` of 2 looks at twice as many responses.
+        """
+        k, effort = whole_number("k", k, 0), positive_number("effort", effort)
+        tally, results = Tally(), []
+        at_once = max(1, _SCORES_AT_ONCE // max(len(self._responses.vectors), 1))
+        for _, batch, usable in self._form.column_batches(queries, "x", tally):
+            vectors = batch.float()
+            with self._lock:
+                lists = [
+                    self._shortlists(part, k, effort) for part in torch.split(vectors, at_once)
+                ]
+            for query, rows, flag in zip(
+                vectors, itertools.chain(*lists), usable.tolist(), strict=True
+            ):
+                results.append(self._hits(query, rows[rows >= 0], k * flag, return_documents))
+        tally.warn("they have no hits")
+        return results
+
+    def _shortlists(self, queries: Tensor, k: int, effort: float) -> Tensor:
+        """For each query, rows that include its best ones. A negative row stands for none."""
+        vectors = self._responses.vectors
+        size = min(k + _SPARE_ROWS, len(vectors))
+        if self._inverted:
+            rows = self._inverted.shortlists(queries, size, effort)
+        elif self._method == "faiss" and size:
+            import faiss
+
+            arrays = queries.numpy(force=True), vectors.numpy(force=True)
+            rows = faiss.knn(*arrays, size, metric=faiss.METRIC_INNER_PRODUCT)[1]
+        elif len(queries) == 1:
+            return torch.mv(vectors, queries[0]).topk(size).indices[None]
+        else:  # this way round, the large matrix is not repacked
+            return inner_products(vectors, queries).topk(size, dim=0).indices.T
+        return torch.from_numpy(rows).to(vectors.device)
+
+    def _hits(self, query: Tensor, rows: Tensor, k: int, return_documents: bool) -> Hits:
+        responses = self._responses
+        rows = rows.sort().values
+        best = (
+            (responses.vectors.index_select(0, rows) * query)
+            .sum(dim=1)
+            .sort(descending=True, stable=True)
+        )
+        if 0 < k < len(rows) < len(responses.ids) and best.values[k - 1] == best.values[-1]:
+            # The tie goes on past the shortlist, and its earliest members must come first.
+            reach = best.values[-1] - 1e-5 * query.abs() @ responses.vectors[rows[0]].abs()
+            tied = (torch.mv(responses.vectors, query) >= reach).nonzero()[:, 0]
+            if len(tied) > len(rows):
+                return self._hits(query, tied, k, return_documents)
+        found = sorted(
+            (-score, response, row)
+            for score, row in zip(
+                best.values[:k].tolist(), rows[best.indices[:k]].tolist(), strict=True
+            )
+            for response in responses.ids[row][:k]
+        )[:k]
+        texts = {response: responses.texts[row] for _, response, row in found}
+        has_texts = return_documents and any(texts.values())
+        return as_hits(texts, [-hit[0] for hit in found], texts.get if has_texts else None)
+
+    def __repr__(self) -> str:
+        return f"<Index of {len(self):,} responses, {self._measure}, method={self._method!r}>"
+
+    def _repr_html_(self) -> str:
+        return html_table([], self._summary().items(), "Index")
+
+    def _summary(self) -> dict[str, str | int | float]:
+        sizes = {"responses": len(self), "distinct": len(self._responses.ids)}
+        return {
+            "measure": self._measure,
+            "method": self._method,
+            **sizes,
+            "width": self._form.width,
+        }
+
+    def _to_state(self) -> dict[str, Any]:
+        return {
+            "measure": self._measure,
+            "method": self._method,
+            "space": self._form.space.to_state(),
+            "form": self._form.to_state(),
+            "probes": self._probes,
+            "responses": self._responses.to_state(),
+            "inverted": self._inverted.to_state() if self._inverted else None,
+        }
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any], device: torch.device, **given: Any) -> Self:
+        state = on_device(state, device)
+        form = Form.from_state(
+            state["form"], Space.from_state(state["space"], Restorer(**given), device)
+        )
+        probes = saved_floats("the sample queries", state["probes"], None, form.width).float()
+        measure = one_of("measure", state["measure"], ("phsic", "kernel-pmi"))
+        index = cls(form, measure, state["method"], probes)
+        index._responses = Responses.from_state(state["responses"], form.width, device)
+        if state["inverted"] is not None:
+            index._inverted = InvertedFile.from_state(state["inverted"], form.width)
+            index._inverted.add(index._responses.vectors)
+        return index
