@@ -5,8 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from phsic_kernels.encoders.base import Encoder, Side
-from phsic_kernels.encoders.function import FunctionEncoder
+from phsic_kernels.encoders.base import Encoder, FunctionEncoder, Side
 from phsic_kernels.encoders.hashed import HashedNgrams
 from phsic_kernels.encoders.sentence import Folder, SentenceEncoder, is_sentence_transformer
 from phsic_kernels.encoders.word_vectors import WordVectors

@@ -1,14 +1,15 @@
 """Word and character n-grams, hashed into a fixed width."""
 
+import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from phsic_kernels.checks import MAX_WIDTH, whole_number
-from phsic_kernels.encoders import characters
 from phsic_kernels.encoders.base import Encoded, Encoder, Side, composed
 
 _CHUNK_CHARACTERS = 2**17  # small enough for the working tensors to stay in the CPU's cache
@@ -84,13 +85,13 @@ class HashedNgrams(Encoder):
         padded = f" {'  '.join(texts)} ".encode("utf-32-le", "surrogatepass")
         lower, shape = (
             torch.from_numpy(table).to(device, torch.long)
-            for table in characters.lower_and_shape(np.frombuffer(padded, dtype="<u4"))
+            for table in lower_and_shape(np.frombuffer(padded, dtype="<u4"))
         )
         sizes = torch.tensor([len(text) + 2 for text in texts], device=device)
         rows = torch.repeat_interleave(sizes, output_size=len(lower))
         # Where ideographs count as words, runs of them are too rare to add anything but noise.
-        is_word = shape == characters.IDEOGRAPH
-        letters = lower.masked_fill(is_word, characters.SPACE) if self.words else lower
+        is_word = shape == IDEOGRAPH
+        letters = lower.masked_fill(is_word, SPACE) if self.words else lower
         for length in self.chars:
             yield _windows(_Run(letters, rows), length, _CHARACTER)
         if self.words or self.style:
@@ -130,13 +131,13 @@ def _windows(run: _Run, length: int, salt: int) -> _Run:
 
 
 def _words(lower: Tensor, shape: Tensor, rows: Tensor) -> _Run:
-    joins = (shape == characters.LOWER) | (shape == characters.UPPER) | (shape == characters.DIGIT)
+    joins = (shape == LOWER) | (shape == UPPER) | (shape == DIGIT)
     begins = ~(joins & joins.roll(1))
     starts = begins.nonzero()[:, 0]
     word = begins.cumsum(0) - 1
     places = torch.arange(len(lower), device=lower.device) - starts[word]
     hashes = torch.zeros_like(starts).scatter_add_(0, word, _mixed(lower + (places << 21)))
-    return _Run(hashes, rows[starts]).where(shape[starts] != characters.SPACE)
+    return _Run(hashes, rows[starts]).where(shape[starts] != SPACE)
 
 
 def _style(words: _Run, shapes: _Run, sizes: Tensor) -> Iterator[_Run]:
@@ -154,3 +155,33 @@ def _style(words: _Run, shapes: _Run, sizes: Tensor) -> Iterator[_Run]:
     rows = torch.arange(len(sizes), device=sizes.device)
     for step in range(3):
         yield _Run(half_octaves + (_LENGTH + step), rows)
+
+
+# A character's shape is one of these, or the character itself if it is a sign or punctuation.
+SPACE, DIGIT, UPPER, LOWER, IDEOGRAPH = map(ord, " 0Aa一")
+
+# Filled as characters are met, since filling all 1.1 million takes most of a second.
+_lower = np.zeros(0x110000, dtype=np.int32)
+_shape = np.zeros(0x110000, dtype=np.int32)
+
+
+def lower_and_shape(codes: NDArray[np.uint32]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """For each code point, its lower-case form and its shape."""
+    for code in np.unique(codes[_shape[codes] == 0]).tolist():
+        character = chr(code)
+        _lower[code] = SPACE if character.isspace() else ord(character.lower()[0])
+        _shape[code] = _shape_of(character)
+    return _lower[codes], _shape[codes]
+
+
+def _shape_of(character: str) -> int:
+    category = unicodedata.category(character)
+    if character.isspace() or category == "Cc":
+        return SPACE
+    if category[0] == "N":
+        return DIGIT
+    if category == "Lo" and unicodedata.name(character, "").startswith(("CJK", "HIRAGANA")):
+        return IDEOGRAPH
+    if category[0] in "LM":
+        return UPPER if character.isupper() else LOWER
+    return ord(character)

@@ -18,8 +18,8 @@ from torch.nn.functional import normalize
 from phsic_kernels.checks import one_of
 from phsic_kernels.encoders.base import Encoded, Encoder, Side, composed, is_blank
 from phsic_kernels.encoders.cache import EmbeddingCache
-from phsic_kernels.encoders.probe import probes_agree
 from phsic_kernels.encoders.sentence_model import SentenceModel, load_model
+from phsic_kernels.probe import probes_agree
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 Folder = str | os.PathLike[str] | None

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from phsic_kernels.encoders.base import Side
-from phsic_kernels.encoders.probe import PROBE_TEXTS, probe_values
+from phsic_kernels.probe import PROBE_TEXTS, probe_values
 from phsic_kernels.products import FastLinearLayers
 
 _BATCH_TOKENS = {"cpu": 768, "cuda": 32_768}  # on a CPU, activations should stay in its cache

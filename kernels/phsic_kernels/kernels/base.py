@@ -7,17 +7,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 from phsic_kernels.checks import positive_number
-from phsic_kernels.encoders.base import Encoder
-from phsic_kernels.encoders.function import FunctionEncoder
+from phsic_kernels.encoders.base import Encoder, FunctionEncoder
 from phsic_kernels.encoders.hashed import HashedNgrams
 from phsic_kernels.encoders.sentence import (
     SentenceEncoder,
     default_encoder,
     is_sentence_transformer,
 )
+from phsic_kernels.features import FeatureMap, StackedMap
 from phsic_kernels.inputs import Inputs
-from phsic_kernels.maps.base import FeatureMap
-from phsic_kernels.maps.stacked import StackedMap
 
 EncoderLike = Encoder | Callable[[list[str]], Any] | str | os.PathLike[str]
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from phsic_kernels.encoders.function import name_of
+from phsic_kernels.encoders.base import name_of
+from phsic_kernels.features import FeatureMap
 from phsic_kernels.kernels.base import EncoderLike, Kernel
+from phsic_kernels.kernels.landmarks import LandmarkMap
 from phsic_kernels.kernels.nonlinear import DEFAULT_RANK, NonlinearKernel
-from phsic_kernels.maps.base import FeatureMap
-from phsic_kernels.maps.landmarks import LandmarkMap
 
 _DIAGONAL_BLOCK = 128
 

@@ -3,10 +3,35 @@
 import warnings
 from typing import Any, ClassVar
 
+import torch
+from torch import Tensor
+
 from phsic_kernels.checks import whole_number
+from phsic_kernels.encoders.base import Encoder
+from phsic_kernels.features import VectorMap
 from phsic_kernels.inputs import Inputs
 from phsic_kernels.kernels.base import VectorKernel
-from phsic_kernels.maps.explicit import IdentityMap, UnitMap
+
+
+class IdentityMap(VectorMap):
+    def __init__(self, encoder: Encoder | None, input_width: int) -> None:
+        super().__init__(encoder, input_width)
+        self.width = input_width
+
+    def __call__(self, inputs: Inputs) -> Tensor:
+        return self.vectors(inputs)
+
+
+class UnitMap(IdentityMap):
+    def __call__(self, inputs: Inputs) -> Tensor:
+        vectors = self.vectors(inputs)
+        if not inputs.is_text:
+            # Given vectors may differ only far down their digits, which float32 would round away.
+            vectors = vectors.double()
+        lengths = torch.linalg.vector_norm(vectors, dim=1, keepdim=True)
+        inputs.leave_out(lengths[:, 0] == 0)
+        unit: Tensor = vectors / lengths.masked_fill(lengths == 0, 1)
+        return unit
 
 
 class _ExactKernel(VectorKernel):

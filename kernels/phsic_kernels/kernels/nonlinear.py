@@ -9,11 +9,16 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import MAX_WIDTH, one_of, positive_number, whole_number
+from phsic_kernels.features import FeatureMap
 from phsic_kernels.inputs import Inputs
 from phsic_kernels.kernels.base import EncoderLike, VectorKernel
-from phsic_kernels.maps.base import FeatureMap
-from phsic_kernels.maps.landmarks import LandmarkMap, SimilarityTo
-from phsic_kernels.maps.pivoting import greedy_pivots, random_pivots, whitening_for
+from phsic_kernels.kernels.landmarks import (
+    LandmarkMap,
+    SimilarityTo,
+    greedy_pivots,
+    random_pivots,
+    whitening_for,
+)
 
 DEFAULT_RANK = 512
 _ICD_ROWS = 100_000

@@ -7,12 +7,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from phsic_kernels.checks import one_of, positive_number
+from phsic_kernels.checks import one_of, positive_number, saved_floats
+from phsic_kernels.encoders.base import Encoder
+from phsic_kernels.features import FeatureMap, VectorMap
 from phsic_kernels.inputs import Inputs
 from phsic_kernels.kernels.base import EncoderLike
 from phsic_kernels.kernels.nonlinear import DEFAULT_RANK, NonlinearKernel
-from phsic_kernels.maps.base import FeatureMap
-from phsic_kernels.maps.explicit import FourierMap
+from phsic_kernels.products import inner_products
 
 _MEDIAN_ROWS = 512  # 130,000 distances
 
@@ -91,3 +92,22 @@ def _median_distance(vectors: Tensor, norm: int) -> float:
         distances = (vectors - vectors[0]).norm(norm, dim=1)
     positive = distances[distances > 0]
     return float(positive.median()) if len(positive) else 1.0
+
+
+class FourierMap(VectorMap):
+    """f(u) = sqrt(2 / width) cos(frequencies @ u + phases), after Rahimi and Recht (2007)."""
+
+    def __init__(self, encoder: Encoder | None, frequencies: Tensor, phases: Tensor) -> None:
+        self.frequencies = saved_floats("frequencies", frequencies, None, None).double()
+        self.phases = saved_floats("phases", phases, len(frequencies)).double()
+        super().__init__(encoder, frequencies.shape[1])
+        self.width = len(frequencies)
+
+    def __call__(self, inputs: Inputs) -> Tensor:
+        # In float64: no sample says where the data lies, and far from 0 float32 loses the phase.
+        angles = inner_products(self.vectors(inputs).double(), self.frequencies, self.phases)
+        features: Tensor = angles.cos() * (2 / self.width) ** 0.5
+        return features
+
+    def to_state(self) -> dict[str, Any]:
+        return super().to_state() | {"frequencies": self.frequencies, "phases": self.phases}
