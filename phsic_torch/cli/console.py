@@ -5,9 +5,10 @@ import functools
 import io
 import logging
 import os
+import re
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import typer
@@ -73,6 +74,7 @@ def _print_aligned(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> 
 FAILED = 1
 INTERRUPTED = 130  # as shells report SIGINT
 PIPE_CLOSED = 141  # and SIGPIPE
+_ARGUMENT = re.compile(r"`(\w+)=([^`]*)`")
 _USER_ERRORS = (ValueError, TypeError, OSError, ImportError)
 
 
@@ -82,7 +84,7 @@ def reported(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def reporting(**values: Any) -> None:
         try:
-            with _one_line_notices():
+            with _one_line_notices(values):
                 command(**values)
             sys.stdout.flush()
         except BrokenPipeError:
@@ -94,7 +96,7 @@ def reported(command: Callable[..., None]) -> Callable[..., None]:
             expected = isinstance(error, _USER_ERRORS) or _is_out_of_memory(error)
             if not expected or os.environ.get("PHSIC_TRACEBACK"):
                 raise
-            say(f"error: {_one_line(_message(error))}")
+            say(f"error: {_one_line(_message(error), values)}")
             try:
                 sys.stdout.flush()
             except OSError:
@@ -124,8 +126,21 @@ def _message(error: Exception) -> str:
     return str(error) or type(error).__name__
 
 
-def _one_line(message: object) -> str:
-    return " ".join(line.strip() for line in str(message).split("\n") if line.strip())
+def _one_line(message: object, options: Collection[str]) -> str:
+    """The library's message, with any argument that is among `options` spelt as its flag."""
+
+    def as_flag(found: re.Match[str]) -> str:
+        name, value = found[1], found[2].strip("'\"")
+        if f"{name}_{value}" in options:  # keep='end' is --keep-end
+            name, value = f"{name}_{value}", ""
+        if name not in options:
+            return found[0]
+        flag = name.replace("_", "-")
+        spelt = {"": f"--{flag}", "True": f"--{flag}", "False": f"--no-{flag}"}
+        return spelt.get(value, f"--{flag} {value}")
+
+    line = " ".join(line.strip() for line in str(message).split("\n") if line.strip())
+    return _ARGUMENT.sub(as_flag, line)
 
 
 def _drop_output() -> None:
@@ -136,23 +151,24 @@ def _drop_output() -> None:
 
 
 class _Once(logging.Handler):
-    def __init__(self) -> None:
+    def __init__(self, options: Collection[str]) -> None:
         super().__init__()
+        self._options = options
         self._said: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
         self.say("note", record.getMessage())
 
     def say(self, label: str, message: object) -> None:
-        line = f"{label}: {_one_line(message)}"
+        line = f"{label}: {_one_line(message, self._options)}"
         if line not in self._said:
             self._said.add(line)
             say(line)
 
 
 @contextlib.contextmanager
-def _one_line_notices() -> Iterator[None]:
-    once = _Once()
+def _one_line_notices(options: Collection[str]) -> Iterator[None]:
+    once = _Once(options)
     log = logging.getLogger("phsic_torch")
     level, propagate = log.level, log.propagate
     log.addHandler(once)

@@ -50,7 +50,7 @@ class Tally:
         if self.truncated:
             warnings.warn(
                 f"{self.truncated:,} texts are longer than the sentence model reads, and were "
-                "truncated. keep='end' (--keep-end) keeps their ends instead of their starts",
+                "truncated. `keep='end'` keeps their ends instead of their starts",
                 stacklevel=4,
             )
 
