@@ -33,8 +33,8 @@ class CountedPmi:
 def recall_at_1(score):
     """On one draw of the negatives, the same for every scorer."""
     questions = drawn_questions(as_pairs(*held_out_pairs("selfdialogue")), 10, seed=0)
-    xs = [context for context in questions.contexts for _ in range(10)]
-    ys = [questions.responses[row] for row in questions.candidates.flatten().tolist()]
+    xs = [context for context in questions.contexts.values for _ in range(10)]
+    ys = [questions.responses.values[row] for row in questions.candidates.flatten().tolist()]
     return measure(score(xs, ys).cpu().view(-1, 10), questions.present)["recall_at_1"].value
 
 

@@ -1,8 +1,10 @@
 """The export list of `phsic_torch`. Every name here is a promise to users."""
 
+from phsic_kernels.encoders.base import Encoder
 from phsic_kernels.encoders.hashed import HashedNgrams
 from phsic_kernels.encoders.sentence import SentenceEncoder
 from phsic_kernels.encoders.word_vectors import WordVectors
+from phsic_kernels.kernels.base import Kernel
 from phsic_kernels.kernels.custom import CustomKernel
 from phsic_kernels.kernels.delta import Delta
 from phsic_kernels.kernels.gaussian import Gaussian
@@ -11,28 +13,48 @@ from phsic_kernels.kernels.linear import Cosine, Linear
 from phsic_torch.counting.streaming_pmi import StreamingPMI
 from phsic_torch.errors import InputError
 from phsic_torch.evaluation import evaluate
-from phsic_torch.filter import filter_pairs
-from phsic_torch.io import read_candidates, read_conllu, read_pairs, read_texts
+from phsic_torch.filter import FilterResult, filter_pairs
+from phsic_torch.io import (
+    CandidateFile,
+    PairFile,
+    TextFile,
+    read_candidates,
+    read_conllu,
+    read_pairs,
+    read_texts,
+)
 from phsic_torch.plots.counts import plot_associates, plot_network
 from phsic_torch.plots.scores import plot_heatmap, plot_separation, plot_spectrum
+from phsic_torch.results import Table
 from phsic_torch.sample import sample_path
 from phsic_torch.saving import load, save
+from phsic_torch.scoring.diagnostics import Explanation
+from phsic_torch.scoring.index import Index
 from phsic_torch.scoring.kernel_pmi import KernelPMI
 from phsic_torch.scoring.phsic import PHSIC
 
 __all__ = [
     "PHSIC",
+    "CandidateFile",
     "Cosine",
     "CustomKernel",
     "Delta",
+    "Encoder",
+    "Explanation",
+    "FilterResult",
     "Gaussian",
     "HashedNgrams",
+    "Index",
     "InputError",
+    "Kernel",
     "KernelPMI",
     "Laplacian",
     "Linear",
+    "PairFile",
     "SentenceEncoder",
     "StreamingPMI",
+    "Table",
+    "TextFile",
     "WordVectors",
     "evaluate",
     "filter_pairs",

@@ -5,7 +5,16 @@ from typing import Any
 
 
 class InputError(ValueError):
-    """A file cannot be read or loaded. The message says what, where and the remedy."""
+    """Raised when a file cannot be read or loaded. The message says what, where and the remedy.
+
+    Example:
+        >>> from phsic_torch import InputError, load
+        >>> try:
+        ...     load("missing.phsic")
+        ... except InputError as error:
+        ...     print(error)
+        missing.phsic: No such file or directory
+    """
 
 
 def import_extra(module: str, extra: str) -> Any:

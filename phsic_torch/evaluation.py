@@ -15,24 +15,28 @@ from torch import Tensor
 from phsic_kernels.checks import whole_number
 from phsic_kernels.encoders.base import Encoder, Side
 from phsic_kernels.encoders.sentence import SentenceEncoder, default_encoder
-from phsic_kernels.inputs import Inputs, Values
+from phsic_kernels.inputs import Inputs
 from phsic_kernels.kernels.base import EncoderLike, as_encoder
+from phsic_torch.data.columns import (
+    Column,
+    Texts,
+    joined,
+    whole_column,
+)
 from phsic_torch.data.pairs import Pairs, as_pairs
 from phsic_torch.data.passes import Passes, Shard
-from phsic_torch.data.values import joined
 from phsic_torch.devices import DeviceLike, in_plain_mode, resolve_device
 from phsic_torch.io import CandidateFile
 from phsic_torch.results import Table
 from phsic_torch.scoring.kernel_pmi import KernelPMI
 from phsic_torch.scoring.phsic import PHSIC
-from phsic_torch.scoring.ranking import distinct
 from phsic_torch.scoring.scorer import Scorer
 from phsic_torch.scoring.space import Tally
 
 
 class Questions(NamedTuple):
-    contexts: Values
-    responses: Values  # distinct, so that equal candidates tie exactly
+    contexts: Column
+    responses: Column  # distinct, so that equal candidates tie exactly
     candidates: Tensor  # (questions, most candidates) rows of `responses`, the right one first
     present: Tensor  # false where a question has fewer candidates
 
@@ -55,8 +59,8 @@ def drawn_questions(pairs: Pairs, candidates: int, seed: int) -> Questions:
         for taken in np.sort(steps[:, :column], axis=1).T:
             drawn += drawn >= taken
         steps[:, column] = drawn
-    responses, places = distinct(ys)
-    rows = places.cpu()[torch.from_numpy((steps + np.arange(count)[:, None]) % count)]
+    responses, places = ys.distinct()
+    rows = places[torch.from_numpy((steps + np.arange(count)[:, None]) % count)]
     return Questions(contexts, responses, rows, torch.ones_like(rows, dtype=torch.bool))
 
 
@@ -77,7 +81,9 @@ def given_questions(questions: Iterable[Any]) -> Questions:
         raise ValueError("there are no test questions")
     most = max(map(len, rows))
     padded = torch.tensor([row + [-1] * (most - len(row)) for row in rows], device="cpu")
-    return Questions(contexts, list(places), padded.clamp(min=0), padded >= 0)
+    return Questions(
+        whole_column(contexts), whole_column(list(places)), padded.clamp(min=0), padded >= 0
+    )
 
 
 METRICS = ("recall_at_1", "recall_at_2", "mrr", "roc_auc")
@@ -152,13 +158,28 @@ def evaluate(
     seed: int = 0,
     device: DeviceLike = None,
 ) -> Table[dict[str, Any]]:
-    """How often each scorer picks the true response out of `candidates`.
+    """Measure how often each scorer picks the true response out of several.
 
-    `train` and `test` are `read_pairs(...)`, a tuple `(xs, ys)` or a list of pairs. `test` may
-    bring its own candidates: `read_candidates(...)`, or a list of (context, candidates, index).
-    `models` replaces the default PHSIC and KernelPMI over `encoder`; fitted ones are not refitted.
-    Each row has the metrics, their 95% intervals as `_low` and `_high`, and `fit_seconds`,
-    which leaves out a sentence model's encoding.
+    Args:
+        train: Pairs to fit on: `read_pairs(...)`, a tuple `(xs, ys)` or a list of pairs.
+        test: Other pairs. Or questions with their own candidates: `read_candidates(...)`, or a
+            list of (context, candidates, index of the right one).
+        encoder: The encoder of every row. None is a small English sentence model.
+        models: Scorers by name, in place of the default ones. A fitted one is not refitted.
+        candidates: How many responses to choose among. The wrong ones come from other test rows.
+        seed: For drawing those.
+        device: "cpu" (the default) or "cuda".
+
+    Returns:
+        A row for chance, cosine and each scorer. It has the metrics, their 95% intervals as
+        `_low` and `_high`, and `fit_seconds`, which leaves out a sentence model's encoding.
+
+    Example:
+        >>> from phsic_torch import HashedNgrams, evaluate, read_pairs, sample_path
+        >>> pairs = list(read_pairs(sample_path()))
+        >>> rows = evaluate(pairs[:150], pairs[150:], encoder=HashedNgrams(256), candidates=2)
+        >>> rows[0]["scorer"], rows[0]["recall_at_1"]
+        ('chance', 0.5)
     """
     resolved = resolve_device(device)
     shared = None if encoder is None else as_encoder(encoder)
@@ -169,7 +190,7 @@ def evaluate(
             "phsic": PHSIC(shared, device=resolved, seed=seed),
             "kernel-pmi": KernelPMI(shared, device=resolved, seed=seed),
         }
-    if shared is None and any(isinstance(side, list) for side in questions[:2]):
+    if shared is None and any(isinstance(side, Texts) for side in questions[:2]):
         shared = default_encoder()
     pairs = None if all(model.n_pairs for model in models.values()) else _pairs(train).rereadable()
     if pairs and models_share_it and isinstance(shared, SentenceEncoder):
@@ -207,13 +228,13 @@ def _questions(test: Any, candidates: int, seed: int) -> Questions:
 
 
 def _warn_of_leak(pairs: Pairs, questions: Questions) -> None:
-    contexts, responses = questions.contexts, questions.responses
+    contexts, responses = questions.contexts.values, questions.responses.values
     if isinstance(contexts, Tensor) or isinstance(responses, Tensor):
         return
     rights = (responses[row] for row in questions.candidates[:, 0].tolist())
     unseen = Counter(zip(contexts, rights, strict=True))
     for xs, ys in pairs.batches(_BATCH_ROWS):
-        for pair in unseen.keys() & zip(xs, ys, strict=True):
+        for pair in unseen.keys() & zip(xs.values, ys.values, strict=True):
             del unseen[pair]
     leaked = len(contexts) - unseen.total()
     if leaked > _HARMLESS_LEAK * len(contexts):
@@ -229,16 +250,16 @@ def _encode_ahead(pairs: Pairs, encoder: Encoder, device: torch.device) -> None:
 
     def encode(shard: Shard) -> None:
         for rows, xs, ys in shard.batches(_BATCH_ROWS):
-            Inputs(xs, "x", device, rows).vectors(encoder)
-            Inputs(ys, "y", device, rows).vectors(encoder)
+            Inputs(xs.values, "x", device, rows).vectors(encoder)
+            Inputs(ys.values, "y", device, rows).vectors(encoder)
 
     Passes(pairs).each("encoding", encode)
 
 
 def _unit_vectors(
-    values: Values, encoder: Encoder | None, side: Side, device: torch.device
+    column: Column, encoder: Encoder | None, side: Side, device: torch.device
 ) -> Embedded:
-    vectors = Inputs(values, side, device).vectors(encoder)
+    vectors = Inputs(column.values, side, device).vectors(encoder)
     return torch.nn.functional.normalize(vectors, dim=1), vectors.any(dim=1)
 
 

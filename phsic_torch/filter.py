@@ -11,14 +11,12 @@ from torch import Tensor
 
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Passes
-from phsic_torch.data.values import listed, picked
 from phsic_torch.devices import in_plain_mode
 from phsic_torch.errors import import_extra
 from phsic_torch.io import PairFile, write_selected
 from phsic_torch.results import Table, html_table
-from phsic_torch.scoring.form import Form
+from phsic_torch.scoring.form import Form, best_first
 from phsic_torch.scoring.kernel_pmi import KernelPMI
-from phsic_torch.scoring.ranking import best_first
 from phsic_torch.scoring.scorer import Scorer
 from phsic_torch.scoring.space import Tally
 from phsic_torch.scoring.training import CrossFit
@@ -29,7 +27,7 @@ _EXAMPLES, _MISMATCHES = 3, 1000
 _LEAST_DROPPED, _MOST_DROPPED = 0.1, 0.5
 
 
-class Example(NamedTuple):
+class FilteredPair(NamedTuple):
     row: int
     x: Any
     y: Any
@@ -39,15 +37,26 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class FilterResult:
-    """`scores` and `kept` have one entry for each pair. `cut` is the lowest score that is kept.
+    """What `filter_pairs` decided about each pair.
 
-    `mismatched` holds the scores of up to 1,000 pairs with their sides shuffled, to judge the cut.
+    Attributes:
+        scores: One score for each pair, NaN where it has none.
+        kept: One boolean for each pair.
+        cut: The lowest score that is kept.
+        near_cut: A few pairs from either side of the cut.
+        mismatched: The scores of up to 1,000 shuffled pairs, by which to judge the cut.
+
+    Example:
+        >>> from phsic_torch import PHSIC, HashedNgrams, filter_pairs, read_pairs, sample_path
+        >>> pairs = read_pairs(sample_path())
+        >>> result = filter_pairs(pairs, keep=0.5, model=PHSIC(HashedNgrams(64)))
+        >>> result.write("kept.tsv", "rejected.tsv")
     """
 
     scores: Tensor
     kept: Tensor
     cut: float
-    near_cut: Table[Example]
+    near_cut: Table[FilteredPair]
     mismatched: Tensor
     _file: PairFile | None = None
 
@@ -59,7 +68,12 @@ class FilterResult:
         return {"kept": kept, "low_score": low, "unscorable": unscorable}
 
     def write(self, kept: Any, rejected: Any = ()) -> None:
-        """Copy the records of a `read_pairs` file unchanged. Aligned files take two paths each."""
+        """Copy the records of a `read_pairs` file, unchanged and in order.
+
+        Args:
+            kept: The path for the kept records, or two paths for aligned files.
+            rejected: Likewise for the others. By default they are not written.
+        """
         if self._file is None:
             raise ValueError("only a read_pairs file can be written: select rows by kept.numpy()")
         write_selected(self._file, self.kept.numpy(), kept, rejected)
@@ -71,7 +85,7 @@ class FilterResult:
 
     def _repr_html_(self) -> str:
         summary = html_table([*self.counts, "cut"], [[*self.counts.values(), self.cut]])
-        return summary + html_table(Example._fields, self.near_cut, "pairs near the cut")
+        return summary + html_table(FilteredPair._fields, self.near_cut, "pairs near the cut")
 
 
 @in_plain_mode
@@ -85,10 +99,27 @@ def filter_pairs(
     model: Scorer | None = None,
     client: Any = None,
 ) -> FilterResult:
-    """Keep the best fraction of the pairs, or those that score at least `threshold`.
+    """Choose the pairs of a noisy corpus that fit the rest of it best.
 
-    A fitted `model` scores them as it is. An unfitted one, by default `KernelPMI()`, only lends
-    its settings: each pair is scored by a fit on the other folds, less their worst pairs.
+    Args:
+        xs: Texts, or an (n, d) array or tensor. With no `ys`, the pairs themselves:
+            `read_pairs(...)`, a table of two columns, or an iterable of pairs or of batches.
+        ys: The other side, with as many rows.
+        keep: The share of the pairs to keep, from 0 to 1.
+        threshold: In place of `keep`, the lowest score to keep.
+        model: A fitted scorer is used as it is. An unfitted one, by default `KernelPMI()`, lends
+            its settings: each pair is then scored by a fit on other pairs, less the worst.
+        client: A `distributed.Client`, to do the work on a Dask cluster.
+
+    Returns:
+        A `FilterResult`.
+
+    Example:
+        >>> from phsic_torch import PHSIC, HashedNgrams, filter_pairs, read_pairs, sample_path
+        >>> pairs = read_pairs(sample_path())
+        >>> result = filter_pairs(pairs, keep=0.5, model=PHSIC(HashedNgrams(64)))
+        >>> result.counts["kept"]
+        101
     """
     _check_cut(keep, threshold)
     model = KernelPMI() if model is None else model
@@ -101,7 +132,7 @@ def filter_pairs(
         scores = model.score(pairs, client=client).float().cpu()
         forms, folds = [model._form()], np.zeros(len(scores), dtype=np.uint8)
     else:
-        cross_fit = CrossFit.prepare(model, passes)
+        cross_fit = CrossFit.prepare(model._training(passes))
         forms, folds = cross_fit.forms(_trusted(cross_fit, keep, threshold)), cross_fit.folds
         scores = cross_fit.scores(forms)[0]
     order = best_first(scores)
@@ -136,7 +167,7 @@ def _mismatched(passes: Passes, forms: list[Form], folds: Any) -> Tensor:
     (xs, ys), scores = passes.rows_at(rows), []
     for fold, form in enumerate(forms):
         if len(places := np.flatnonzero(folds[rows] == fold)):
-            shuffled = picked(xs, places), picked(ys, np.roll(places, 1))
+            shuffled = xs[places], ys[np.roll(places, 1)]
             scores.append(form.score(rows[places].tolist(), *shuffled, Tally()).float().cpu())
     return torch.cat(scores)
 
@@ -151,11 +182,11 @@ def _first(order: Tensor, count: int) -> Tensor:
     return torch.zeros_like(order, dtype=torch.bool).index_fill_(0, order[:count], True)
 
 
-def _near(passes: Passes, scores: Tensor, order: Tensor, count: int) -> Table[Example]:
+def _near(passes: Passes, scores: Tensor, order: Tensor, count: int) -> Table[FilteredPair]:
     start = max(count - _EXAMPLES, 0)
     rows = order[start : count + _EXAMPLES]
     rows = rows[~scores[rows].isnan()]
-    xs, ys = map(listed, passes.rows_at(rows.numpy()))
+    xs, ys = (column.listed() for column in passes.rows_at(rows.numpy()))
     kept = (np.arange(start, start + len(rows)) < count).tolist()
     found = zip(rows.tolist(), xs, ys, scores[rows].tolist(), kept, strict=True)
-    return Table((Example(*fields) for fields in found), Example._fields)
+    return Table((FilteredPair(*fields) for fields in found), FilteredPair._fields)

@@ -2,7 +2,7 @@
 
 import html
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from phsic_torch.errors import import_extra
@@ -44,7 +44,17 @@ def _html_cell(tag: str, value: object) -> str:
 
 
 class Table(list[Row]):
-    """A plain list of dicts or named tuples, with `to_pandas()` and a display for Jupyter."""
+    """Holds the rows of a result: a plain list that also converts to pandas and shows in Jupyter.
+
+    Args:
+        rows: Dicts with the same keys, or named tuples.
+        columns: The names of the columns, for when there are no rows.
+
+    Example:
+        >>> from phsic_torch import Table
+        >>> Table([{"corpus_id": 0, "score": 2.5}]).to_pandas().shape
+        (1, 2)
+    """
 
     def __init__(self, rows: Iterable[Row] = (), columns: Sequence[str] = ()) -> None:
         super().__init__(rows)
@@ -81,3 +91,13 @@ def progress_bar(description: str, total: int | None = None, unit: str = " rows"
     return tqdm(
         desc=description, total=total, unit=unit, unit_scale=True, delay=2, leave=False, **shown
     )
+
+
+Hits = Table[dict[str, Any]]
+
+
+def as_hits(ids: Iterable[int], scores: Iterable[float], text: Callable[[int], Any] | None) -> Hits:
+    hits = [{"corpus_id": i, "score": score} for i, score in zip(ids, scores, strict=True)]
+    if text:
+        hits = [hit | {"text": text(int(hit["corpus_id"]))} for hit in hits]
+    return Table(hits, ["corpus_id", "score", *(["text"] if text else [])])

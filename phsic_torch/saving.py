@@ -34,7 +34,18 @@ _OPENING = b'{"__metadata__":{"%s":"' % _METADATA_KEY.encode()
 
 
 def save(model: Any, path: PathLike) -> None:
-    """Write a scorer, an index or a counter. Equal models give equal bytes."""
+    """Write a model to one file. Equal models give equal bytes, and a failure changes no file.
+
+    Args:
+        model: A fitted scorer, an index or a counter.
+        path: The file to write.
+
+    Example:
+        >>> from phsic_torch import PHSIC, HashedNgrams, save
+        >>> xs, ys = ["Tea?", "Coffee?", "Where?"], ["Yes, green.", "Yes, black.", "In Paris."]
+        >>> model = PHSIC(HashedNgrams(256)).fit(xs, ys)
+        >>> save(model, "model.phsic")
+    """
     data = _serialised(kind_of(model), model._to_state())
     start, end = _checksum_span(data)
     with atomic_write(path, compress=False) as file:
@@ -56,8 +67,22 @@ def load(
 ) -> Any:
     """Read what `save` wrote. No code from the file is run.
 
-    `encoder` and `similarity` hand back functions of your own that the model was fitted with,
-    since a file cannot hold them. `cache` is the folder of the embedding cache.
+    Args:
+        path: The file.
+        device: Where the model is to live: "cpu" (the default) or "cuda".
+        encoder: The function that the model was fitted with, which a file cannot hold, or the
+            new place of its sentence model or word vectors. For several, a pair or a dict by name.
+        similarity: Likewise, the function of a `CustomKernel`.
+        cache: The folder of the embedding cache.
+
+    Returns:
+        The scorer, index or counter.
+
+    Example:
+        >>> from phsic_torch import PHSIC, Linear, load, save
+        >>> save(PHSIC(Linear()).fit([1.0, 2.0, 3.0], [2.0, 4.0, 6.0]), "model.phsic")
+        >>> load("model.phsic").n_pairs
+        3
     """
     resolved = resolve_device(device)
     name = "standard input" if os.fspath(path) == "-" else os.fspath(path)

@@ -1,9 +1,12 @@
 import ast
+from collections import Counter, defaultdict
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
+PACKAGES = [(".", "phsic_torch"), ("kernels", "phsic_kernels"), ("streaming", "phsic_streaming")]
 
 
 def imports_of(folder):
@@ -39,3 +42,54 @@ def test_every_public_name_is_in_the_manual():
 
     manual = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
     assert [name for name in phsic_torch.__all__ if name not in manual] == []
+
+
+def modules():
+    """The syntax tree of each source file, by its import name."""
+    for root, package in PACKAGES:
+        for path in (ROOT / root / package).rglob("*.py"):
+            name = ".".join(path.relative_to(ROOT / root).with_suffix("").parts)
+            yield name.removesuffix(".__init__"), ast.parse(path.read_text(encoding="utf-8"))
+
+
+def import_graph():
+    """Imports inside functions and under TYPE_CHECKING count too."""
+    trees = dict(modules())
+    graph = {name: set() for name in trees}
+    for name, tree in trees.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom):
+                members = (f"{node.module}.{alias.name}" for alias in node.names)
+                graph[name] |= {member if member in trees else node.module for member in members}
+            elif isinstance(node, ast.Import):
+                graph[name] |= {alias.name for alias in node.names}
+    return {name: imported & trees.keys() for name, imported in graph.items()}
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    graph = import_graph()
+    assert "phsic_torch.scoring.form" in graph["phsic_torch.scoring.scorer"]
+    TopologicalSorter(graph).prepare()
+
+
+def test_no_folders_import_each_other_in_a_cycle():
+    def folder(name):
+        return ".".join(name.split(".")[:2]) if name.startswith("phsic_torch") else None
+
+    folders = defaultdict(set)
+    for name, imported in import_graph().items():
+        if folder(name):
+            folders[folder(name)] |= set(map(folder, imported)) - {folder(name)}
+    assert "phsic_torch.io" in folders["phsic_torch.data"]
+    TopologicalSorter(folders).prepare()
+
+
+def test_no_two_classes_share_a_name():
+    names = Counter(
+        node.name
+        for _, tree in modules()
+        for node in tree.body
+        if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
+    )
+    assert names["KernelPMI"] == 1
+    assert [name for name, count in names.items() if count > 1] == []

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from phsic_torch.cli.console import say
-from phsic_torch.cli.options import FitOptions, Pairs, RunOptions, Scheduler, YFile, connect
+from phsic_torch.cli.options import FitOptions, PairsFile, RunOptions, Scheduler, YFile, connect
 from phsic_torch.cli.read_options import ReadOptions
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ _SHOWN_CHARACTERS = 70
 
 
 def filter_records(
-    pairs: Pairs,
+    pairs: PairsFile,
     y_file: YFile = None,
     *,
     keep: Annotated[

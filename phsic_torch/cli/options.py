@@ -77,7 +77,9 @@ if TYPE_CHECKING:
     Encoders = dict[Side, Encoder | None]
 
 KernelName = Literal["linear", "cosine", "gaussian", "laplacian", "delta"]
-Pairs = Annotated[str, typer.Argument(help="A table of pairs, or the x side of two aligned files.")]
+PairsFile = Annotated[
+    str, typer.Argument(help="A table of pairs, or the x side of two aligned files.")
+]
 YFile = Annotated[str | None, typer.Argument(help="The y side of two aligned files.")]
 ModelFile = Annotated[str, typer.Argument(help="A file written by phsic fit.")]
 

@@ -11,7 +11,7 @@ from phsic_torch.cli.console import print_table, say
 from phsic_torch.cli.options import (
     FitOptions,
     ModelFile,
-    Pairs,
+    PairsFile,
     RunOptions,
     Scheduler,
     YFile,
@@ -21,7 +21,7 @@ from phsic_torch.cli.read_options import ReadOptions
 
 
 def fit(
-    pairs: Pairs,
+    pairs: PairsFile,
     y_file: YFile = None,
     *,
     output: Annotated[str, typer.Option("--output", "-o", metavar="MODEL", help="The model file.")],
@@ -61,7 +61,7 @@ if TYPE_CHECKING:
 
 def score(
     model: ModelFile,
-    pairs: Pairs,
+    pairs: PairsFile,
     y_file: YFile = None,
     *,
     output: Annotated[

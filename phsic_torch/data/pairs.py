@@ -12,11 +12,16 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from phsic_kernels.inputs import Values
-from phsic_torch.data.values import all_values, as_values, value_batches
+from phsic_torch.data.columns import (
+    Column,
+    Texts,
+    as_column,
+    column_batches,
+    whole_column,
+)
 from phsic_torch.io import PairFile
 
-Batch = tuple[Values, Values]
+Batch = tuple[Column, Column]
 
 _STREAM_ROWS = 4096
 
@@ -59,7 +64,7 @@ def as_pairs(xs: Any, ys: Any = None) -> Pairs:
         return _Stream(_unzipped(xs))
     xs, ys = ([side] if isinstance(side, str) else side for side in (xs, ys))
     if isinstance(xs, Sized) and isinstance(ys, Sized):
-        return _Columns(xs, ys)
+        return _InMemory(xs, ys)
     return _Stream(_zipped(xs, ys, _STREAM_ROWS))
 
 
@@ -76,7 +81,7 @@ def _two_columns(table: Any) -> tuple[Any, Any]:
     return (table[:, 0], table[:, 1]) if names is None else (table[names[0]], table[names[1]])
 
 
-class _Columns(Pairs):
+class _InMemory(Pairs):
     def __init__(self, xs: Sized, ys: Sized) -> None:
         if len(xs) != len(ys):
             raise ValueError(f"xs has {len(xs):,} rows but ys has {len(ys):,}: they must pair up")
@@ -102,7 +107,7 @@ class _File(Pairs):
         for batch in self._file.batches(size):
             if batch.weights is not None:
                 raise ValueError("only StreamingPMI takes weights: read the pairs without weight=")
-            yield as_values(batch.xs), as_values(batch.ys)
+            yield as_column(batch.xs), as_column(batch.ys)
 
     def shards(self, count: int) -> list[Pairs]:
         return [_File(shard) for shard in self._file.shards(count)]
@@ -110,8 +115,7 @@ class _File(Pairs):
 
 class _Held(Pairs):
     def __init__(self, batches: list[Batch]) -> None:
-        # A slice of a tensor would travel with all of its storage.
-        self._batches = [(_owned(xs), _owned(ys)) for xs, ys in batches]
+        self._batches = [(xs.portable(), ys.portable()) for xs, ys in batches]
 
     def batches(self, size: int) -> Iterator[Batch]:
         return _cut(self._batches, size)
@@ -146,24 +150,24 @@ class _Spooled(Pairs):
     def batches(self, size: int) -> Iterator[Batch]:
         return _cut(((self._read(*x), self._read(*y)) for x, y in self._spans), size)
 
-    def _write(self, values: Values) -> tuple[int, int]:
-        start = self._file.tell()
+    def _write(self, column: Column) -> tuple[int, int]:
+        start, values = self._file.tell(), column.values
         if isinstance(values, Tensor):
             exact = values.float() if values.element_size() == 2 else values
             np.save(self._file, exact.numpy(force=True), allow_pickle=False)
         else:
-            self._file.write(json.dumps(values).encode())
+            self._file.write(json.dumps(column.listed()).encode())
         return start, self._file.tell() - start
 
-    def _read(self, start: int, size: int) -> Values:
+    def _read(self, start: int, size: int) -> Column:
         self._file.seek(start)
         data = self._file.read(size)
-        return as_values(json.loads(data) if data.startswith(b"[") else np.load(io.BytesIO(data)))
+        return as_column(json.loads(data) if data.startswith(b"[") else np.load(io.BytesIO(data)))
 
 
 def _zipped(xs: Any, ys: Any, size: int) -> Iterator[Batch]:
-    empty: Values = []
-    sides = value_batches(xs, size), value_batches(ys, size)
+    empty = Texts([])
+    sides = column_batches(xs, size), column_batches(ys, size)
     done = 0
     for x, y in itertools.zip_longest(*sides, fillvalue=empty):
         if len(x) != len(y):
@@ -186,7 +190,7 @@ def _unzipped(items: Any) -> Iterator[Batch]:
                 yield from as_pairs(xs, ys).batches(_STREAM_ROWS)
             continue
         while rows := list(itertools.islice(run, _STREAM_ROWS)):
-            yield all_values([x for x, _ in rows]), all_values([y for _, y in rows])
+            yield whole_column([x for x, _ in rows]), whole_column([y for _, y in rows])
 
 
 def _sides(item: Any) -> tuple[Any, Any]:
@@ -207,10 +211,6 @@ def _cut(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
     for xs, ys in batches:
         for start in range(0, len(xs), size):
             yield xs[start : start + size], ys[start : start + size]
-
-
-def _owned(values: Values) -> Values:
-    return values.detach().cpu().clone() if isinstance(values, Tensor) else values
 
 
 def _refuse_none(batch: Batch | None) -> Batch:

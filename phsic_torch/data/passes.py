@@ -10,9 +10,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from phsic_kernels.inputs import Values
+from phsic_torch.data.columns import (
+    Column,
+    joined,
+)
 from phsic_torch.data.pairs import Batch, Pairs
-from phsic_torch.data.values import joined, picked
 from phsic_torch.errors import import_extra
 from phsic_torch.results import progress_bar
 
@@ -28,7 +30,7 @@ class Shard:
     first_row: int = 0
     on_rows: Callable[[int], object] | None = None
 
-    def batches(self, size: int) -> Iterator[tuple[range, Values, Values]]:
+    def batches(self, size: int) -> Iterator[tuple[range, Column, Column]]:
         """Batches, each with the positions of its rows among all the pairs."""
         start = self.first_row
         for xs, ys in self.pairs.batches(size):
@@ -69,7 +71,7 @@ class Passes:
         found = self.each("sampling", functools.partial(_rows_at, positions=positions[order]))
         xs, ys = zip(*itertools.chain(*found), strict=True)
         places = np.argsort(order)
-        return picked(joined(xs), places), picked(joined(ys), places)
+        return joined(xs)[places], joined(ys)[places]
 
     def sample(self, size: int, seed: int) -> tuple[Any, Batch]:
         """Positions drawn from all the rows, in random order, and the pairs there."""
@@ -134,5 +136,5 @@ def _rows_at(shard: Shard, positions: Any) -> list[Batch]:
     for rows, xs, ys in shard.batches(_SKIMMING_ROWS):
         start, stop = np.searchsorted(positions, [rows.start, rows.stop])
         wanted = positions[start:stop] - rows.start
-        found.append((picked(xs, wanted), picked(ys, wanted)))
+        found.append((xs[wanted], ys[wanted]))
     return found

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from phsic_kernels.checks import one_of, whole_number
 from phsic_kernels.encoders.base import Side
-from phsic_torch.data.values import listed
+from phsic_torch.data.columns import (
+    Texts,
+)
 from phsic_torch.plots.canvas import NEGATIVE, NEUTRAL, POSITIVE, axes_or_new, label, text_style
 from phsic_torch.scoring.form import Form
 from phsic_torch.scoring.scorer import Scorer
@@ -23,7 +25,23 @@ _MOST_NUMBERED = 12
 
 @torch.no_grad()
 def plot_heatmap(model: Scorer, xs: Any, ys: Any, *, ax: "Axes | None" = None) -> "Axes":
-    """The score of every x (rows) with every y (columns)."""
+    """Draw the score of every x with every y.
+
+    Args:
+        model: A fitted scorer.
+        xs: The texts or vectors of the rows.
+        ys: Those of the columns.
+        ax: The matplotlib `Axes` to draw on. None makes a new figure.
+
+    Returns:
+        The `Axes`.
+
+    Example:
+        >>> from phsic_torch import PHSIC, HashedNgrams, plot_heatmap
+        >>> xs, ys = ["Tea?", "Coffee?", "Where?"], ["Yes, green.", "Yes, black.", "In Paris."]
+        >>> model = PHSIC(HashedNgrams(256)).fit(xs, ys)
+        >>> plot_heatmap(model, xs, ys).figure.savefig("heatmap.png")
+    """
     sides = model._column(xs, "x"), model._column(ys, "y")
     scores = model.score_matrix(*sides).cpu().numpy()
     if not scores.size:
@@ -34,24 +52,38 @@ def plot_heatmap(model: Scorer, xs: Any, ys: Any, *, ax: "Axes | None" = None) -
     ax.set_facecolor("lightgrey")  # shows through where a pair is unscorable
     image = ax.imshow(scores, cmap="RdBu", vmin=-limit, vmax=limit, aspect="auto")
     ax.figure.colorbar(image, ax=ax, label="score")
-    for values, axis, slant in [(sides[0], ax.yaxis, 0), (sides[1], ax.xaxis, 35)]:
-        if isinstance(values, list) and len(values) <= _MOST_LABELS:
-            labels = [label(value, 40) for value in values]
+    for column, axis, slant in [(sides[0], ax.yaxis, 0), (sides[1], ax.xaxis, 35)]:
+        if isinstance(column, Texts) and len(column) <= _MOST_LABELS:
+            labels = [label(text, 40) for text in column.values]
             placing: dict[str, Any] = {"rotation": slant, "ha": "right", "rotation_mode": "anchor"}
             axis.set_ticks(range(len(labels)), labels, **placing, **text_style(labels))
     if max(scores.shape) <= _MOST_NUMBERED:
         digits = int(np.clip(1 - np.floor(np.log10(limit / 3)), 0, 5))
-        for (row, column), score in np.ndenumerate(scores):
+        for (row, place), score in np.ndenumerate(scores):
             colour = "white" if abs(score) > 0.6 * limit else "black"
             text = f"{score:z.{digits}f}"
-            ax.text(column, row, text, ha="center", va="center", color=colour, fontsize=8)
+            ax.text(place, row, text, ha="center", va="center", color=colour, fontsize=8)
     return ax
 
 
 def plot_separation(
     scores: Any, mismatched: Any, cut: float | None = None, *, ax: "Axes | None" = None
 ) -> "Axes":
-    """The scores of the given pairs against those of mismatched ones, and a filter's cut."""
+    """Draw how far the scores of given pairs lie from those of mismatched ones.
+
+    Args:
+        scores: The given pairs' scores, such as a `FilterResult`'s.
+        mismatched: The scores of pairs with their sides shuffled.
+        cut: A score to mark with a line.
+        ax: The matplotlib `Axes` to draw on. None makes a new figure.
+
+    Returns:
+        The `Axes`.
+
+    Example:
+        >>> from phsic_torch import plot_separation
+        >>> plot_separation([2, 3, 4], [0, 1, 2], cut=1.5).figure.savefig("separation.png")
+    """
     groups = [torch.as_tensor(group).numpy(force=True).ravel() for group in (scores, mismatched)]
     groups = [group[np.isfinite(group)] for group in groups]
     if not all(len(group) for group in groups):
@@ -75,7 +107,24 @@ def plot_separation(
 def plot_spectrum(
     model: Scorer, texts: Any, *, side: Side = "x", count: int = 8, ax: "Axes | None" = None
 ) -> "Axes":
-    """The strongest directions of the fitted covariance, with the `texts` at either end of each."""
+    """Draw the strongest directions that a model has learnt, with the texts at either end of each.
+
+    Args:
+        model: A fitted `PHSIC` or `KernelPMI`.
+        texts: The texts from which to pick the ends.
+        side: Whether they are of "x" or of "y".
+        count: How many directions to show.
+        ax: The matplotlib `Axes` to draw on. None makes a new figure.
+
+    Returns:
+        The `Axes`.
+
+    Example:
+        >>> from phsic_torch import PHSIC, HashedNgrams, plot_spectrum
+        >>> xs, ys = ["Tea?", "Coffee?", "Where?"], ["Yes, green.", "Yes, black.", "In Paris."]
+        >>> model = PHSIC(HashedNgrams(256)).fit(xs, ys)
+        >>> plot_spectrum(model, xs, count=2).figure.savefig("spectrum.png")
+    """
     one_of("side", side, ("x", "y"))
     form, values = model._form(), model._column(texts, side)
     name, strengths, coordinates = _spectrum(form)
@@ -84,7 +133,7 @@ def plot_spectrum(
     if not usable.any():
         raise ValueError("there is nothing to plot: texts holds no scorable text")
     positions = vectors[usable].double() @ coordinates[:, : len(strengths)]
-    shown = listed(values)
+    shown = values.listed()
     ends = [
         [f"{sign} {label(shown[row], 70)}" for row in usable.nonzero()[rows, 0].tolist()]
         for sign, rows in [("+", positions.argmax(dim=0)), ("−", positions.argmin(dim=0))]

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,18 +9,15 @@ import torch
 from torch import Tensor
 
 from phsic_torch.data.passes import Passes, Shard
-from phsic_torch.data.values import listed
 from phsic_torch.results import Table, html_table
-from phsic_torch.scoring.form import Form
+from phsic_torch.scoring.form import Form, Solve
 from phsic_torch.scoring.space import SIDES, Space, Tally
 from phsic_torch.scoring.statistics import Moments, Statistics
 
 _LEAST_TO_HOLD_OUT = 100
 
 
-def mismatched_scores(
-    space: Space, statistics: Statistics, solve: Callable[[Space, Moments], Form]
-) -> Tensor:
+def mismatched_scores(space: Space, statistics: Statistics, solve: Solve) -> Tensor:
     """The sorted scores of each sampled x with every other sampled y.
 
     The sample is first taken out of the moments: a model scores the texts that it has seen
@@ -80,9 +76,22 @@ class Influence(NamedTuple):
 
 @dataclass(frozen=True)
 class Explanation:
-    """`score` is `terms.sum() + rest`. For PHSIC `rest` is zero.
+    """Why a pair got its score, as `explain` tells it. `score` is `terms.sum() + rest`.
 
-    For KernelPMI it holds the plain cosine, and the parts that depend on x or on y alone.
+    Attributes:
+        score: The pair's score.
+        raising: The training pairs that raise it most, each with its `row`, `x`, `y` and `term`.
+        lowering: Those that lower it most.
+        terms: One term for each training pair.
+        rest: Zero for PHSIC. For KernelPMI, the plain cosine and the parts that depend on x or
+            on y alone.
+
+    Example:
+        >>> from phsic_torch import PHSIC, HashedNgrams
+        >>> xs, ys = ["Tea?", "Coffee?", "Where?"], ["Yes, green.", "Yes, black.", "In Paris."]
+        >>> model = PHSIC(HashedNgrams(256)).fit(xs, ys)
+        >>> model.explain("Where?", "In Paris.", xs, ys).raising[0].row
+        2
     """
 
     score: float
@@ -92,7 +101,7 @@ class Explanation:
     rest: float
 
     def to_pandas(self) -> Any:
-        """The pairs that raise the score, then those that lower it."""
+        """Give a `pandas.DataFrame` of the pairs that raise the score, then those that lower it."""
         return Table([*self.raising, *self.lowering], Influence._fields).to_pandas()
 
     def _repr_html_(self) -> str:
@@ -135,5 +144,5 @@ def _strongest(terms: Tensor, sign: int, top_k: int, passes: Passes) -> Table[In
     order = (sign * terms).argsort(descending=True, stable=True)[:top_k]
     rows = order[sign * terms[order] > 0].cpu().numpy()
     xs, ys = passes.rows_at(rows)
-    found = zip(rows.tolist(), listed(xs), listed(ys), terms[rows].tolist(), strict=True)
+    found = zip(rows.tolist(), xs.listed(), ys.listed(), terms[rows].tolist(), strict=True)
     return Table((Influence(*fields) for fields in found), Influence._fields)

@@ -1,7 +1,7 @@
 """A fitted score as an inner product: one vector for x, one for y."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -11,12 +11,17 @@ from torch import Tensor
 
 from phsic_kernels.checks import positive_number, saved_floats
 from phsic_kernels.encoders.base import Side
-from phsic_kernels.inputs import Inputs, Values
-from phsic_kernels.maps.base import Projection
+from phsic_kernels.features import Projection
+from phsic_kernels.inputs import Inputs
 from phsic_kernels.products import centred, inner_products
-from phsic_torch.data.values import as_one_row_if_flat, value_batches
+from phsic_torch.data.columns import (
+    Column,
+    as_one_row_if_flat,
+    column_batches,
+)
 from phsic_torch.results import progress_bar
 from phsic_torch.scoring.space import SIDES, Space, Tally
+from phsic_torch.scoring.statistics import Moments
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ class Form:
         projected = self._projections[inputs.side](inputs)
         if not self.cosine_weight:
             return self._completed(projected, projected[:, :0], inputs.side)
-        plain_map = self.space.maps[inputs.side].parts[self.space.recipes[inputs.side].plain or 0]
+        plain_map = self.space.part(inputs.side, "cosine")
         return self._completed(projected, plain_map(inputs).to(inputs.dtype), inputs.side)
 
     def vectors_of_features(self, features: Tensor, side: Side) -> Tensor:
@@ -75,9 +80,7 @@ class Form:
         return rows if matrix is None else rows @ matrix
 
     def _plain_columns(self, side: Side) -> slice:
-        if not self.cosine_weight:
-            return slice(0, 0)
-        return self.space.maps[side].columns_of(self.space.recipes[side].plain or 0)
+        return self.space.columns(side, "cosine") if self.cosine_weight else slice(0, 0)
 
     def _completed(self, projected: Tensor, plain: Tensor, side: Side) -> Tensor:
         if self.gains is None or self.penalties is None:
@@ -89,7 +92,7 @@ class Form:
         gained = projected * self.gains.to(projected.dtype)
         return torch.cat([gained, own_term + self.constant, one, plain * self.cosine_weight], dim=1)
 
-    def score(self, rows: Sequence[int], xs: Values, ys: Values, tally: Tally) -> Tensor:
+    def score(self, rows: Sequence[int], xs: Column, ys: Column, tally: Tally) -> Tensor:
         """The scores of one batch of pairs, with NaN for the unscorable."""
         x, y = self.space.inputs(rows, xs, ys)
         scores = (self.vectors(x) * self.vectors(y)).sum(dim=1)
@@ -103,24 +106,25 @@ class Form:
         scores = inner_products(a.to(dtype), b.to(dtype))
         return scores.masked_fill_(~usable_x[:, None], math.nan).masked_fill_(~usable_y, math.nan)
 
-    def column_batches(
+    def batch_vectors(
         self, column: Any, side: Side, tally: Tally
-    ) -> Iterator[tuple[Values, Tensor, Tensor]]:
-        """For each batch of one side: its values, its vectors, and which of them are usable."""
+    ) -> Iterator[tuple[Column, Tensor, Tensor]]:
+        """For each batch of one side: its rows, their vectors, and which of them are usable."""
         column = as_one_row_if_flat(column, self.space.maps[side].input_width)
         start = 0
         with progress_bar("encoding", len(column) if isinstance(column, list) else None) as bar:
-            for values in value_batches(column, self.space.batch_rows()):
-                inputs = Inputs(values, side, self.space.device, range(start, start + len(values)))
+            for batch in column_batches(column, self.space.batch_rows()):
+                rows = range(start, start + len(batch))
+                inputs = Inputs(batch.values, side, self.space.device, rows)
                 vectors = self.vectors(inputs)
                 tally.note(inputs)
-                yield values, vectors, inputs.usable
-                start += len(values)
-                bar.update(len(values))
+                yield batch, vectors, inputs.usable
+                start += len(batch)
+                bar.update(len(batch))
 
     def column_vectors(self, column: Any, side: Side, tally: Tally) -> tuple[Tensor, Tensor]:
         """The vectors of a whole column, and which of them are usable."""
-        batches = [batch[1:] for batch in self.column_batches(column, side, tally)]
+        batches = [batch[1:] for batch in self.batch_vectors(column, side, tally)]
         if not batches:
             none = torch.zeros(0, self.width, device=self.space.device)
             return none, none[:, 0].bool()
@@ -152,3 +156,12 @@ class Form:
         chosen = {str(name): value + 0 for name, value in state["chosen"].items()}
         constant = float(state["constant"])
         return cls(space, means, matrices, gains, penalties, weight, constant, chosen)
+
+
+def best_first(scores: Tensor) -> Tensor:
+    """Positions by falling score. Ties keep their order, and NaN comes last."""
+    lowest = scores.masked_fill(scores.isnan(), -math.inf)
+    return lowest.argsort(descending=True, stable=True)
+
+
+Solve = Callable[[Space, Moments], Form]

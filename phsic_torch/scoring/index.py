@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import one_of, positive_number, saved_floats, whole_number
-from phsic_kernels.inputs import Values
 from phsic_kernels.products import inner_products
 from phsic_kernels.restoring import Restorer
+from phsic_torch.data.columns import (
+    Column,
+    Texts,
+)
 from phsic_torch.devices import in_plain_mode, on_device
-from phsic_torch.results import html_table
+from phsic_torch.results import Hits, as_hits, html_table
 from phsic_torch.scoring.form import Form
 from phsic_torch.scoring.ivf import InvertedFile
-from phsic_torch.scoring.ranking import Hits, as_hits
 from phsic_torch.scoring.space import Space, Tally
 
 _UNSCORABLE = -1
@@ -41,7 +43,7 @@ class Responses:
         usable: list[bool] = []
         new_texts: set[str] = set()
         filled = len(self.ids)
-        for values, vectors, is_usable in form.column_batches(column, "y", tally):
+        for values, vectors, is_usable in form.batch_vectors(column, "y", tally):
             texts, flags = _texts_of(values), is_usable.tolist()
             fresh = []
             for place, (text, flag) in enumerate(zip(texts, flags, strict=True)):
@@ -102,8 +104,8 @@ class Responses:
         return responses
 
 
-def _texts_of(values: Values) -> list[str | None]:
-    return [None] * len(values) if isinstance(values, Tensor) else [*values]
+def _texts_of(column: Column) -> list[str | None]:
+    return [*column.values] if isinstance(column, Texts) else [None] * len(column)
 
 
 _SPARE_ROWS = 32  # looked at beyond k, so that rounding and ties cannot cost a hit its place
@@ -111,7 +113,17 @@ _SCORES_AT_ONCE = 2**26
 
 
 class Index:
-    """Made by `model.index(responses)`. Later training of that model does not change it."""
+    """Finds the best of many responses to a query. `model.index(responses)` makes one.
+
+    Later training of that model does not change it. `len(index)` counts its responses.
+
+    Example:
+        >>> from phsic_torch import PHSIC, HashedNgrams
+        >>> xs, ys = ["Tea?", "Coffee?", "Where?"], ["Yes, green.", "Yes, black.", "In Paris."]
+        >>> model = PHSIC(HashedNgrams(256)).fit(xs, ys)
+        >>> model.index(ys).search("Where?", top_k=1)[0][0]["text"]
+        'In Paris.'
+    """
 
     def __init__(self, form: Form, measure: str, method: str, probes: Tensor) -> None:
         self._form, self._measure, self._probes = form, measure, probes
@@ -122,6 +134,7 @@ class Index:
 
     @property
     def method(self) -> str:
+        """How it searches: "exact", "faiss" or "ivf"."""
         return self._method
 
     def __len__(self) -> int:
@@ -130,7 +143,14 @@ class Index:
     @in_plain_mode
     @torch.no_grad()
     def add(self, responses: Any) -> Self:
-        """Add responses, whose `corpus_id`s go on from the last."""
+        """Add responses, whose `corpus_id`s go on from the last.
+
+        Args:
+            responses: Texts or vectors, or `read_texts(...)`.
+
+        Returns:
+            This index.
+        """
         tally = Tally()
         with self._lock:
             before = len(self._responses.vectors)
@@ -146,16 +166,31 @@ class Index:
     @in_plain_mode
     @torch.no_grad()
     def search(
-        self, queries: Any, k: int = 10, *, return_documents: bool = True, effort: float = 1.0
+        self,
+        queries: Any,
+        k: int = 10,
+        *,
+        top_k: int | None = None,
+        return_documents: bool = True,
+        effort: float = 1.0,
     ) -> list[Hits]:
-        """For each query, its best hits as `rank` gives them, with the model's own scores.
+        """Find the best responses to each query.
 
-        With the "ivf" method, an `effort` of 2 looks at twice as many responses.
+        Args:
+            queries: Texts or vectors. A bare text is one query.
+            k: How many hits to give for each.
+            top_k: Another name for `k`, as `rank` has it. It wins if both are given.
+            return_documents: Whether each hit includes its `text`.
+            effort: With the "ivf" method, 2 looks at twice as many responses.
+
+        Returns:
+            For each query, its hits as `rank` gives them, with the model's own scores.
         """
-        k, effort = whole_number("k", k, 0), positive_number("effort", effort)
+        k = whole_number("k", k, 0) if top_k is None else whole_number("top_k", top_k, 0)
+        effort = positive_number("effort", effort)
         tally, results = Tally(), []
         at_once = max(1, _SCORES_AT_ONCE // max(len(self._responses.vectors), 1))
-        for _, batch, usable in self._form.column_batches(queries, "x", tally):
+        for _, batch, usable in self._form.batch_vectors(queries, "x", tally):
             vectors = batch.float()
             with self._lock:
                 lists = [

@@ -13,6 +13,7 @@ from phsic_kernels.encoders.sentence import SentenceEncoder, default_encoder
 from phsic_kernels.kernels.base import Kernel, VectorKernel
 from phsic_kernels.kernels.gaussian import Gaussian
 from phsic_kernels.kernels.linear import Cosine
+from phsic_torch.data.columns import Texts
 from phsic_torch.data.pairs import Batch
 from phsic_torch.devices import DeviceLike
 from phsic_torch.scoring.canonical import Canonical, canonical_directions
@@ -21,6 +22,9 @@ from phsic_torch.scoring.scorer import Choice, KernelLike, Scorer
 from phsic_torch.scoring.space import SIDES, Recipe, Space
 from phsic_torch.scoring.statistics import Moments
 
+_LANDMARKS = 2048
+_BANDWIDTH_SCALE = 0.75
+_LEXICAL_WIDTH = 1024
 # The rules are functions of the moments alone, so a merged model equals one fitted whole.
 _LEAST_RIDGE_PAIRS, _RIDGE_PAIRS_PER_ROOT = 9, 0.1  # the ridge, in pairs' worth of the variance
 _LEXICAL_SHARE = 1 / 3  # the lexical kernel's variance, against the main kernel's
@@ -29,13 +33,29 @@ _NATS_PER_BIT = math.log(2)
 
 
 class KernelPMI(Scorer):
-    """Pointwise mutual information in bits, from whitened kernel features.
+    """Scores pairs by their pointwise mutual information in bits, from kernel features.
 
-    `kernel` is a kernel, used as it is, or an encoder, which gets a Gaussian kernel and a lexical
-    one; by default a small sentence model. The other settings follow from the training pairs
-    unless given: `ridge` is added to each side's covariance, `rank` is the number of canonical
-    directions, `lexical_weight` that of a kernel on hashed words, and `cosine_weight` the bits
-    added for each standard deviation of the plain cosine of x and y. A weight of 0 leaves it out.
+    It whitens each side's features, and so ranks better than `PHSIC`. The four settings that
+    may be None then follow from the training pairs.
+
+    Args:
+        kernel: A kernel, which is used as it is. Or an encoder, which gets a Gaussian kernel and
+            one on words: an `Encoder`, a function, a sentence model's name or "hashed". None is
+            a small English sentence model.
+        kernel_y: The same for y. None uses the settings of x.
+        device: "cpu" (the default) or "cuda".
+        ridge: Added to each side's covariance. More makes a smoother model.
+        rank: The number of canonical directions to keep.
+        lexical_weight: The weight of the kernel on words. 0 leaves it out.
+        cosine_weight: The bits added for each standard deviation of the plain cosine of x and
+            y. 0 leaves it out.
+        seed: For the sample from which bandwidths and landmarks are chosen.
+
+    Example:
+        >>> from phsic_torch import HashedNgrams, KernelPMI, read_pairs, sample_path
+        >>> model = KernelPMI(HashedNgrams(512)).fit(read_pairs(sample_path()))
+        >>> model.rank("When is the train?", ["Add salt.", "The train is at ten."])[0]["corpus_id"]
+        1
     """
 
     _measure = "kernel-pmi"
@@ -71,14 +91,14 @@ class KernelPMI(Scorer):
 
     def _recipes(self, first: Batch) -> dict[Side, Recipe]:
         choices = {side: self._choice(side) for side in SIDES}
-        return kernel_pmi_recipes(choices, first, self._lexical_weight, self._cosine_weight)
+        return _default_recipes(choices, first, self._lexical_weight, self._cosine_weight)
 
     def _feature_weights(self, space: Space, moments: Moments, side: Side) -> Tensor:
         """The weight of the kernel to which each feature belongs."""
         variances = moments.comoments[side * 2].diagonal()[: space.kernel_width(side)]
         weights = torch.ones_like(variances)
-        if part := space.recipes[side].lexical:
-            lexical = space.maps[side].columns_of(part)
+        if space.recipes[side].lexical:
+            lexical = space.columns(side, "lexical")
             main, words = float(variances[: lexical.start].sum()), float(variances[lexical].sum())
             by_rule = _LEXICAL_SHARE * main / words if main > 0 and words > 0 else 1.0
             weights[lexical] = self._lexical_weight or by_rule
@@ -91,7 +111,7 @@ class KernelPMI(Scorer):
         ridged, chosen = {}, {}
         for side, width in widths.items():
             ridged[side] = covariances[side * 2][:width, :width].clone()
-            variance = float(ridged[side].diagonal()[space.maps[side].columns_of(0)].sum())
+            variance = float(ridged[side].diagonal()[space.columns(side, "main")].sum())
             by_rule = ridge_pairs * variance / moments.count if variance > 0 else 1.0
             ridge = chosen[f"ridge_{side}"] = by_rule if self._ridge is None else self._ridge
             # Weighting a kernel's features up is the same as weighting their ridge down.
@@ -124,10 +144,9 @@ class KernelPMI(Scorer):
         The weight makes up for the part of the true pairs' higher cosine that the canonical
         directions fail to predict: nearly all of it with few pairs, and little with many.
         """
-        parts = [space.recipes[side].plain for side in SIDES]
-        if parts[0] is None or parts[1] is None:
+        if not all(recipe.cosine for recipe in space.recipes.values()):
             return 0.0, 1.0, 0.0
-        x, y = space.maps["x"].columns_of(parts[0]), space.maps["y"].columns_of(parts[1])
+        x, y = space.columns("x", "cosine"), space.columns("y", "cosine")
         xx, yy = covariances["xx"][x, x], covariances["yy"][y, y]
         mean_x, mean_y = moments.means["x"][x], moments.means["y"][y]
         variance = float((xx * yy).sum() + mean_x @ yy @ mean_x + mean_y @ xx @ mean_y)
@@ -156,18 +175,14 @@ def _optional_weight(name: str, value: float | None) -> float | None:
     return None if value is None else positive_number(name, value, or_zero=True)
 
 
-_LANDMARKS = 2048
-_BANDWIDTH_SCALE = 0.75
-_LEXICAL_WIDTH = 1024
-
-
-def kernel_pmi_recipes(
+def _default_recipes(
     choices: dict[Side, Choice],
     first: Batch,
     lexical_weight: float | None,
     cosine_weight: float | None,
 ) -> dict[Side, Recipe]:
-    is_text = {s: not isinstance(values, Tensor) for s, values in zip(SIDES, first, strict=True)}
+    """The kernels for what the user chose, or left open."""
+    is_text = {side: isinstance(column, Texts) for side, column in zip(SIDES, first, strict=True)}
     if lexical_weight and not any(is_text.values()):
         raise ValueError("lexical_weight needs texts, but both sides are vectors")
     mains = {side: _main_kernel(choices[side], is_text[side]) for side in SIDES}
@@ -182,17 +197,13 @@ def kernel_pmi_recipes(
 
     recipes = {}
     for side, main in mains.items():
-        kernels, lexical, plain = [main], None, None
+        lexical = cosine = None
         by_default = not isinstance(choices[side], Kernel | HashedNgrams)
         if is_text[side] and (by_default if lexical_weight is None else lexical_weight):
-            lexical = len(kernels)
-            kernels.append(Cosine(HashedNgrams(_LEXICAL_WIDTH, chars=())))
-        if has_cosine and isinstance(main, Cosine):
-            plain = 0
-        elif has_cosine:
-            plain = len(kernels)
-            kernels.append(Cosine(_plain_encoder(main)))
-        recipes[side] = Recipe(kernels, lexical, plain)
+            lexical = Cosine(HashedNgrams(_LEXICAL_WIDTH, chars=()))
+        if has_cosine:
+            cosine = main if isinstance(main, Cosine) else Cosine(_plain_encoder(main))
+        recipes[side] = Recipe(main, lexical, cosine)
     return recipes
 
 
@@ -217,7 +228,7 @@ def _are_comparable(mains: dict[Side, Kernel], first: Batch) -> bool:
     """Whether x and y lie in one vector space."""
     if not all(isinstance(main._terms()[0][1], VectorKernel) for main in mains.values()):
         return False
-    x, y = first
+    x, y = (column.values for column in first)
     if isinstance(x, Tensor) or isinstance(y, Tensor):
         return isinstance(x, Tensor) and isinstance(y, Tensor) and x.shape[1] == y.shape[1] > 1
     encoder_x, encoder_y = map(_plain_encoder, mains.values())

@@ -7,6 +7,7 @@ from torch import Tensor
 from phsic_kernels.encoders.base import Side
 from phsic_kernels.kernels.base import Kernel
 from phsic_kernels.kernels.linear import Cosine
+from phsic_torch.data.columns import Texts
 from phsic_torch.data.pairs import Batch
 from phsic_torch.devices import DeviceLike
 from phsic_torch.scoring.form import Form
@@ -16,10 +17,24 @@ from phsic_torch.scoring.statistics import Moments
 
 
 class PHSIC(Scorer):
-    """PHSIC(x, y) = (f(x) - mean f)^T C (g(y) - mean g), with C the covariance of the features.
+    """Scores pairs by Pointwise HSIC: the quickest scorer to fit, and the paper's estimator.
 
-    `kernel` is a kernel, or an encoder to put under `Cosine`; by default a small sentence model.
-    `kernel_y=None` means the same settings as for x. `centred=False` takes the means as zero.
+    PHSIC(x, y) = (f(x) - mean f)^T C (g(y) - mean g), where C is the covariance of the features
+    f and g over the training pairs.
+
+    Args:
+        kernel: A kernel, or an encoder to put under `Cosine`: an `Encoder`, a function, a
+            sentence model's name or "hashed". None is a small English sentence model.
+        kernel_y: The same for y. None uses the settings of x.
+        device: "cpu" (the default) or "cuda".
+        centred: False takes the means as zero.
+        seed: For the sample from which bandwidths and landmarks are chosen.
+
+    Example:
+        >>> from phsic_torch import PHSIC, Linear
+        >>> model = PHSIC(Linear()).fit([-1.0, 0.0, 1.0], [-3.0, 0.0, 3.0])
+        >>> model.score([1.0, 1.0], [3.0, -3.0]).tolist()
+        [6.0, -6.0]
     """
 
     _measure = "phsic"
@@ -46,10 +61,10 @@ class PHSIC(Scorer):
 
     def _recipes(self, first: Batch) -> dict[Side, Recipe]:
         recipes = {}
-        for side, values in zip(SIDES, first, strict=True):
+        for side, column in zip(SIDES, first, strict=True):
             choice = self._choice(side)
             kernel = choice if isinstance(choice, Kernel) else Cosine(choice)
-            recipes[side] = Recipe([kernel if isinstance(values, Tensor) else kernel._for_text()])
+            recipes[side] = Recipe(kernel._for_text() if isinstance(column, Texts) else kernel)
         return recipes
 
     def _covariance(self, moments: Moments) -> Tensor:

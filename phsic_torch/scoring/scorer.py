@@ -4,7 +4,6 @@ import copy
 import functools
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import torch
@@ -12,51 +11,23 @@ from torch import Tensor
 
 from phsic_kernels.checks import whole_number
 from phsic_kernels.encoders.base import Encoder, Side
-from phsic_kernels.inputs import Values
 from phsic_kernels.kernels.base import EncoderLike, Kernel, as_encoder
 from phsic_kernels.restoring import Restorer
+from phsic_torch.data.columns import (
+    Column,
+    as_one_row_if_flat,
+    whole_column,
+)
 from phsic_torch.data.pairs import Batch, Pairs, as_pairs
 from phsic_torch.data.passes import Passes, Shard
-from phsic_torch.data.values import all_values, as_one_row_if_flat
 from phsic_torch.devices import DeviceLike, in_plain_mode, on_device, resolve_device
-from phsic_torch.results import html_table
+from phsic_torch.results import Hits, as_hits, html_table
 from phsic_torch.scoring import diagnostics
-from phsic_torch.scoring.diagnostics import mismatched_scores
-from phsic_torch.scoring.form import Form
+from phsic_torch.scoring.form import Form, best_first
 from phsic_torch.scoring.index import Index
-from phsic_torch.scoring.ranking import Hits, as_hits, best_first, distinct
 from phsic_torch.scoring.space import SIDES, Recipe, Space, Tally
-from phsic_torch.scoring.statistics import Moments, Statistics, gather_statistics
-
-
-class Fitted:
-    """Feature maps and statistics, and what follows from them, worked out on first use."""
-
-    def __init__(self, space: Space, statistics: Statistics, form: Form | None = None) -> None:
-        self.space, self.statistics = space, statistics
-        self._form = form
-        self._mismatched: Tensor | None = None
-
-    @property
-    def count(self) -> int:
-        return self.statistics.moments.count
-
-    def form(self, solve: Callable[[Space, Moments], Form]) -> Form:
-        # Threads that race here do the same work twice, and come to the same result.
-        if self._form is None:
-            self._form = solve(self.space, self.statistics.moments)
-        return self._form
-
-    def mismatched(self, solve: Callable[[Space, Moments], Form]) -> Tensor:
-        if self._mismatched is None:
-            self._mismatched = mismatched_scores(self.space, self.statistics, solve)
-        return self._mismatched
-
-    def merged(self, space: Space, statistics: Statistics) -> "Fitted":
-        union = self.space.union(space)
-        mine = self.statistics.moved(self.space, union)
-        return Fitted(union, mine + statistics.moved(space, union))
-
+from phsic_torch.scoring.statistics import Moments, Statistics
+from phsic_torch.scoring.training import Fitted, Training
 
 KernelLike = Kernel | EncoderLike | None
 Choice = Kernel | Encoder | None
@@ -65,7 +36,7 @@ _P_VALUE_ROWS = 1024
 
 
 class Scorer(ABC):
-    """In place of `xs, ys`, every method takes `read_pairs(...)` or a stream of pairs."""
+    """What the kernel scorers share. A subclass says which kernels to use, and how to solve."""
 
     _measure: ClassVar[str]
     _comoments: ClassVar[tuple[str, ...]]
@@ -99,6 +70,7 @@ class Scorer(ABC):
 
     @property
     def device(self) -> torch.device:
+        """The torch device that holds the model and its scores."""
         return self._device
 
     @property
@@ -108,9 +80,19 @@ class Scorer(ABC):
 
     @in_plain_mode
     def fit(self, xs: Any, ys: Any = None, *, client: Any = None) -> Self:
-        """Learn from pairs, forgetting any earlier ones. `client` is a `distributed.Client`."""
+        """Learn from pairs that belong together, forgetting any earlier ones.
+
+        Args:
+            xs: Texts, or an (n, d) array or tensor. With no `ys`, the pairs themselves:
+                `read_pairs(...)`, a table of two columns, or an iterable of pairs or of batches.
+            ys: The other side, with as many rows.
+            client: A `distributed.Client`, to do the work on a Dask cluster.
+
+        Returns:
+            This model.
+        """
         passes = Passes(as_pairs(xs, ys), client)
-        fitted = self._trained(None, passes)
+        fitted = self._training(passes).fitted()
         if fitted.count < 2:
             raise ValueError(
                 f"fitting needs at least 2 usable pairs, got {fitted.count} "
@@ -123,11 +105,21 @@ class Scorer(ABC):
 
     @in_plain_mode
     def partial_fit(self, xs: Any, ys: Any = None, *, client: Any = None) -> Self:
-        """Learn from more pairs. The first call fixes any bandwidth and landmarks."""
+        """Learn from more pairs. The first call fixes any bandwidth and landmarks.
+
+        Args:
+            xs: One side, or the pairs, as `fit` takes them.
+            ys: The other side.
+            client: A `distributed.Client`, to do the work on a Dask cluster.
+
+        Returns:
+            This model.
+        """
         pairs, before = as_pairs(xs, ys), self._fitted
         if pairs.known_count() == 0:
             return self
-        added = self._trained(before, Passes(pairs, client))
+        training = self._training(Passes(pairs, client), before.space if before else None)
+        added = training.fitted(self.n_pairs)
         added.statistics.tally.warn("they were left out of the fit")
         if before is None and added.count < added.space.wanted_landmarks():
             warnings.warn(
@@ -141,7 +133,14 @@ class Scorer(ABC):
 
     @in_plain_mode
     def merge(self, other: Self) -> Self:
-        """Add the pairs of a model with the same settings and features: see `empty_copy`."""
+        """Add what another model has learnt, as if this one had seen its pairs too.
+
+        Args:
+            other: A fitted model with the same settings and features: see `empty_copy`.
+
+        Returns:
+            This model.
+        """
         if type(other) is not type(self):
             raise TypeError(f"cannot merge a {type(other).__name__} into a {type(self).__name__}")
         for name, value in self._settings().items():
@@ -157,7 +156,11 @@ class Scorer(ABC):
 
     @in_plain_mode
     def empty_copy(self) -> Self:
-        """A model with these fitted features and no pairs, for a shard that will be merged."""
+        """Make a model to `partial_fit` on another part of the data, and `merge` later.
+
+        Returns:
+            A model with these fitted features and no pairs.
+        """
         space = self._ready(least=0).space
         empty = copy.copy(self)
         empty._fitted = Fitted(space, Statistics.empty(space, self._comoments))
@@ -165,7 +168,16 @@ class Scorer(ABC):
 
     @in_plain_mode
     def score(self, xs: Any, ys: Any = None, *, client: Any = None) -> Tensor:
-        """One score for each pair, or NaN where a side is blank. Gradients reach given tensors."""
+        """Score each x with the y in the same row.
+
+        Args:
+            xs: One side, or the pairs, as `fit` takes them.
+            ys: The other side.
+            client: A `distributed.Client`, to do the work on a Dask cluster.
+
+        Returns:
+            A tensor (n,), with NaN where a side is blank. Gradients reach given tensors.
+        """
         work = functools.partial(_scores_of, form=self._form())
         results = Passes(self._pairs(xs, ys), client).each("scoring", work)
         sum((tally for _, tally in results), Tally()).warn("their scores are nan")
@@ -174,7 +186,15 @@ class Scorer(ABC):
 
     @in_plain_mode
     def score_matrix(self, xs: Any, ys: Any) -> Tensor:
-        """The (n, m) scores of every x with every y."""
+        """Score every x with every y.
+
+        Args:
+            xs: n texts or vectors.
+            ys: m texts or vectors.
+
+        Returns:
+            A tensor (n, m).
+        """
         tally = Tally()
         scores = self._form().score_matrix(xs, ys, tally)
         tally.warn("their scores are nan")
@@ -185,35 +205,68 @@ class Scorer(ABC):
     def rank(
         self, query: Any, documents: Any, top_k: int | None = None, return_documents: bool = False
     ) -> Hits:
-        """Dicts of `corpus_id`, `score` and perhaps `text`, best first, as `CrossEncoder.rank`."""
+        """Order candidates for one query, as `CrossEncoder.rank` does.
+
+        Args:
+            query: One x: a text or a vector.
+            documents: The candidates for y.
+            top_k: How many to give. None gives all.
+            return_documents: Whether each hit includes its `text`.
+
+        Returns:
+            Dicts of `corpus_id` (the position in `documents`) and `score`, best first.
+        """
         top_k = None if top_k is None else whole_number("top_k", top_k, 0)
-        query, values = self._one(query, "x"), self._column(documents, "y")
-        unique, places = distinct(values)
+        query, column = self._one(query, "x"), self._column(documents, "y")
+        unique, places = column.distinct()
         tally = Tally()
-        scores = self._form().score_matrix(query, unique, tally)[0].cpu()[places.cpu()]
+        scores = self._form().score_matrix(query, unique, tally)[0].cpu()[places]
         Tally(len(scores), int(scores.isnan().sum()), tally.truncated).warn("their scores are nan")
         order = best_first(scores)[:top_k]
-        text = values.__getitem__ if return_documents else None
+        text = column.values.__getitem__ if return_documents else None
         return as_hits(order.tolist(), scores[order].tolist(), text)
 
     @in_plain_mode
     def index(self, responses: Any, *, method: str = "exact") -> Index:
-        """The responses, projected once for search. `method` is "exact", "faiss" or "ivf"."""
+        """Prepare many responses for repeated search.
+
+        Args:
+            responses: Texts or vectors for y, or `read_texts(...)`.
+            method: "exact", "faiss" (also exact) or "ivf" (approximate, for large sets).
+
+        Returns:
+            An `Index`.
+        """
         form, sample = self._form(), self._ready().statistics.reference.features["x"]
         probes = form.vectors_of_features(sample, "x").float()
         return Index(form, self._measure, method, probes).add(responses)
 
     @in_plain_mode
     def percentile(self, xs: Any, ys: Any = None) -> Tensor:
-        """The percentage of mismatched training pairs that each pair outscores."""
+        """Put scores on a common scale, by comparing them with those of mismatched pairs.
+
+        Args:
+            xs: One side, or the pairs, as `fit` takes them.
+            ys: The other side.
+
+        Returns:
+            For each pair, the percentage of mismatched training pairs that it outscores.
+        """
         return self._percentiles(self.score(xs, ys))
 
     @in_plain_mode
     @torch.no_grad()
     def p_value(self, xs: Any = None, ys: Any = None, *, permutations: int = 999) -> float:
-        """A permutation test of HSIC: small if x and y are related.
+        """Test whether x and y are related at all, by shuffling pairs and comparing their HSIC.
 
-        It shuffles 512 of the training pairs, or up to 1,024 of the pairs given.
+        Args:
+            xs: Pairs as `fit` takes them, of which up to 1,024 are used. None uses 512 of the
+                training pairs.
+            ys: The other side.
+            permutations: How many shuffles to make.
+
+        Returns:
+            The chance of so high an HSIC if the sides were unrelated.
         """
         permutations = whole_number("permutations", permutations)
         space, features = self._ready().space, self._ready().statistics.reference.features
@@ -230,7 +283,18 @@ class Scorer(ABC):
     def explain(
         self, x: Any, y: Any, train_xs: Any, train_ys: Any = None, *, top_k: int = 5
     ) -> diagnostics.Explanation:
-        """The training pairs, passed in again, that raise and lower one pair's score most."""
+        """Find the training pairs that raise and lower one pair's score most.
+
+        Args:
+            x: One text or vector.
+            y: Its partner.
+            train_xs: The training pairs again, as `fit` took them. A model keeps no texts.
+            train_ys: Their other side.
+            top_k: How many pairs to list in each direction.
+
+        Returns:
+            An `Explanation`.
+        """
         top_k = whole_number("top_k", top_k)
         form, pair = self._form(), (self._one(x, "x"), self._one(y, "y"))
         features, usable = form.space.features(*form.space.inputs([0], *pair), Tally())
@@ -248,16 +312,10 @@ class Scorer(ABC):
         return self._choices[side] or self._choices["x"]
 
     @torch.no_grad()
-    def _new_space(self, passes: Passes) -> Space:
-        space = Space.fit(self._recipes(passes.first()), passes, self._device, self._seed)
-        return space.covering(passes)
-
-    def _trained(self, before: Fitted | None, passes: Passes) -> Fitted:
-        """The statistics of these pairs alone, in the features of `before` if there is one."""
-        space = before.space.covering(passes) if before else self._new_space(passes)
-        rows_before = before.count if before else 0
-        statistics = gather_statistics(passes, space, self._comoments, self._seed, rows_before)
-        return Fitted(space, statistics)
+    def _training(self, passes: Passes, space: Space | None = None) -> Training:
+        """The training on these pairs, in new features unless a `space` is given."""
+        space = space or Space.fit(self._recipes(passes.first()), passes, self._device, self._seed)
+        return Training(passes, space.covering(passes), self._comoments, self._solve, self._seed)
 
     def _ready(self, least: int = 2) -> Fitted:
         fitted = self._fitted
@@ -281,10 +339,10 @@ class Scorer(ABC):
         rows = as_one_row_if_flat(column, self._ready().space.maps[side].input_width)
         return [rows] if isinstance(rows, int | float) else rows
 
-    def _column(self, column: Any, side: Side) -> Values:
-        return all_values(self._rows(column, side))
+    def _column(self, column: Any, side: Side) -> Column:
+        return whole_column(self._rows(column, side))
 
-    def _one(self, value: Any, side: Side) -> Values:
+    def _one(self, value: Any, side: Side) -> Column:
         values = self._column(value, side)
         if len(values) != 1:
             raise ValueError(f"expected one text or vector for {side}, got {len(values)}")
@@ -305,9 +363,7 @@ class Scorer(ABC):
         if self._fitted:
             space = self._fitted.space
             for side, recipe in space.recipes.items():
-                facts[f"kernel_{side}"] = " + ".join(
-                    map(repr, recipe.kernels[: recipe.plain or None])
-                )
+                facts[f"kernel_{side}"] = " + ".join(map(repr, recipe.learnt))
                 facts[f"features_{side}"] = space.kernel_width(side)
         if self.n_pairs >= 2:
             facts |= {**self._form().chosen, "hsic": self.hsic()}

@@ -4,23 +4,27 @@ import functools
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from phsic_kernels.checks import MAX_WIDTH
 from phsic_kernels.encoders.base import Side
-from phsic_kernels.inputs import Inputs, Values
+from phsic_kernels.features import FeatureMap, StackedMap, VectorMap
+from phsic_kernels.inputs import Inputs
 from phsic_kernels.kernels.base import Kernel, WeightedSum
-from phsic_kernels.maps.base import VectorMap
-from phsic_kernels.maps.stacked import StackedMap
 from phsic_kernels.restoring import Restorer
+from phsic_torch.data.columns import (
+    Column,
+)
 from phsic_torch.data.passes import Passes, Shard
 
 
 @dataclass
 class Tally:
+    """The rows seen, left out and cut short in one call, so that it can warn once."""
+
     rows: int = 0
     unscorable: int = 0
     truncated: int = 0
@@ -58,16 +62,58 @@ class Tally:
 SIDES: tuple[Side, Side] = ("x", "y")
 
 
-class Recipe(NamedTuple):
-    """One side's kernels: the user's first, then KernelPMI's additions at the given places."""
+Role = Literal["main", "lexical", "cosine"]
 
-    kernels: list[Kernel]
-    lexical: int | None = None
-    plain: int | None = None  # the cosine features, which may be the user's own kernel
+
+@dataclass(frozen=True)
+class Recipe:
+    """One side's kernels, by their roles. Their features stand in this order."""
+
+    main: Kernel
+    lexical: Kernel | None = None  # on hashed words
+    cosine: Kernel | None = None  # for the plain cosine of x and y; it may be `main` itself
+
+    @property
+    def learnt(self) -> list[Kernel]:
+        """The kernels whose covariance makes the score."""
+        return [self.main] if self.lexical is None else [self.main, self.lexical]
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        if self.cosine is None or self.cosine is self.main:
+            return self.learnt
+        return [*self.learnt, self.cosine]
 
     @property
     def sum(self) -> WeightedSum:
         return WeightedSum([(1.0, kernel) for kernel in self.kernels])
+
+    @property
+    def places(self) -> dict[Role, int]:
+        """For each role that is filled, where its kernel stands among `kernels`."""
+        places: dict[Role, int] = {"main": 0}
+        if self.lexical:
+            places["lexical"] = 1
+        if self.cosine:
+            places["cosine"] = 0 if self.cosine is self.main else len(self.learnt)
+        return places
+
+    def to_state(self) -> dict[str, Any]:
+        return {
+            "kernels": [kernel._to_state() for kernel in self.kernels],
+            "lexical": self.places.get("lexical"),
+            "plain": self.places.get("cosine"),
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], side: Side, restorer: Restorer) -> "Recipe":
+        kernels = [restorer.kernel(kernel, side) for kernel in state["kernels"]]
+        places = state["lexical"], state["plain"]
+        recipe = cls(kernels[0], *(None if at is None else kernels[at] for at in places))
+        roles = recipe.places.get("lexical"), recipe.places.get("cosine")
+        if roles != places or len(recipe.kernels) != len(kernels):
+            raise ValueError(f"the kernels of {side} do not match their roles")
+        return recipe
 
 
 @dataclass(frozen=True)
@@ -90,10 +136,10 @@ class Space:
         cls, recipes: dict[Side, Recipe], passes: Passes, device: torch.device, seed: int
     ) -> "Space":
         size = max(recipe.sum._sample_size() for recipe in recipes.values())
-        rows, values = passes.sample(size, seed) if size else ([0], passes.first())
+        rows, sample = passes.sample(size, seed) if size else ([0], passes.first())
         maps = {
-            side: recipes[side].sum._fit(Inputs(column, side, device, rows), seed)
-            for side, column in zip(SIDES, values, strict=True)
+            side: recipes[side].sum._fit(Inputs(column.values, side, device, rows), seed)
+            for side, column in zip(SIDES, sample, strict=True)
         }
         return cls(recipes, maps, device)
 
@@ -103,11 +149,18 @@ class Space:
 
     def kernel_width(self, side: Side) -> int:
         """The number of features before those that are there only for the plain cosine."""
-        return self.maps[side].edges[self.recipes[side].plain or -1]
+        return self.maps[side].edges[len(self.recipes[side].learnt)]
+
+    def part(self, side: Side, role: Role) -> FeatureMap:
+        return self.maps[side].parts[self.recipes[side].places[role]]
+
+    def columns(self, side: Side, role: Role) -> slice:
+        """Where the features of one kernel stand."""
+        return self.maps[side].columns_of(self.recipes[side].places[role])
 
     def wanted_landmarks(self) -> int:
         """The highest rank among the kernels that were fitted on a sample."""
-        kernels = (k for r in self.recipes.values() for _, k in r.kernels[0]._terms())
+        kernels = (k for r in self.recipes.values() for _, k in r.main._terms())
         return max((k._settings()["rank"] for k in kernels if k._sample_size()), default=0)
 
     def batch_rows(self) -> int:
@@ -125,8 +178,8 @@ class Space:
         are_narrow = all(max(m.width, m.input_width) <= 512 for m in self.maps.values())
         return max(self.batch_rows(), 8192 if are_given and are_narrow else 0)
 
-    def inputs(self, rows: Sequence[int], xs: Values, ys: Values) -> tuple[Inputs, Inputs]:
-        return Inputs(xs, "x", self.device, rows), Inputs(ys, "y", self.device, rows)
+    def inputs(self, rows: Sequence[int], xs: Column, ys: Column) -> tuple[Inputs, Inputs]:
+        return Inputs(xs.values, "x", self.device, rows), Inputs(ys.values, "y", self.device, rows)
 
     def features(self, x: Inputs, y: Inputs, tally: Tally) -> tuple[dict[str, Tensor], Tensor]:
         """The features of the usable pairs, and which pairs those are."""
@@ -149,7 +202,7 @@ class Space:
         maps = {}
         for side in SIDES:
             mine, theirs = self.recipes[side], other.recipes[side]
-            if mine[1:] != theirs[1:] or not mine.sum._same_as(theirs.sum):
+            if mine.places != theirs.places or not mine.sum._same_as(theirs.sum):
                 hint = " (their encoders' weights or settings differ)"
                 raise ValueError(
                     f"cannot merge models whose kernels for {side} differ: {mine.sum!r} and "
@@ -165,31 +218,11 @@ class Space:
         return {s: self.maps[s].columns_in(union.maps[s], self.device) for s in SIDES}
 
     def to_state(self) -> dict[str, Any]:
-        return {
-            side: {
-                "kernels": [kernel._to_state() for kernel in recipe.kernels],
-                "lexical": recipe.lexical,
-                "plain": recipe.plain,
-                "map": self.maps[side].to_state(),
-            }
-            for side, recipe in self.recipes.items()
-        }
+        return {s: self.recipes[s].to_state() | {"map": self.maps[s].to_state()} for s in SIDES}
 
     @classmethod
     def from_state(cls, state: dict[str, Any], restorer: Restorer, device: torch.device) -> "Space":
-        recipes = {}
-        for side in SIDES:
-            kernels = [restorer.kernel(kernel, side) for kernel in state[side]["kernels"]]
-            lexical, plain = state[side]["lexical"], state[side]["plain"]
-            if repr(lexical) not in ("None", "1") or repr(plain) not in ("None", "0", "1", "2"):
-                raise ValueError(f"the kernels of {side} have unknown roles")
-            if len(kernels) != 1 + bool(lexical) + bool(plain) or plain not in (
-                None,
-                0,
-                len(kernels) - 1,
-            ):
-                raise ValueError(f"the kernels of {side} do not match their roles")
-            recipes[side] = Recipe(kernels, lexical, plain)
+        recipes = {side: Recipe.from_state(state[side], side, restorer) for side in SIDES}
         return cls(recipes, {s: recipes[s].sum._restore(state[s]["map"]) for s in SIDES}, device)
 
 

@@ -1,7 +1,5 @@
 """What is kept of the training pairs: their moments and a small sample. Both merge."""
 
-import functools
-import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,17 +9,18 @@ from torch import Tensor
 
 from phsic_kernels.checks import saved_floats, whole_number
 from phsic_kernels.products import column_products, inner_products, transposed
-from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.scoring.space import Space, Tally
 
 _BLOCK = 384  # rows of a product at a time, which stay in the cache and skip a symmetric half
 _PROVISIONAL_ROWS = 64
+_REFERENCE_ROWS = 512
 
 
 @dataclass
 class Moments:
-    """All in float64. `comoments` holds sums of centred products: "xy", and perhaps "xx", "yy".
+    """Counts, means and co-moments in float64, which add and subtract (Chan, Golub and LeVeque).
 
+    `comoments` holds sums of centred products: "xy", and perhaps "xx" and "yy".
     Of "xx" and "yy" only the upper triangle is kept right.
     """
 
@@ -141,12 +140,12 @@ def _upper(square: Tensor) -> Tensor:
     return torch.ones_like(square, dtype=torch.bool).triu_()
 
 
-SIZE = 512
-
-
 @dataclass(frozen=True)
 class Reference:
-    """The rows with the lowest lots. Lots depend on position alone, so batching changes nothing."""
+    """The features of a small random sample of the pairs, for percentiles and p-values.
+
+    It holds the rows with the lowest lots. Lots depend on position alone, not on batching.
+    """
 
     lots: Tensor
     features: dict[str, Tensor]
@@ -159,7 +158,7 @@ class Reference:
     def __add__(self, other: "Reference") -> "Reference":
         device = self.lots.device
         lots = torch.cat([self.lots, other.lots.to(device)])
-        kept = lots.argsort(stable=True)[:SIZE]
+        kept = lots.argsort(stable=True)[:_REFERENCE_ROWS]
         features = {
             side: torch.cat([mine, other.features[side].to(device)]).index_select(0, kept)
             for side, mine in self.features.items()
@@ -168,7 +167,7 @@ class Reference:
 
     def offered(self, lots: Tensor, features: dict[str, Tensor]) -> "Reference":
         """With those of a batch's rows that beat the highest lot held."""
-        rows = (lots < (self.lots[-1] if len(self.lots) == SIZE else 1)).nonzero()[:, 0]
+        rows = (lots < (self.lots[-1] if len(self.lots) == _REFERENCE_ROWS else 1)).nonzero()[:, 0]
         if not len(rows):
             return self
         return self + Reference(
@@ -187,7 +186,7 @@ class Reference:
 
     @classmethod
     def from_state(cls, state: dict[str, Any], widths: dict[str, int]) -> "Reference":
-        lots = saved_floats("the lots", state["lots"], None).double()[:SIZE]
+        lots = saved_floats("the lots", state["lots"], None).double()[:_REFERENCE_ROWS]
         features = {
             side: saved_floats("the reference sample", state["features"][side], len(lots), width)
             for side, width in widths.items()
@@ -202,6 +201,8 @@ def draw_lots(first_row: int, count: int, seed: int, device: torch.device) -> Te
 
 @dataclass(frozen=True)
 class Statistics:
+    """What a pass over training pairs leaves behind."""
+
     moments: Moments
     reference: Reference
     tally: Tally
@@ -234,28 +235,3 @@ class Statistics:
     ) -> "Statistics":
         moments = Moments.from_state(state["moments"], space.widths, names)
         return cls(moments, Reference.from_state(state["reference"], space.widths), Tally())
-
-
-def gather_statistics(
-    passes: Passes, space: Space, names: tuple[str, ...], seed: int, rows_before: int
-) -> Statistics:
-    work = functools.partial(_of_shard, space=space, names=names, seed=seed, before=rows_before)
-    statistics: Statistics = passes.total("fitting", work, operator.add)
-    if not all(total.sum().isfinite() for total in statistics.moments.comoments.values()):
-        raise ValueError("the vectors are too large to multiply: scale them down, or use float64")
-    return statistics
-
-
-@torch.no_grad()
-def _of_shard(
-    shard: Shard, space: Space, names: tuple[str, ...], seed: int, before: int
-) -> Statistics:
-    empty = Statistics.empty(space, names)
-    moments, reference, tally = empty.moments, empty.reference, empty.tally
-    for rows, xs, ys in shard.batches(space.fitting_rows()):
-        x, y = space.inputs(rows, xs, ys)
-        features, usable = space.features(x, y, tally)
-        moments.absorb(features, torch.promote_types(x.dtype, y.dtype))
-        lots = draw_lots(before + rows.start, len(rows), seed, space.device)
-        reference = reference.offered(lots[usable], features)
-    return Statistics(moments, reference, tally)

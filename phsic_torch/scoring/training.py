@@ -4,89 +4,153 @@ import functools
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
-from phsic_kernels.encoders.base import composed
-from phsic_kernels.inputs import Values
+from phsic_kernels.inputs import Inputs
+from phsic_torch.data.columns import (
+    Column,
+    joined,
+)
 from phsic_torch.data.passes import Passes, Shard
-from phsic_torch.data.values import joined, picked
-from phsic_torch.scoring.form import Form
-from phsic_torch.scoring.scorer import Scorer
+from phsic_torch.scoring.diagnostics import mismatched_scores
+from phsic_torch.scoring.form import Form, Solve
 from phsic_torch.scoring.space import Space, Tally
-from phsic_torch.scoring.statistics import Moments
+from phsic_torch.scoring.statistics import Moments, Statistics, draw_lots
 
 FOLDS = 5
 _LEFT_OUT = 255
 
 
-@dataclass(frozen=True)
-class CrossFit:
-    """Pairs split into folds, with one set of feature maps for them all."""
+class Fitted:
+    """Feature maps and statistics, and what follows from them, worked out on first use."""
 
-    model: Scorer
+    def __init__(self, space: Space, statistics: Statistics, form: Form | None = None) -> None:
+        self.space, self.statistics = space, statistics
+        self._form = form
+        self._mismatched: Tensor | None = None
+
+    @property
+    def count(self) -> int:
+        return self.statistics.moments.count
+
+    def form(self, solve: Solve) -> Form:
+        # Threads that race here do the same work twice, and come to the same result.
+        if self._form is None:
+            self._form = solve(self.space, self.statistics.moments)
+        return self._form
+
+    def mismatched(self, solve: Solve) -> Tensor:
+        if self._mismatched is None:
+            self._mismatched = mismatched_scores(self.space, self.statistics, solve)
+        return self._mismatched
+
+    def merged(self, space: Space, statistics: Statistics) -> "Fitted":
+        union = self.space.union(space)
+        mine = self.statistics.moved(self.space, union)
+        return Fitted(union, mine + statistics.moved(space, union))
+
+
+class Training(NamedTuple):
+    """Pairs, the features to take of them, and what a scorer makes of their moments."""
+
     passes: Passes
     space: Space
+    comoments: tuple[str, ...]
+    solve: Solve
+    seed: int
+
+    def fitted(self, rows_before: int = 0) -> Fitted:
+        """The statistics of all the pairs, which may follow some that were fitted earlier."""
+        work = functools.partial(
+            _statistics_of,
+            space=self.space,
+            names=self.comoments,
+            seed=self.seed,
+            before=rows_before,
+        )
+        statistics: Statistics = self.passes.total("fitting", work, operator.add)
+        if not all(total.sum().isfinite() for total in statistics.moments.comoments.values()):
+            raise ValueError(
+                "the vectors are too large to multiply: scale them down, or use float64"
+            )
+        return Fitted(self.space, statistics)
+
+
+def _absorb(
+    moments: Moments, space: Space, inputs: tuple[Inputs, Inputs], tally: Tally
+) -> tuple[dict[str, Tensor], Tensor]:
+    """Add a batch to the moments. Gives the usable pairs' features, and which pairs those are."""
+    features, usable = space.features(*inputs, tally)
+    moments.absorb(features, torch.promote_types(inputs[0].dtype, inputs[1].dtype))
+    return features, usable
+
+
+@torch.no_grad()
+def _statistics_of(
+    shard: Shard, space: Space, names: tuple[str, ...], seed: int, before: int
+) -> Statistics:
+    empty = Statistics.empty(space, names)
+    moments, reference, tally = empty.moments, empty.reference, empty.tally
+    for rows, xs, ys in shard.batches(space.fitting_rows()):
+        features, usable = _absorb(moments, space, space.inputs(rows, xs, ys), tally)
+        lots = draw_lots(before + rows.start, len(rows), seed, space.device)
+        reference = reference.offered(lots[usable], features)
+    return Statistics(moments, reference, tally)
+
+
+@dataclass(frozen=True)
+class CrossFit:
+    """Scores every pair by a fit that has not seen it. The folds share their feature maps."""
+
+    training: Training
     folds: Any  # one byte for each pair
 
     @classmethod
-    def prepare(cls, model: Scorer, passes: Passes) -> "CrossFit":
-        passes.allow_rereading()
-        space = model._new_space(passes)
-        folds = passes.each("reading", functools.partial(_folds_of, seed=model._seed))
-        return cls(model, passes, space, np.concatenate(folds))
+    def prepare(cls, training: Training) -> "CrossFit":
+        folds = training.passes.each("reading", functools.partial(_folds_of, seed=training.seed))
+        return cls(training, np.concatenate(folds))
 
     def scores(self, forms: list[Form]) -> tuple[Tensor, Tally]:
         """Each pair's score under its fold's form."""
         work = functools.partial(_scores_of, forms=forms, folds=self.folds)
-        scores, tallies = zip(*self.passes.each("scoring", work), strict=True)
+        scores, tallies = zip(*self.training.passes.each("scoring", work), strict=True)
         return torch.cat(scores), sum(tallies, Tally())
 
     def forms(self, trusted: Any = True) -> list[Form]:
         """For each fold, the fit on the other folds' `trusted` pairs."""
-        names, folds = self.model._comoments, np.where(trusted, self.folds, _LEFT_OUT)
-        work = functools.partial(_moments_of, space=self.space, names=names, folds=folds)
-        moments = self.passes.total("fitting", work, _added)
+        passes, space, names, solve, _ = self.training
+        folds = np.where(trusted, self.folds, _LEFT_OUT)
+        work = functools.partial(_moments_of, space=space, names=names, folds=folds)
+        moments = passes.total("fitting", work, _added)
         total = functools.reduce(operator.add, moments)
         if total.count - max(fold.count for fold in moments) < 2:
             raise ValueError(
                 f"{total.count:,} usable pairs are too few, or too much alike, to judge each by "
                 "the others: give more pairs, or filter with a fitted model"
             )
-        return [self.model._solve(self.space, total - moments.pop(0)) for _ in range(FOLDS)]
+        return [solve(space, total - moments.pop(0)) for _ in range(FOLDS)]
 
 
 def _folds_of(shard: Shard, seed: int) -> Any:
     """By content, so that copies of a pair share a fold and cannot vouch for each other."""
-    folds = bytearray()
-    for _, xs, ys in shard.batches(8192):
-        folds.extend(
-            xxhash.xxh3_64_intdigest(y, xxhash.xxh3_64_intdigest(x, seed)) % FOLDS
-            for x, y in zip(_contents(xs), _contents(ys), strict=True)
-        )
-    return np.frombuffer(folds, dtype=np.uint8)
+    hashes = (ys.fingerprints(xs.fingerprints(seed)) for _, xs, ys in shard.batches(8192))
+    return np.concatenate([np.zeros(0, np.uint8), *((h % FOLDS).astype(np.uint8) for h in hashes)])
 
 
-def _contents(values: Values) -> Any:
-    if isinstance(values, Tensor):
-        return values.detach().double().cpu().contiguous().numpy()
-    return [text.encode(errors="surrogatepass") for text in composed(values)]
-
-
-def _by_fold(shard: Shard, size: int, folds: Any) -> Iterator[tuple[int, Any, Values, Values]]:
+def _by_fold(shard: Shard, size: int, folds: Any) -> Iterator[tuple[int, Any, Column, Column]]:
     """Batches whose pairs are all of one fold: the fold, the pairs' positions, xs and ys.
 
     All but the last are full, since the allocator and oneDNN hold on to memory for each new shape.
     """
-    waiting: dict[int, tuple[Any, Values, Values]] = {}
+    waiting: dict[int, tuple[Any, Column, Column]] = {}
     for rows, xs, ys in shard.batches(size):
         for fold in range(FOLDS):
             places = np.flatnonzero(folds[rows.start : rows.stop] == fold)
-            at, x, y = places + rows.start, picked(xs, places), picked(ys, places)
+            at, x, y = places + rows.start, xs[places], ys[places]
             if held := waiting.get(fold):
                 at, x, y = np.append(held[0], at), joined([held[1], x]), joined([held[2], y])
             if len(at) >= size:
@@ -99,10 +163,8 @@ def _by_fold(shard: Shard, size: int, folds: Any) -> Iterator[tuple[int, Any, Va
 @torch.no_grad()
 def _moments_of(shard: Shard, space: Space, names: tuple[str, ...], folds: Any) -> list[Moments]:
     moments = [Moments.empty(space.widths, names, space.device) for _ in range(FOLDS)]
-    for fold, rows, xs, ys in _by_fold(shard, space.batch_rows(), folds):
-        x, y = space.inputs(rows, xs, ys)
-        features, _ = space.features(x, y, Tally())
-        moments[fold].absorb(features, torch.promote_types(x.dtype, y.dtype))
+    for fold, rows, xs, ys in _by_fold(shard, space.fitting_rows(), folds):
+        _absorb(moments[fold], space, space.inputs(rows, xs, ys), Tally())
     return moments
 
 

@@ -3,8 +3,7 @@
 import torch
 
 from phsic_torch import PHSIC, Cosine, Gaussian, HashedNgrams, KernelPMI, StreamingPMI, saving
-
-from .samples import PAIRS
+from tests.test_torch.files.samples import PAIRS
 
 ODD_VALUES = [None, True, -1, 0, 1, 10**12, 0.5, float("nan"), "", "odd", [], {}]
 

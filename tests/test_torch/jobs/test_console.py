@@ -13,8 +13,7 @@ import typer
 from phsic_torch import PHSIC, Linear, StreamingPMI, load, save
 from phsic_torch.cli.console import print_table, reported
 from tests.run_cli import run_cli
-
-from .samples import tsv
+from tests.test_torch.files.samples import tsv
 
 
 def counted(path, rows, **options):
@@ -122,3 +121,13 @@ def test_merged_scorers_score_as_one_fit(tmp_path):
     )
     other_kind = run_cli("merge", tmp_path / "a", counted(tmp_path / "c", [("a", "b")]), "-o", "-")
     assert "is of kind phsic but" in other_kind.err
+
+
+def test_arguments_in_a_message_become_the_flags_of_the_command(capsys):
+    def command(**_):
+        raise ValueError("pass `header=False`, `x=`, `keep='end'` or `format='text'`, not `a=1`")
+
+    with pytest.raises(typer.Exit):
+        reported(command)(header=None, x=None, keep_end=False, format=None)
+    expected = "error: pass --no-header, --x, --keep-end or --format text, not `a=1`\n"
+    assert capsys.readouterr().err == expected

@@ -24,7 +24,8 @@ def swapped(ys, share=0.3):
 def test_each_pair_is_scored_by_a_fit_on_the_trusted_pairs_of_the_other_folds(scorer, device):
     xs, ys = related_vectors(120)
     trusted = np.arange(120) % 4 > 0
-    cross_fit = CrossFit.prepare(scorer(Linear(), device=device), Passes(as_pairs(xs, ys)))
+    training = scorer(Linear(), device=device)._training(Passes(as_pairs(xs, ys)))
+    cross_fit = CrossFit.prepare(training)
     scores, _ = cross_fit.scores(cross_fit.forms(trusted))
     for fold in range(FOLDS):
         held = cross_fit.folds == fold

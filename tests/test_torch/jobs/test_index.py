@@ -88,3 +88,9 @@ def test_a_tie_longer_than_the_shortlist_keeps_input_order(method):
     xs, ys = related_vectors(50)
     index = PHSIC(Linear()).fit(xs, ys).index(np.tile(ys[0], (500, 1)), method=method)
     assert ids(index.search(xs[0], 3)[0]) == [0, 1, 2]
+
+
+def test_search_takes_top_k_as_rank_does():
+    xs, ys = topic_texts(40)
+    index = PHSIC(HashedNgrams(64)).fit(xs, ys).index(ys)
+    assert index.search(xs[:2], top_k=3) == [hits[:3] for hits in index.search(xs[:2])]

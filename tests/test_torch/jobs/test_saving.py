@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from phsic_torch import InputError, load, save, saving
+from tests.test_torch.files.test_properties import damaged, quick
 
 from .saved_samples import MODELS, mutated, resealed
-from .test_properties import damaged, quick
 
 
 @pytest.fixture(scope="module", params=MODELS)

@@ -1,0 +1,175 @@
+"""One side of a batch of pairs: texts or vectors, to be sliced, joined and fingerprinted."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from numbers import Number
+from typing import Any, Self
+
+import numpy as np
+import torch
+import xxhash
+from numpy.typing import NDArray
+from torch import Tensor
+
+from phsic_kernels.encoders.base import composed
+from phsic_kernels.inputs import Values
+from phsic_torch.data import memory
+from phsic_torch.io import TextFile
+
+Positions = NDArray[np.integer[Any]]
+Fingerprints = NDArray[np.uint64]
+
+_MIXED = "a column must hold only texts, or only vectors of one width"
+
+
+class Column(ABC):
+    """Rows of one kind. A column never changes once it is made."""
+
+    values: Values  # what kernels read
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @abstractmethod
+    def __getitem__(self, rows: slice | Positions) -> Self: ...
+
+    @abstractmethod
+    def listed(self) -> list[Any]:
+        """The rows as plain Python values, for showing to people."""
+
+    @abstractmethod
+    def distinct(self) -> tuple[Self, Tensor]:
+        """The distinct rows, and each row's place among them.
+
+        Scoring each once gives equal rows equal scores, which rounding might otherwise spoil.
+        """
+
+    @classmethod
+    @abstractmethod
+    def _joined(cls, columns: Sequence[Self]) -> Self: ...
+
+    @abstractmethod
+    def _contents(self) -> Iterable[Any]:
+        """The bytes of each row."""
+
+    def fingerprints(self, seeds: int | Fingerprints = 0) -> Fingerprints:
+        """A 64-bit hash of each row. Seeded with the other side's, it is a hash of the pair."""
+        each = np.broadcast_to(seeds, len(self)).tolist()
+        hashes = map(xxhash.xxh3_64_intdigest, self._contents(), each)
+        return np.fromiter(hashes, dtype=np.uint64, count=len(self))
+
+    def portable(self) -> Self:
+        """This column, fit to be sent to another machine."""
+        return self
+
+
+@dataclass(frozen=True, eq=False)
+class Texts(Column):
+    values: list[str]
+
+    def __getitem__(self, rows: slice | Positions) -> Self:
+        if isinstance(rows, slice):
+            return type(self)(self.values[rows])
+        return type(self)([self.values[row] for row in rows.tolist()])
+
+    def listed(self) -> list[Any]:
+        return self.values
+
+    def distinct(self) -> tuple[Self, Tensor]:
+        seen: dict[str, int] = {}
+        places = [seen.setdefault(text, len(seen)) for text in self.values]
+        return type(self)(list(seen)), torch.tensor(places, dtype=torch.long, device="cpu")
+
+    @classmethod
+    def _joined(cls, columns: Sequence[Self]) -> Self:
+        return cls([text for column in columns for text in column.values])
+
+    def _contents(self) -> Iterable[Any]:
+        return (text.encode(errors="surrogatepass") for text in composed(self.values))
+
+
+@dataclass(frozen=True, eq=False)
+class Vectors(Column):
+    values: Tensor  # (n, d)
+
+    def __getitem__(self, rows: slice | Positions) -> Self:
+        return type(self)(self.values[rows if isinstance(rows, slice) else torch.from_numpy(rows)])
+
+    def listed(self) -> list[Any]:
+        return self.values.squeeze(1).tolist()
+
+    def distinct(self) -> tuple[Self, Tensor]:
+        if not self.values.isfinite().all():  # left as it is, so that the error names the right row
+            return self, torch.arange(len(self), device="cpu")
+        unique, places = torch.unique(self.values.detach(), dim=0, return_inverse=True)
+        return type(self)(unique), places.cpu()
+
+    def portable(self) -> Self:
+        # A slice of a tensor would travel with all of its storage.
+        return type(self)(self.values.detach().cpu().clone())
+
+    @classmethod
+    def _joined(cls, columns: Sequence[Self]) -> Self:
+        if len({column.values.shape[1] for column in columns}) > 1:
+            raise ValueError(_MIXED)
+        return cls(torch.cat([column.values for column in columns]))
+
+    def _contents(self) -> Iterable[Any]:
+        return self.values.detach().double().cpu().contiguous().numpy()
+
+
+def joined(columns: Sequence[Column]) -> Column:
+    """The columns end to end."""
+    if len(columns) < 2:
+        return columns[0] if columns else Texts([])
+    if len(set(map(type, columns))) > 1:
+        raise ValueError(_MIXED)
+    return columns[0]._joined(columns)
+
+
+def column_batches(source: Any, size: int) -> Iterator[Column]:
+    """A user's column of whatever type, `size` rows at a time."""
+    if isinstance(source, Column):
+        return (source[at : at + size] for at in range(0, len(source), size))
+    batches = source.batches(size) if isinstance(source, TextFile) else memory.batches(source, size)
+    return map(as_column, batches)
+
+
+def whole_column(source: Any) -> Column:
+    return joined(list(column_batches(source, 2**20)))
+
+
+def as_column(batch: Any) -> Column:
+    """A list or an array. Numbers in one dimension are one number for each row."""
+    if isinstance(batch, list):
+        kinds = set(map(type, batch))
+        if all(issubclass(kind, str) for kind in kinds):
+            return Texts(batch)
+        if not all(issubclass(kind, Number) for kind in kinds):
+            odd = next(value for value in batch if not isinstance(value, str))
+            raise TypeError(
+                f"a column must hold only texts or only vectors, got {str(odd)[:40]} of type "
+                f"{type(odd).__name__}: convert it, for instance with str()"
+            )
+        batch = np.asarray(batch)
+    if isinstance(batch, np.ndarray):
+        if batch.dtype.kind not in "fiub":
+            raise TypeError(f"vectors must hold real numbers, got dtype {batch.dtype}")
+        floats = np.float64 if batch.itemsize > 4 else np.float32
+        dtype = floats if batch.dtype.kind == "f" else np.int64
+        batch = torch.from_numpy(np.require(batch, dtype, ["C", "W"]))
+    vectors: Tensor = batch[:, None] if batch.ndim == 1 else batch
+    if vectors.ndim != 2 or vectors.shape[1] == 0 or vectors.is_complex():
+        raise ValueError(f"vectors must be real and of shape (n, d), got {tuple(batch.shape)}")
+    return Vectors(vectors)
+
+
+def as_one_row_if_flat(column: Any, width: int) -> Any:
+    """Where a model reads vectors of several numbers, a flat list of numbers is one of them."""
+    if width > 1 and isinstance(column, list | tuple) and column and isinstance(column[0], Number):
+        return [column]
+    if width > 1 and isinstance(column, np.ndarray | Tensor) and column.ndim == 1 and len(column):
+        is_numeric = isinstance(column, Tensor) or column.dtype.kind in "fiub"
+        return column[None] if is_numeric else column
+    return column
