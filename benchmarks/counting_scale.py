@@ -1,5 +1,6 @@
 """Time and peak memory of counting as the stream grows. Each run is a process of its own."""
 
+import copy
 import json
 import sys
 import time
@@ -106,7 +107,7 @@ def merging(device):
         for half in (lines[: len(lines) // 2], lines[len(lines) // 2 :])
     )
     _, distinct = (model.health().distinct_pairs for model in (first, second))
-    seconds, _ = timed(lambda: first._copy().merge(second), 3)
+    seconds, _ = timed(lambda: copy.deepcopy(first).merge(second), 3)
     print_row("distinct pairs merged in", "seconds")
     print_row(f"{distinct:,}", seconds)
 

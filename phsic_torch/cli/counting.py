@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from phsic_torch.counting.streaming_pmi import StreamingPMI
 
 _MEASURES = "pmi (default), ppmi, smoothed-pmi, npmi, log-dice, t-score, log-likelihood, average-mi"
+_ROWS_ON_A_TERMINAL = 100
 
 
 def option(panel: str, metavar: str, text: str) -> Any:
@@ -46,7 +47,7 @@ class PairingOptions:
 
     def keywords(self, earlier: list[str]) -> dict[str, Any]:
         """For `update_files`. A resumed count pairs its words as it did before."""
-        from phsic_streaming.builders import describe_pairing, pairing_keywords
+        from phsic_streaming.pairing import describe_pairing, pairing_keywords
 
         chosen = self.documents + (self.window is not None) + self.pairs
         if chosen > 1:
@@ -94,7 +95,7 @@ class CountOptions:
         return StreamingPMI(**self._given(), device=device)
 
     def resumed(self, path: str, device: str | None) -> "StreamingPMI":
-        from phsic_streaming.sizes import parse_size
+        from phsic_streaming.settings import parse_size
         from phsic_torch.counting.streaming_pmi import StreamingPMI
         from phsic_torch.saving import kind_of, load
 
@@ -103,9 +104,14 @@ class CountOptions:
             raise ValueError(f"{path} is of kind {kind_of(model)}, not a count saved by phsic pmi")
         given = self._given()
         model.relist(**{name: given.pop(name, None) for name in ("top_k", "min_count", "measure")})
+        if callable(model._ledger.stream.settings.measure):
+            raise ValueError(
+                f"{path} was listed by a Python function, and a file holds no code: name a "
+                "measure with --measure, or load it in Python and call relist(measure=...)"
+            )
         for name, value in given.items():
             wanted = parse_size(value) if name == "memory" else value
-            if wanted != getattr(model._tally.settings, name):
+            if wanted != getattr(model._ledger.stream.settings, name):
                 flag = "--" + name.replace("_", "-")
                 raise ValueError(f"{path} was counted with another {flag}: leave it out to resume")
         return model
@@ -138,12 +144,6 @@ class ShowOptions:
             raise ValueError("give only one of --word, --cue, --best and --health")
         if self.best is not None and self.best < 1:
             raise ValueError(f"--best must be at least 1, got {self.best}")
-
-
-if TYPE_CHECKING:
-    from phsic_torch.counting.streaming_pmi import StreamingPMI
-
-_ROWS_ON_A_TERMINAL = 100
 
 
 def pmi(
@@ -186,7 +186,7 @@ def pmi(
     model = counting.resumed(resume, device) if resume else counting.fresh(device)
     if files:
         options = {name: value for name, value in asdict(reading).items() if value is not None}
-        options |= pairing.keywords(model._tally.pairings)
+        options |= pairing.keywords(model._ledger.stream.pairings)
         try:
             with connect(scheduler) as client, _sigterm_as_ctrl_c():
                 model.update_files(

@@ -1,6 +1,7 @@
 """Whatever users hold words, weights or documents in, as Arrow arrays of bounded size."""
 
 import itertools
+import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -8,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from phsic_streaming.distinct import Ints
+from phsic_streaming.words import Ints
+from phsic_torch.io import PairFile
 
 PAIRS_PER_BATCH = 2**19
 _CHARACTERS_PER_BATCH = 2**22
@@ -29,6 +31,61 @@ def pair_batches(xs: Any, ys: Any, weights: Any) -> Iterator[PairArrays]:
         counts = None if weights is None else as_weights(parts[2], seen)
         yield as_words(parts[0], "xs"), as_words(parts[1], "ys"), counts
         seen += len(parts[0])
+
+
+def batches_of_pairs(pairs: Any, weights: Any) -> Iterator[PairArrays]:
+    """For pairs that come as one thing: a pair file, a table, or an iterable of (x, y)."""
+    if isinstance(pairs, PairFile):
+        if weights is not None:
+            raise ValueError("the weights of a pair file are one of its fields: give `weight=`")
+        return _file_batches(pairs)
+    shape = tuple(getattr(pairs, "shape", ()))
+    if len(shape) > 1:
+        if shape[1:] != (2,):
+            raise ValueError(
+                f"a table of pairs needs two columns, x then y, got shape {shape}: "
+                "pass xs, ys and any weights apart"
+            )
+        names = getattr(pairs, "column_names", getattr(pairs, "columns", None))
+        xs, ys = (pairs[:, 0], pairs[:, 1]) if names is None else (pairs[name] for name in names)
+        return pair_batches(xs, ys, weights)
+    if not is_collection(pairs) or isinstance(pairs, Mapping):
+        raise TypeError(
+            f"give xs and ys, or pairs alone, got one {type(pairs).__name__}. "
+            "For a file, pass read_pairs(path)"
+        )
+    left, right = itertools.tee(_rows(pairs))
+    xs, ys = map(operator.itemgetter(0), left), map(operator.itemgetter(1), right)
+    return pair_batches(xs, ys, weights)
+
+
+def is_collection(value: Any) -> bool:
+    is_scalar = isinstance(value, str | bytes) or getattr(value, "ndim", 1) == 0
+    return not is_scalar and (isinstance(value, Iterable) or hasattr(value, "shape"))
+
+
+def _file_batches(file: PairFile) -> Iterator[PairArrays]:
+    seen = 0
+    for xs, ys, weights in file.batches(PAIRS_PER_BATCH, once=True, arrow=True):
+        if not (isinstance(xs, pa.Array) and isinstance(ys, pa.Array)):
+            raise TypeError(f"{file.paths[0]} holds vectors, which cannot be counted")
+        yield xs, ys, None if weights is None else as_weights(weights, seen)
+        seen += len(xs)
+
+
+def _rows(items: Iterable[Any]) -> Iterator[Any]:
+    """Each item is one pair (x, y), or a batch of them as (xs, ys)."""
+    for item in items:
+        if not isinstance(item, tuple | list) or len(item) != 2:
+            raise TypeError(f"with no ys, each item must be a pair (x, y), got {str(item)[:40]!r}")
+        x, y = item
+        if isinstance(x, str | int) or not (is_collection(x) and is_collection(y)):
+            yield item
+        else:
+            xs, ys = _plain(x), _plain(y)
+            if len(xs) != len(ys):
+                raise ValueError(f"a batch's xs and ys differ in length: {len(xs)} and {len(ys)}")
+            yield from zip(xs, ys, strict=True)
 
 
 def _batches(column: Any, name: str) -> Iterator[Any]:

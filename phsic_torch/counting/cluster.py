@@ -8,19 +8,17 @@ import operator
 import threading
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
-from phsic_streaming.settings import Settings
-from phsic_streaming.tally import Tally
-from phsic_torch.counting.bookmarks import Bookmark, Cursor
-from phsic_torch.counting.files import count_input
-from phsic_torch.counting.inputs import Input
+from phsic_streaming.counts import StreamCounts
+from phsic_streaming.settings import CountSettings
+from phsic_torch.counting.ingest import Input
+from phsic_torch.counting.ledger import Bookmark, Ledger
+from phsic_torch.counting.resume import Cursor, count_input
 from phsic_torch.errors import import_extra
-
-if TYPE_CHECKING:
-    from phsic_torch.counting.streaming_pmi import StreamingPMI
 
 # Fixed, so that the result does not depend on the size of the cluster or on which workers live.
 _SHARD_BYTES = 2**28
@@ -29,12 +27,12 @@ _catching = threading.Lock()  # the warnings filter is shared by all of a worker
 
 
 class _Result(NamedTuple):
-    model: "StreamingPMI"
+    ledger: Ledger
     records: int
     warnings: list[str]
 
 
-def check_distributable(settings: Settings) -> None:
+def check_distributable(settings: CountSettings) -> None:
     if settings.candidates_kept:
         raise ValueError(
             "a cluster needs the compact or exact counter, without candidates: candidate lists "
@@ -43,9 +41,9 @@ def check_distributable(settings: Settings) -> None:
 
 
 def count_on_cluster(
-    model: "StreamingPMI", sources: list[Input], client: Any, counted: Callable[[int], Any]
+    like: StreamCounts, sources: list[Input], client: Any, counted: Callable[[int], Any]
 ) -> _Result:
-    """A new counter of all the sources, with the settings of `model`."""
+    """A new count of all the sources, with the settings and device of `like`."""
     distributed = import_extra("distributed", "dask")
     pieces = -(-_MIN_SHARDS // len(sources))
     shards = [
@@ -53,7 +51,8 @@ def count_on_cluster(
         for source in sources
         for shard in source.shards(max(pieces, source.nbytes // _SHARD_BYTES))
     ]
-    recipe = type(model), model._tally.settings, model._tally.device
+    # Workers make no lists, so a measure that is a function need not travel to them.
+    recipe = replace(like.settings, measure="pmi"), like.device
     level = [client.submit(_count_shard, shard, *recipe, pure=False) for shard in shards]
     sizes = [client.submit(operator.attrgetter("records"), shard) for shard in level]
     marks = [client.submit(_bookmark, source, pure=False) for source in sources]
@@ -66,22 +65,20 @@ def count_on_cluster(
             counted(size.result())
         result: _Result = level[0].result()
         for mark, messages in client.gather(marks):
-            result.model._bookmarks.append(mark)
+            result.ledger.bookmarks.append(mark)
             result.warnings.extend(messages)
     finally:
         client.cancel(level + sizes + marks)
     return result
 
 
-def _count_shard(
-    shard: Input, kind: type["StreamingPMI"], settings: Settings, device: torch.device
-) -> _Result:
-    model = kind._of(Tally(settings, device))
+def _count_shard(shard: Input, settings: CountSettings, device: torch.device) -> _Result:
+    ledger = Ledger(StreamCounts(settings, device))
     cursor = Cursor(shard)
-    messages = count_input(model, cursor, None, lambda _: None)
-    model._tally.flush()
-    model._bookmarks = []
-    return _Result(model, cursor.mark.records, messages)
+    messages = count_input(ledger, cursor, None, lambda _: None)
+    ledger.stream.flush()
+    ledger.bookmarks = []
+    return _Result(ledger, cursor.mark.records, messages)
 
 
 def _bookmark(source: Input) -> tuple[Bookmark, list[str]]:
@@ -96,5 +93,6 @@ def _bookmark(source: Input) -> tuple[Bookmark, list[str]]:
 
 def _merged(first: _Result, second: _Result) -> _Result:
     # A task may run again after a worker dies, so its inputs must stay as they are.
-    model = first.model._copy().merge(second.model)
-    return _Result(model, first.records + second.records, first.warnings + second.warnings)
+    ledger = first.ledger.copy()
+    ledger.merge(second.ledger)
+    return _Result(ledger, first.records + second.records, first.warnings + second.warnings)

@@ -1,51 +1,64 @@
 """The best associates of every word, from one pass over a stream."""
 
-import copy
-import dataclasses
 import math
-import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sized
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 
-from phsic_streaming import merging, queries, tally_state
-from phsic_streaming.health import Health, check_health, complaint
-from phsic_streaming.measures import MEASURES
-from phsic_streaming.queries import MutualInformation
-from phsic_streaming.rank_lists import Ranked
-from phsic_streaming.settings import Settings, check_choice, whole_number
-from phsic_streaming.sizes import check_budget, format_size, parse_size
-from phsic_streaming.tally import Tally
-from phsic_streaming.vocabulary import Word
-from phsic_torch.counting.batching import document_batches, pair_batches
-from phsic_torch.counting.bookmarks import Bookmark
-from phsic_torch.counting.feeding import Feed
-from phsic_torch.counting.inputs import Reading
-from phsic_torch.counting.interrupts import uninterrupted
-from phsic_torch.counting.results import Associate, ScoredPair, associates, scored_pairs
-from phsic_torch.counting.runs import update_files
+from phsic_streaming import queries
+from phsic_streaming.counts import StreamCounts
+from phsic_streaming.health import CountHealth
+from phsic_streaming.keys import split
+from phsic_streaming.lists import Ranked
+from phsic_streaming.measures import Measure, check_measure, measure_label, try_measure
+from phsic_streaming.queries import Associate, MutualInformation, WordPair
+from phsic_streaming.settings import (
+    CountSettings,
+    check_budget,
+    checked_integer,
+    format_size,
+    parse_size,
+)
+from phsic_streaming.words import Word
+from phsic_torch.counting.batching import (
+    batches_of_pairs,
+    document_batches,
+    is_collection,
+    pair_batches,
+)
+from phsic_torch.counting.cluster import check_distributable, count_on_cluster
+from phsic_torch.counting.ingest import Feed, Input, Reading
+from phsic_torch.counting.ledger import Ledger
+from phsic_torch.counting.resume import checkpoints, count_input, is_regular_file, resume
 from phsic_torch.devices import DeviceLike, resolve_device
-from phsic_torch.io import PathLike, Paths
+from phsic_torch.io import PathLike, Paths, check_outputs, expand_globs
 from phsic_torch.results import Table, html_table, progress_bar
+from phsic_torch.saving import save
+
+_NOT_GIVEN: Any = ...
 
 
 class StreamingPMI:
     """Counts pairs of words in bounded memory, and lists the best y for every x.
 
-    >>> pmi = StreamingPMI(top_k=1, min_count=1).update(list("pppxx"), list("dyyyd"))
-    >>> [(y, round(score, 3), count) for y, score, count in pmi.top("x")]
-    [('d', 0.322, 1)]
+    PMI, or pointwise mutual information, is log2 of how much more often two words occur together
+    than chance would have it. Feed the counter with `update`, `update_documents` or
+    `update_files`, and read it at any time with `top`, `lists` or `best_pairs`.
 
     Args:
         top_k: The length of each word's list.
         min_count: Pairs seen fewer times are left out of all lists.
-        memory: The budget of the pair counter. The exact counter ignores it.
-        counter: "compact", "exact", "count-min" or "tomb".
+        memory: The budget of the pair counter, in bytes or as a size such as "32MB".
+        counter: "compact" is exact until `memory` is full and then forgets its rarest pairs;
+            "exact" ignores `memory`; "count-min" and "tomb" are sketches, whose pairs share cells.
         measure: What lists are ranked by: "pmi", "ppmi", "smoothed-pmi", "npmi", "log-dice",
-            "t-score", "log-likelihood" or "average-mi".
+            "t-score", "log-likelihood" or "average-mi"; or a function such as
+            `lambda c: c.joint / c.x`, which gets a `PairCounts` and gives a score for each pair.
+            A file holds no function, so after `load` hand it back with `relist(measure=...)`.
         candidates: Keep lists by Van Durme and Lall's buffered algorithm, with this many pairs
             for each word. By default the sketches keep max(20, 2 * top_k), and the other counters
             choose among all their pairs.
@@ -53,6 +66,14 @@ class StreamingPMI:
         tokenizer: How texts are split: "words" or "whitespace".
         lowercase: Lower-case every word, in queries too.
         stop_words: Words to leave out, in any case. They keep their place in a window.
+        seed: A whole number from 0 that seeds the hashes. Counters merge only if it is the same.
+        device: Where to count, such as "cpu" (the default) or "cuda".
+
+    Example:
+        >>> from phsic_torch import StreamingPMI
+        >>> counts = StreamingPMI(min_count=1).update_documents(["hot tea", "wet rain"], window=1)
+        >>> counts.top("hot")[0]
+        Associate(y='tea', score=1.0, count=1)
     """
 
     def __init__(
@@ -62,7 +83,7 @@ class StreamingPMI:
         memory: str | int = "256MB",
         *,
         counter: str = "compact",
-        measure: str = "pmi",
+        measure: Measure = "pmi",
         candidates: int | None = None,
         buffer: int | None = None,
         tokenizer: str = "words",
@@ -73,7 +94,7 @@ class StreamingPMI:
     ) -> None:
         if isinstance(stop_words, str):
             raise TypeError(f"stop_words must be a list of words, got the text {stop_words!r}")
-        settings = Settings(
+        settings = CountSettings(
             top_k=top_k,
             min_count=min_count,
             memory=parse_size(memory),
@@ -88,31 +109,53 @@ class StreamingPMI:
         )
         resolved = resolve_device(device)
         check_budget(settings.memory, resolved)
-        self._start(Tally(settings, resolved))
+        try_measure(measure, resolved)
+        self._ledger = Ledger(StreamCounts(settings, resolved))
 
-    def _start(self, tally: Tally) -> None:
-        self._tally = tally
-        self._lists: Ranked | None = None
-        self._bookmarks: list[Bookmark] = []
-        self._lock = threading.RLock()
+    def update(self, xs: Any, ys: Any = _NOT_GIVEN, weights: Any = None) -> Self:
+        """Count pairs of words, which are strings or integer ids.
 
-    def update(self, xs: Any, ys: Any, weights: Any = None) -> Self:
-        """Count the pairs (xs[i], ys[i]) of strings or integer ids, each weights[i] times.
+        If this fails, nothing was counted, except the earlier batches of an iterator or file.
 
-        If this fails, nothing was counted, except the earlier batches of an iterator.
+        Args:
+            xs: The left words: a list, array, tensor, column or iterator, or one word. With no
+                `ys`, the pairs themselves: an iterable of (x, y) or of batches (xs, ys), a table
+                of two columns, or `read_pairs(...)`, whose `weight` field is used if it has one.
+            ys: The right words, one for each of `xs`.
+            weights: How many times each pair counts: whole numbers from 0. By default once.
+
+        Returns:
+            This counter.
+
+        Example:
+            >>> from phsic_torch import StreamingPMI
+            >>> counts = StreamingPMI().update(["hot", "wet"], ["tea", "rain"], weights=[5, 2])
+            >>> counts.update([("hot", "tea")]).count("hot", "tea")
+            6
         """
-        self._feed(Feed(self._tally), pair_batches(xs, ys, weights), xs)
+        # One word with None is a pair that lacks its y.
+        alone = ys is _NOT_GIVEN or (ys is None and is_collection(xs))
+        batches = batches_of_pairs(xs, weights) if alone else pair_batches(xs, ys, weights)
+        self._feed(Feed(self._ledger.stream), batches, xs)
         return self
 
     def update_documents(
         self, documents: Any, window: int | None = None, *, two_sided: bool = False
     ) -> Self:
-        """Count the pairs in documents, which are lists of tokens or texts to tokenise.
+        """Count the pairs of words that occur together in documents.
 
-        Each word pairs with the `window` words after it, and with those before it if `two_sided`.
-        With no window it pairs with every other place in its document. None holds a place.
+        Args:
+            documents: Texts to tokenise, or lists of tokens, in which None holds a place.
+            window: Pair each word with this many words after it. By default it pairs with every
+                other place in its document.
+            two_sided: Also pair each word with the `window` words before it.
+
+        Returns:
+            This counter.
         """
-        self._feed(Feed(self._tally, window, two_sided), document_batches(documents), documents)
+        self._feed(
+            Feed(self._ledger.stream, window, two_sided), document_batches(documents), documents
+        )
         return self
 
     def update_files(
@@ -129,192 +172,251 @@ class StreamingPMI:
         client: Any = None,
         **options: Any,
     ) -> Self:
-        """Count text with a document a line, CoNLL-U, or with `pairs` a table of pairs.
+        """Count files: text with a document a line, CoNLL-U, or tables of pairs.
 
         The counter remembers how far it got in each input, and skips those records if it is given
         that input again. So after an error, Ctrl-C or `load`, the same call finishes the count.
 
         Args:
             paths: A path, a glob, "-" for standard input, or a list of them.
-            window, two_sided: As in `update_documents`.
-            pos, lemmas: For CoNLL-U, the tags to keep, and whether to count lemmas.
-            checkpoint: Where to save every `checkpoint_every` seconds, on Ctrl-C and at the end.
-            client: A `distributed.Client` whose workers can read the files.
-            options: Those of `read_texts` or `read_pairs`, such as `field`, `weight` or `format`.
+            window: Pair each word with this many words after it; by default, with its document.
+            two_sided: Also pair each word with the `window` words before it.
+            pairs: Read each record as one pair, not as a document.
+            pos: For CoNLL-U, the tags to keep, as a list or as "VERB,NOUN". By default all.
+            lemmas: For CoNLL-U, count lemmas in place of word forms.
+            checkpoint: A file to save to at intervals, on Ctrl-C and at the end.
+            checkpoint_every: The seconds between those saves.
+            client: A `distributed.Client` whose workers can read the files, to count there.
+            **options: Those of `read_texts` or `read_pairs`, such as `field` or `weight`.
+
+        Returns:
+            This counter.
         """
         reading = Reading.checked(window, two_sided, pairs, pos, lemmas, options)
-        update_files(self, paths, reading, checkpoint, checkpoint_every, client)
+        ledger, names = self._ledger, expand_globs(paths)
+        ledger.stream.check_can_grow()
+        check_outputs([checkpoint], names)
+        if client is not None:
+            check_distributable(ledger.stream.settings)
+            if not all(map(is_regular_file, names)):
+                raise ValueError("a cluster counts files that its workers can read, not pipes")
+            names = [str(Path(name).absolute()) for name in names]
+        sources = [reading.open(name) for name in names]
+        with self._checkpoints(checkpoint, checkpoint_every):
+            _count_files(ledger, sources, client)
         return self
+
+    def _checkpoints(self, path: PathLike | None, seconds: float) -> AbstractContextManager[None]:
+        if path is None:
+            return nullcontext()
+
+        def save_whole() -> None:
+            with self._ledger.lock:  # the state shares its tensors with the counter
+                save(self, path)
+
+        return checkpoints(save_whole, self._ledger.records_read, seconds)
 
     def _feed(self, feed: Feed, batches: Iterator[Any], given: Any) -> None:
         total = len(given) if isinstance(given, Sized) and getattr(given, "ndim", 1) != 0 else None
         with progress_bar("Counting", total, " records") as bar:
             # A stream may be endless, so it cannot be checked whole before it is counted.
             for group in ([batch] for batch in batches) if total is None else [batches]:
-                with self._changing():
+                with self._ledger.changing():
                     feed.add(group, bar.update)
         for message in feed.warnings():
             warnings.warn(message, stacklevel=3)
 
     def merge(self, other: "StreamingPMI") -> Self:
-        """Add the counts of another `StreamingPMI` that was counted in the same way."""
+        """Add the counts of another counter, as if this one had seen both streams.
+
+        Args:
+            other: A `StreamingPMI` with the same counter, budget, seed, treatment of words and
+                way of pairing. It is left as it was. The lists stay as this counter makes them.
+
+        Returns:
+            This counter.
+        """
         if not isinstance(other, StreamingPMI):
             raise TypeError(f"cannot merge a {type(other).__name__} into a StreamingPMI")
-        if other is self or other._tally.buffer.parts:  # merging would empty the other's buffer
-            other = other._copy()
-        with self._changing(), uninterrupted():
-            merging.merge(self._tally, other._tally)
-            self._bookmarks += [dataclasses.replace(mark) for mark in other._bookmarks]
+        self._ledger.merge(other._ledger)
         return self
 
     def relist(
-        self, *, top_k: int | None = None, min_count: int | None = None, measure: str | None = None
+        self,
+        *,
+        top_k: int | None = None,
+        min_count: int | None = None,
+        measure: Measure | None = None,
     ) -> Self:
-        """Change how lists are made from the same counts."""
+        """Change how lists are made from the same counts. What is not given stays as it is.
+
+        A counter that keeps candidates refuses a change that would have chosen other ones.
+
+        Args:
+            top_k: The length of each word's list.
+            min_count: Pairs seen fewer times are left out.
+            measure: What lists are ranked by: a name or a function, as for `StreamingPMI`.
+
+        Returns:
+            This counter.
+
+        Example:
+            >>> from phsic_torch import StreamingPMI
+            >>> counts = StreamingPMI().update([("hot", "tea"), ("hot", "sun")], weights=[3, 1])
+            >>> counts.relist(min_count=1, measure=lambda c: c.joint / c.x).top("hot")[0]
+            Associate(y='tea', score=0.75, count=3)
+        """
         asked: dict[str, Any] = {"top_k": top_k, "min_count": min_count, "measure": measure}
         changes = {name: value for name, value in asked.items() if value is not None}
-        with self._changing():
-            old = self._tally.settings
-            new = dataclasses.replace(old, **changes)
-            chosen_by = [(s.candidates_kept, s.min_count, s.measure) for s in (old, new)]
-            if old.candidates_kept and chosen_by[0] != chosen_by[1]:
-                raise ValueError(
-                    f"this counter kept only {old.candidates_kept} candidates a word, chosen by "
-                    f"{old.measure} with min_count {old.min_count}: count again with the new "
-                    "settings, or use the default counter, which can be listed in any way"
-                )
-            self._tally.settings = new
+        with self._ledger.changing() as stream:
+            stream.relist(**changes)
         return self
 
     def top(self, x: Word) -> Table[Associate]:
-        """The list of x: (y, score, count), best first. It is empty for an unknown word."""
-        with self._reading() as tally:
-            lists, first = self._checked_lists(), self._id(x) << 32
+        """List the words that go most strongly with one word.
+
+        Args:
+            x: The word: a string or an integer id.
+
+        Returns:
+            Up to `top_k` rows of `Associate` (y, score, count), best first; none if x is unknown.
+        """
+        with self._ledger.reading() as stream:
+            lists, first = self._ledger.lists(), self._id(x) << 32
             # Keys are in order of x alone, which is all that these two searches compare.
             bounds = torch.searchsorted(lists.keys, lists.keys.new_tensor([first, first + 2**32]))
-            return associates(lists.at(slice(*bounds.tolist())), tally.vocabulary.words)
+            return _associates(lists.at(slice(*bounds.tolist())), stream.vocabulary.words)
 
-    def lists(self) -> Table[ScoredPair]:
-        """Every word's list as rows of (x, y, score, count), x in order of first appearance."""
-        with self._reading() as tally:
-            return scored_pairs(self._checked_lists(), tally.vocabulary.words)
+    def lists(self) -> Table[WordPair]:
+        """List the best associates of every word.
 
-    def best_pairs(self, k: int = 20) -> Table[ScoredPair]:
-        """The k best pairs overall. Where order does not matter, each is given once."""
-        k = whole_number("k", k, 0)
-        with self._reading() as tally:
-            if tally.audit:
-                self._checked_lists()
-            return scored_pairs(queries.best_pairs(tally, k), tally.vocabulary.words)
+        Returns:
+            Rows of `WordPair` (x, y, score, count): x in order of first appearance, best y first.
+        """
+        with self._ledger.reading() as stream:
+            return _word_pairs(self._ledger.lists(), stream.vocabulary.words)
+
+    def best_pairs(self, k: int = 20) -> Table[WordPair]:
+        """List the pairs that go together most strongly, whatever their words.
+
+        Args:
+            k: The most pairs to give.
+
+        Returns:
+            Rows of `WordPair` (x, y, score, count), best first. Where order matters to neither
+            the counts nor the score, each pair is given once.
+        """
+        k = checked_integer("k", k, 0)
+        with self._ledger.reading() as stream:
+            if stream.audit:  # warns if the counts are unreliable
+                self._ledger.lists()
+            return _word_pairs(queries.best_pairs(stream, k), stream.vocabulary.words)
 
     def top_for_cues(self, cues: Iterable[Word]) -> Table[Associate]:
-        """The best associates of several words together, by PMI summed over those words.
+        """List the best associates of several words together, by PMI summed over those words.
 
-        A pair under `min_count` adds nothing. `count` is the sum of the counts that were used.
+        Args:
+            cues: The words. Unknown ones, and pairs under `min_count`, add nothing.
+
+        Returns:
+            Up to `top_k` rows of `Associate`, whose `count` sums the counts that were used.
         """
-        with self._reading() as tally:
-            if tally.audit:
-                self._checked_lists()
+        with self._ledger.reading() as stream:
+            if stream.audit:  # warns if the counts are unreliable
+                self._ledger.lists()
             ids = {self._id(cue) for cue in ([cues] if isinstance(cues, str | int) else cues)}
-            best = queries.cue_list(tally, sorted(ids - {-1}), tally.settings.top_k)
-            return associates(best, tally.vocabulary.words)
+            best = queries.cue_list(stream, sorted(ids - {-1}), stream.settings.top_k)
+            return _associates(best, stream.vocabulary.words)
 
     def count(self, x: Word, y: Word) -> int:
-        """How often the pair was seen: an estimate unless `health().exact`."""
-        with self._reading() as tally:
+        """Tell how often a pair was seen.
+
+        Args:
+            x: The left word: a string or an integer id.
+            y: The right word.
+
+        Returns:
+            The count, which is an estimate unless `health().exact`.
+        """
+        with self._ledger.reading() as stream:
             key = self._key(x, y)
-            return 0 if key is None else int(tally.joint(key))
+            return 0 if key is None else int(stream.joint(key))
 
     def pmi(self, x: Word, y: Word) -> float:
-        """In bits, whatever `min_count` is: -inf if never together, nan for an unseen word."""
+        """Give the PMI of any pair, whatever `min_count` and `measure` are.
+
+        Args:
+            x: The left word: a string or an integer id.
+            y: The right word.
+
+        Returns:
+            The PMI in bits: -inf if the words were never together, nan if one was never seen.
+        """
         return self.score(x, y, "pmi")
 
-    def score(self, x: Word, y: Word, measure: str | None = None) -> float:
-        """The score of any pair under any measure, by default that of the lists."""
-        with self._reading() as tally:
-            measure = tally.settings.measure if measure is None else measure
-            check_choice("measure", measure, MEASURES)
+    def score(self, x: Word, y: Word, measure: Measure | None = None) -> float:
+        """Score any pair by any measure, whatever `min_count` is.
+
+        Args:
+            x: The left word: a string or an integer id.
+            y: The right word.
+            measure: A name or a function, as for `StreamingPMI`. By default that of the lists.
+
+        Returns:
+            The score, or nan if a word was never seen on its side.
+        """
+        with self._ledger.reading() as stream:
+            measure = stream.settings.measure if measure is None else measure
+            check_measure(measure)
             key = self._key(x, y)
-            if key is None or not all(tally.marginals.of(key)):
+            if key is None or not all(stream.marginals.of(key)):
                 return math.nan
-            return float(tally.marginals.score(measure, key, tally.joint(key)))
+            return float(stream.marginals.score(measure, key, stream.joint(key)))
 
     def mutual_information(self) -> MutualInformation:
-        """The mean PMI over the stream as (bits, exact). It is an estimate if the counts are."""
-        with self._reading() as tally:
-            return queries.mutual_information(tally)
+        """Tell how much x says about y over the whole stream: the mean PMI of its pairs.
 
-    def health(self) -> Health:
-        """How far the lists can be trusted, the memory in use, and a budget that would do."""
-        with self._reading() as tally:
-            return check_health(tally, self._lists or queries.word_lists(tally))
+        Returns:
+            A `MutualInformation` (bits, exact). It is an estimate if the counts are.
+        """
+        with self._ledger.reading() as stream:
+            return queries.mutual_information(stream)
+
+    def health(self) -> CountHealth:
+        """Tell how far the lists can be trusted, the memory in use, and a budget that would do.
+
+        Returns:
+            A `CountHealth`.
+        """
+        return self._ledger.health()
 
     def _id(self, word: Any) -> int:
         if not isinstance(word, str):
-            word = whole_number("a word that is not a string", word, -(2**63), 2**64)
-        return self._tally.vocabulary.find(word)
+            word = checked_integer("a word that is not a string", word, -(2**63), 2**64)
+        return self._ledger.stream.vocabulary.find(word)
 
     def _key(self, x: Word, y: Word) -> torch.Tensor | None:
         key = self._id(x) << 32 | self._id(y)
-        return None if key < 0 else torch.tensor([key], device=self._tally.device)
-
-    def _checked_lists(self) -> Ranked:
-        if self._lists is None:
-            lists = queries.word_lists(self._tally)
-            if self._tally.audit and not (health := check_health(self._tally, lists)).reliable:
-                warnings.warn(complaint(self._tally, health), stacklevel=3)
-            self._lists = lists
-        return self._lists
-
-    @contextmanager
-    def _changing(self) -> Iterator[None]:
-        with self._lock:
-            self._lists = None
-            yield
-
-    @contextmanager
-    def _reading(self) -> Iterator[Tally]:
-        with self._lock:
-            if self._tally.buffer.parts:
-                with uninterrupted():
-                    self._tally.flush()
-            yield self._tally
+        return None if key < 0 else torch.tensor([key], device=self._ledger.stream.device)
 
     def _to_state(self) -> dict[str, Any]:
-        with self._lock:
-            bookmarks = [dataclasses.asdict(mark) for mark in self._bookmarks]
-            return tally_state.to_state(self._tally) | {"bookmarks": bookmarks}
+        return self._ledger.to_state()
 
     @classmethod
     def _from_state(cls, state: dict[str, Any], device: torch.device) -> Self:
-        model = cls._of(tally_state.from_state(state, device))
-        model._bookmarks = [Bookmark.from_state(mark) for mark in state["bookmarks"]]
-        return model
-
-    @classmethod
-    def _of(cls, tally: Tally) -> Self:
         model = cls.__new__(cls)
-        model._start(tally)
+        model._ledger = Ledger.from_state(state, device)
         return model
-
-    def _copy(self) -> Self:
-        with self._lock:
-            model = self._of(copy.deepcopy(self._tally))
-            model._bookmarks = copy.deepcopy(self._bookmarks)
-        return model
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._of, (self._tally,), {"_bookmarks": self._bookmarks}
 
     def _summary(self) -> dict[str, str | int | float]:
-        tally, settings = self._tally, self._tally.settings
+        stream, settings = self._ledger.stream, self._ledger.stream.settings
         return {
-            "pairs": tally.marginals.total,
-            "words": len(tally.vocabulary),
-            "pairing": ", ".join(tally.pairings) or "none yet",
+            "pairs": stream.marginals.total,
+            "words": len(stream.vocabulary),
+            "pairing": ", ".join(stream.pairings) or "none yet",
             "counter": settings.counter,
-            "memory": "unbounded" if settings.counter == "exact" else format_size(settings.memory),
-            "measure": settings.measure,
+            "memory": format_size(settings.memory) if stream.counter.bounded else "unbounded",
+            "measure": measure_label(settings.measure),
             "top_k": settings.top_k,
             "min_count": settings.min_count,
             "tokenizer": settings.tokenizer + ", lower-cased" * settings.lowercase,
@@ -328,3 +430,36 @@ class StreamingPMI:
 
     def _repr_html_(self) -> str:
         return html_table((), self._summary().items(), "StreamingPMI")
+
+
+def _count_files(ledger: Ledger, sources: list[Input], client: Any) -> None:
+    """An input that was begun before is finished here, even if there is a cluster."""
+    unused = list(ledger.bookmarks)
+    distributed: list[Input] = []
+    with progress_bar("Counting", unit=" records") as bar:
+        for source in sources:
+            cursor, passed = resume(source, unused)
+            if passed:
+                unused.remove(passed)
+            if client is None or passed:
+                for message in count_input(ledger, cursor, passed, bar.update):
+                    warnings.warn(message, stacklevel=3)
+            else:
+                distributed.append(source.reading.open(source.path))
+        if distributed:
+            result = count_on_cluster(ledger.stream, distributed, client, bar.update)
+            ledger.merge(result.ledger)
+            for message in result.warnings:
+                warnings.warn(message, stacklevel=3)
+
+
+def _associates(ranked: Ranked, words: list[Word]) -> Table[Associate]:
+    ys = map(words.__getitem__, split(ranked.keys)[1].tolist())
+    rows = zip(ys, ranked.scores.tolist(), ranked.counts.tolist(), strict=True)
+    return Table(map(Associate._make, rows), Associate._fields)
+
+
+def _word_pairs(ranked: Ranked, words: list[Word]) -> Table[WordPair]:
+    xs, ys = (map(words.__getitem__, side.tolist()) for side in split(ranked.keys))
+    rows = zip(xs, ys, ranked.scores.tolist(), ranked.counts.tolist(), strict=True)
+    return Table(map(WordPair._make, rows), WordPair._fields)

@@ -13,7 +13,22 @@ if TYPE_CHECKING:
 
 
 def plot_associates(counts: StreamingPMI, word: str | int, *, ax: "Axes | None" = None) -> "Axes":
-    """A word's list as bars, each with the number of times that the pair was seen."""
+    """Draw a word's best associates as bars, each with the number of times it was seen.
+
+    Args:
+        counts: A `StreamingPMI` that has counted some pairs.
+        word: The word whose list to draw: a string or an integer id. It must have associates.
+        ax: The matplotlib axes to draw on. By default a new figure is made.
+
+    Returns:
+        The matplotlib axes that were drawn on.
+
+    Example:
+        >>> from phsic_torch import StreamingPMI, plot_associates
+        >>> counts = StreamingPMI(min_count=1).update_documents(["hot tea", "wet rain"], 1)
+        >>> plot_associates(counts, "hot").get_title()
+        'associates of hot'
+    """
     rows = counts.top(word)
     if not rows:
         raise ValueError(
@@ -33,7 +48,22 @@ def plot_associates(counts: StreamingPMI, word: str | int, *, ax: "Axes | None" 
 
 
 def plot_network(counts: StreamingPMI, k: int = 30, *, ax: "Axes | None" = None) -> "Axes":
-    """The k best pairs as a graph of words. A thicker line is a higher score; red is negative."""
+    """Draw the best pairs as a graph of words. A thicker line is a stronger score; red is negative.
+
+    Args:
+        counts: A `StreamingPMI` that has counted some pairs.
+        k: How many of the best pairs to draw. Those of a word with itself are left out.
+        ax: The matplotlib axes to draw on. By default a new figure is made.
+
+    Returns:
+        The matplotlib axes that were drawn on.
+
+    Example:
+        >>> from phsic_torch import StreamingPMI, plot_network
+        >>> counts = StreamingPMI(min_count=1).update_documents(["hot tea", "wet rain"], 1)
+        >>> sorted(text.get_text() for text in plot_network(counts).texts)
+        ['hot', 'rain', 'tea', 'wet']
+    """
     networkx = import_extra("networkx", "plot")
     pairs = [pair for pair in counts.best_pairs(k) if pair.x != pair.y]
     if not pairs:

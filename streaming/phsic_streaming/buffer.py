@@ -4,11 +4,15 @@ from collections.abc import Iterator
 
 import torch
 
-from phsic_streaming.builders.base import BUFFER_PAIRS, Records
-from phsic_streaming.builders.documents import Documents
-from phsic_streaming.builders.pairs import Pairs
-from phsic_streaming.builders.windows import MAX_WINDOW, Windows
 from phsic_streaming.keys import split
+from phsic_streaming.pairing import (
+    BUFFER_PAIRS,
+    MAX_WINDOW,
+    Documents,
+    GivenPairs,
+    Records,
+    Windows,
+)
 from phsic_streaming.saved_state import State, require, saved_int, saved_vector
 
 _MAX_PARTS = 4096
@@ -72,8 +76,10 @@ def _saved_pairs(state: State, words: int, device: torch.device) -> Records:
     keys = saved_vector(state, "keys", device)
     require(all((side < words).all() for side in split(keys[keys >= 0])), "buffer")
     if state["weights"] is None:
-        return Pairs(keys)
-    return Pairs(keys, saved_vector(state, "weights", device, size=len(keys), within=(0, 2**60)))
+        return GivenPairs(keys)
+    return GivenPairs(
+        keys, saved_vector(state, "weights", device, size=len(keys), within=(0, 2**60))
+    )
 
 
 def _saved_tokens(state: State, words: int, device: torch.device) -> Records:

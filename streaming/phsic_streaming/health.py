@@ -6,29 +6,52 @@ from typing import NamedTuple
 import torch
 
 from phsic_streaming.audit import Audit
-from phsic_streaming.counters.base import Sketch
-from phsic_streaming.counters.compact import FULL
-from phsic_streaming.counters.exact import ExactCounter
+from phsic_streaming.counters.compact import MARGIN
+from phsic_streaming.counters.exact import FULL
+from phsic_streaming.counts import StreamCounts
 from phsic_streaming.keys import concatenate, select
-from phsic_streaming.rank_lists import Ranked, best_per_word
-from phsic_streaming.sizes import format_size
-from phsic_streaming.tally import Tally
+from phsic_streaming.lists import Ranked, best_per_word
+from phsic_streaming.settings import format_size
 
 RELIABLE_ACCURACY = 0.9
-_MARGIN = 1.3
 
 
-class Health(NamedTuple):
-    """The state of a count. Shares are estimated unless `exact`; sizes are in bytes."""
+class CountHealth(NamedTuple):
+    """How far a count's lists can be trusted, and the memory in use, from `StreamingPMI.health`.
+
+    Shares are estimated from a sample of words, and sizes are in bytes.
+
+    Args:
+        reliable: Whether the lists are at least 90% right and no cell is saturated.
+        exact: Whether every pair's count is exact.
+        saturated: Whether some count has stopped at the most that its cell holds.
+        load: The share of the budget, or of a sketch's cells, in use.
+        list_accuracy: The lesser of the lists' precision and recall; nan if the sample is empty.
+        wrongly_over: Of the pairs that read as `min_count` or more, the share that is not.
+        wrongly_under: Of the pairs that reach `min_count`, the share that reads as less.
+        distinct_pairs: How many pairs differ, with both orders as one where order does not matter.
+        memory_needed: A budget at which this counter would be exact, or nearly free of collisions.
+        counter_bytes: The pair counts, which are what `memory` bounds.
+        vocabulary_bytes: The words and their own counts.
+        lists_bytes: The lists, and any candidates for them.
+        buffer_bytes: The most that records waiting to be counted have taken.
+        audit_bytes: The exact sample by which the shares are estimated.
+
+    Example:
+        >>> from phsic_torch import StreamingPMI
+        >>> health = StreamingPMI().update(["hot", "hot"], ["tea", "sun"]).health()
+        >>> health.reliable, health.exact, health.distinct_pairs
+        (True, True, 2)
+    """
 
     reliable: bool
-    exact: bool  # whether every pair count is
+    exact: bool
     saturated: bool
     load: float
-    list_accuracy: float  # the lesser of the lists' precision and recall
-    wrongly_over: float  # of the pairs that read as min_count or more, the share that is not
-    wrongly_under: float  # of the pairs that reach min_count, the share that reads as less
-    distinct_pairs: int  # unordered ones, where order does not matter
+    list_accuracy: float
+    wrongly_over: float
+    wrongly_under: float
+    distinct_pairs: int
     memory_needed: int
     counter_bytes: int
     vocabulary_bytes: int
@@ -37,34 +60,29 @@ class Health(NamedTuple):
     audit_bytes: int
 
 
-def check_health(tally: Tally, lists: Ranked) -> Health:
-    counter, audit = tally.counter, tally.audit
-    accuracy, over, under = _audited_rates(tally, audit, lists) if audit else (1.0, 0.0, 0.0)
-    if isinstance(counter, ExactCounter) and tally.has_exact_counts:
-        distinct = sum(len(keys) for keys, _ in counter.chunks())
-        needed = math.ceil(counter.nbytes / FULL)
+def check_health(stream: StreamCounts, lists: Ranked) -> CountHealth:
+    counter, audit = stream.counter, stream.audit
+    accuracy, over, under = _audited_rates(stream, audit, lists) if audit else (1.0, 0.0, 0.0)
+    if counter.is_exact:
+        distinct, table_bytes = sum(len(keys) for keys, _ in counter.chunks()), counter.nbytes
     else:
         assert audit
-        distinct, needed = audit.distinct_pairs(), _table_bytes(audit)
-        if isinstance(counter, Sketch):
-            needed = distinct * counter.ample_bytes_per_key
-        else:
-            needed = max(needed, math.ceil(_MARGIN * counter.memory))
-    candidate_bytes = tally.candidates.keys.nbytes if tally.candidates else 0
-    return Health(
+        distinct, table_bytes = audit.distinct_pairs(), _table_bytes(audit)
+    candidate_bytes = stream.candidates.keys.nbytes if stream.candidates else 0
+    return CountHealth(
         reliable=accuracy >= RELIABLE_ACCURACY and not counter.saturated,
-        exact=tally.has_exact_counts,
+        exact=counter.is_exact,
         saturated=counter.saturated,
         load=counter.load(),
         list_accuracy=accuracy,
         wrongly_over=over,
         wrongly_under=under,
         distinct_pairs=distinct,
-        memory_needed=needed,
+        memory_needed=counter.memory_needed(distinct, table_bytes),
         counter_bytes=counter.nbytes,
-        vocabulary_bytes=tally.vocabulary.nbytes + 2 * tally.marginals.left.nbytes,
+        vocabulary_bytes=stream.vocabulary.nbytes + 2 * stream.marginals.left.nbytes,
         lists_bytes=candidate_bytes + sum(part.nbytes for part in lists),
-        buffer_bytes=tally.buffer.peak_bytes,
+        buffer_bytes=stream.buffer.peak_bytes,
         audit_bytes=audit.nbytes if audit else 0,
     )
 
@@ -73,33 +91,35 @@ def _table_bytes(audit: Audit) -> int:
     """The budget at which the default counter would never have pruned."""
     rows = audit.rows
     per_pair = rows.nbytes / rows.stored_keys() if rows.runs else 4
-    return math.ceil(_MARGIN * per_pair * audit.distinct_pairs() / FULL)
+    return math.ceil(MARGIN * per_pair * audit.distinct_pairs() / FULL)
 
 
-def _audited_rates(tally: Tally, audit: Audit, lists: Ranked) -> tuple[float, float, float]:
+def _audited_rates(stream: StreamCounts, audit: Audit, lists: Ranked) -> tuple[float, float, float]:
     if not audit.rows.runs:
-        return (math.nan,) * 3 if tally.marginals.total else (1.0, 0.0, 0.0)
-    min_count = tally.settings.min_count
+        return (math.nan,) * 3 if stream.marginals.total else (1.0, 0.0, 0.0)
+    min_count = stream.settings.min_count
     keys, counts = concatenate(list(audit.rows.chunks()))
-    frequent, read_frequent = counts >= min_count, tally.joint(keys) >= min_count
+    frequent, read_frequent = counts >= min_count, stream.joint(keys) >= min_count
     over = int((read_frequent & ~frequent).sum()) / max(int(read_frequent.sum()), 1)
     under = int((frequent & ~read_frequent).sum()) / max(int(frequent.sum()), 1)
 
     truth = [select((keys, counts), frequent)]
-    true_lists = best_per_word(truth, tally.score, tally.settings.top_k, Ranked.empty(tally.device))
-    bars = lists.scores.new_full((len(tally.vocabulary),), math.inf)
+    true_lists = best_per_word(
+        truth, stream.score, stream.settings.top_k, Ranked.empty(stream.device)
+    )
+    bars = lists.scores.new_full((len(stream.vocabulary),), math.inf)
     bars.scatter_reduce_(0, true_lists.keys >> 32, true_lists.scores, "amin")
-    listed = lists.keys[audit.sampled(tally.vocabulary.hashes(tally.device))[lists.keys >> 32]]
+    listed = lists.keys[audit.sampled(stream.vocabulary.hashes(stream.device))[lists.keys >> 32]]
     true_counts = audit.rows.get(listed)
-    reaches = tally.score(listed, true_counts) >= bars[listed >> 32] - 1e-12
+    reaches = stream.score(listed, true_counts) >= bars[listed >> 32] - 1e-12
     right = int(torch.count_nonzero(reaches & (true_counts >= min_count)))
     size = max(len(listed), len(true_lists.keys))
     return right / size if size else 1.0, over, under
 
 
-def complaint(tally: Tally, health: Health) -> str:
+def complaint(stream: StreamCounts, health: CountHealth) -> str:
     """What is wrong with unreliable lists, and what would mend it."""
-    name, needed = tally.settings.counter, format_size(health.memory_needed)
+    name, needed = stream.settings.counter, format_size(health.memory_needed)
     if health.saturated:
         return f"{name} has saturated, so large counts read too low: use the default counter"
     if math.isnan(health.list_accuracy):
@@ -112,10 +132,6 @@ def complaint(tally: Tally, health: Health) -> str:
         )
     if health.exact:
         return f"{error}. Keep more candidates"
-    assert tally.audit
-    default = f"the default counter with memory {format_size(_table_bytes(tally.audit))}"
-    if name == "tomb":
-        return f"{error}. TOMB counts are noisy at any budget: {default} would do"
-    if name == "count-min":
-        return f"{error}. Memory {needed} would do, or {default}"
-    return f"{error}. Memory {needed} would do"
+    assert stream.audit
+    default = f"the default counter with memory {format_size(_table_bytes(stream.audit))}"
+    return f"{error}. {stream.counter.remedy(needed, default)}"

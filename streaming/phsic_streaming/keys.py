@@ -1,4 +1,7 @@
-"""A pair of word ids as one int64 key, and sums of counts by key."""
+"""A pair of word ids as one int64 key: sums of counts by key, and hashes of keys.
+
+The hashes are seeded, and the same in every process and on every device.
+"""
 
 from collections.abc import Iterable, Iterator
 
@@ -6,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phsic_streaming.compiled import compiled_loops
+from phsic_streaming.backends import compiled_loops
 
 # Distinct keys in ascending order, and their positive counts.
-Chunk = tuple[Tensor, Tensor]
+KeyChunk = tuple[Tensor, Tensor]
 
 
 # Keys per step of counting. It decides which updates of a sketch see each other and when a table
@@ -49,7 +52,7 @@ def sort_keys(keys: Tensor) -> Tensor:
     return keys.sort().values
 
 
-def count_keys(keys: Tensor) -> Chunk:
+def count_keys(keys: Tensor) -> KeyChunk:
     """How often each key occurs. Negative keys are left out."""
     keys = sort_keys(keys)
     keys = keys[int(torch.searchsorted(keys, 0)) :]
@@ -57,7 +60,7 @@ def count_keys(keys: Tensor) -> Chunk:
     return distinct, counts
 
 
-def sum_by_key(keys: Tensor, counts: Tensor) -> Chunk:
+def sum_by_key(keys: Tensor, counts: Tensor) -> KeyChunk:
     keys, counts = _sort_together(keys, counts)
     distinct, sizes = torch.unique_consecutive(keys, return_counts=True)
     if len(distinct) == len(keys):
@@ -84,22 +87,22 @@ def widen(narrow: Tensor, y_bits: int) -> Tensor:
     return narrow.add_(narrow >> y_bits, alpha=2**32 - 2**y_bits)
 
 
-def add_sorted(first: Chunk, second: Chunk) -> Chunk:
+def add_sorted(first: KeyChunk, second: KeyChunk) -> KeyChunk:
     """The sum of two chunks."""
     if loops := compiled_loops(first[0]):
         return as_chunk(loops.add_sorted(*(part.numpy() for part in (*first, *second))))
     return sum_by_key(*concatenate([first, second]))
 
 
-def concatenate(chunks: list[Chunk]) -> Chunk:
+def concatenate(chunks: list[KeyChunk]) -> KeyChunk:
     if len(chunks) == 1:
         return chunks[0]
     return torch.cat([keys for keys, _ in chunks]), torch.cat([counts for _, counts in chunks])
 
 
-def gathered(chunks: Iterable[Chunk], size: int) -> Iterator[Chunk]:
+def gathered(chunks: Iterable[KeyChunk], size: int) -> Iterator[KeyChunk]:
     """The same items in the same order, joined into pieces of at least `size` but for the last."""
-    waiting: list[Chunk] = []
+    waiting: list[KeyChunk] = []
     held = 0
     for chunk in chunks:
         waiting.append(chunk)
@@ -111,10 +114,46 @@ def gathered(chunks: Iterable[Chunk], size: int) -> Iterator[Chunk]:
         yield concatenate(waiting)
 
 
-def select(chunk: Chunk, keep: Tensor) -> Chunk:
+def select(chunk: KeyChunk, keep: Tensor) -> KeyChunk:
     kept = keep.nonzero()[:, 0]
     return chunk[0].index_select(0, kept), chunk[1].index_select(0, kept)
 
 
-def as_chunk(arrays: tuple[np.ndarray, np.ndarray]) -> Chunk:
+def as_chunk(arrays: tuple[np.ndarray, np.ndarray]) -> KeyChunk:
     return torch.from_numpy(arrays[0]), torch.from_numpy(arrays[1])
+
+
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+def mix(values: Tensor, salt: int = 0) -> Tensor:
+    """The SplitMix64 finaliser. Each salt gives an unrelated function."""
+    values = values + _signed((salt + 1) * _GOLDEN)
+    values ^= _shift_right(values, 30)
+    values *= _signed(0xBF58476D1CE4E5B9)
+    values ^= _shift_right(values, 27)
+    values *= _signed(0x94D049BB133111EB)
+    values ^= _shift_right(values, 31)
+    return values
+
+
+def hash_pairs(x_hashes: Tensor, y_hashes: Tensor) -> Tensor:
+    return mix(x_hashes * _signed(_GOLDEN) + y_hashes)
+
+
+def cell_indices(keys: Tensor, width: int, salt: int) -> Tensor:
+    """For each key, one of `width` cells."""
+    return _shift_right(mix(keys, salt), 1) % width
+
+
+def uniform(keys: Tensor, salt: int) -> Tensor:
+    """For each key, a float64 strictly between 0 and 1."""
+    return (_shift_right(mix(keys, salt), 12).double() + 0.5) / 2**52
+
+
+def _shift_right(values: Tensor, bits: int) -> Tensor:
+    return (values >> bits) & ((1 << 64 - bits) - 1)
+
+
+def _signed(value: int) -> int:
+    return (value + 2**63) % 2**64 - 2**63

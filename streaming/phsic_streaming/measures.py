@@ -1,52 +1,82 @@
-"""Association measures. Each takes float64 counts c(x,y), c(x), c(y) and the number of pairs n."""
+"""Association measures, and the exact counts of single words that they need."""
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from phsic_streaming.keys import split
+from phsic_streaming.pairing import Records
+from phsic_streaming.saved_state import State, require, saved_vector
+
+MAX_PAIRS = 2**60
 _SMOOTHING = 0.75
 
 
-class Counts(NamedTuple):
+class PairCounts(NamedTuple):
+    """The counts of a batch of pairs, from which a measure computes one score for each.
+
+    A function given as `measure=` gets one of these. A pair's score must not depend on the other
+    pairs in the batch. Higher scores rank first, and nan counts as minus infinity.
+
+    Args:
+        joint: c(x,y), how often each pair was seen: a float64 tensor (m,).
+        x: c(x), the number of pairs with the same left word: a float64 tensor (m,).
+        y: c(y), the number of pairs with the same right word: a float64 tensor (m,).
+        n: The number of all pairs, as a float.
+        all_y: c(y) of every word, for measures that reweight them: an int64 tensor that may end
+            in spare zeros.
+
+    Example:
+        >>> from phsic_torch import StreamingPMI
+        >>> counts = StreamingPMI(min_count=1, measure=lambda c: c.joint / c.x)
+        >>> counts.update(["hot"] * 4, ["tea", "tea", "tea", "sun"]).score("hot", "tea")
+        0.75
+    """
+
     joint: Tensor
     x: Tensor
     y: Tensor
     n: float
-    all_y: Tensor  # c(y) of every word, for measures that reweight them
+    all_y: Tensor
 
 
-def pmi(c: Counts) -> Tensor:
+Measure = str | Callable[[PairCounts], Tensor]
+
+
+def pmi(c: PairCounts) -> Tensor:
     """log2(n c(x,y) / (c(x) c(y))), grouped so that true ties for one x stay exact ties."""
     return (c.joint / c.y * (c.n / c.x)).log2()
 
 
-def positive_pmi(c: Counts) -> Tensor:
+def positive_pmi(c: PairCounts) -> Tensor:
     return pmi(c).clamp(min=0)
 
 
-def smoothed_pmi(c: Counts) -> Tensor:
+def smoothed_pmi(c: PairCounts) -> Tensor:
     """PMI with c(y) raised to 0.75, which tempers rare y (Levy, Goldberg and Dagan 2015)."""
     return (c.joint / c.y**_SMOOTHING * ((c.all_y.double() ** _SMOOTHING).sum() / c.x)).log2()
 
 
-def npmi(c: Counts) -> Tensor:
+def npmi(c: PairCounts) -> Tensor:
     """PMI / -log2 P(x,y), with its limits: -1 for never together and 1 for always."""
     ratio = (pmi(c) / (c.n / c.joint).log2()).clamp(-1, 1)
     return ratio.masked_fill(c.joint == 0, -1).masked_fill(c.joint == c.n, 1)
 
 
-def log_dice(c: Counts) -> Tensor:
+def log_dice(c: PairCounts) -> Tensor:
     return 14 + (2 * c.joint / (c.x + c.y)).log2()
 
 
-def t_score(c: Counts) -> Tensor:
+def t_score(c: PairCounts) -> Tensor:
     return (c.joint - c.x * c.y / c.n) / c.joint.sqrt()
 
 
-def log_likelihood(c: Counts) -> Tensor:
+def log_likelihood(c: PairCounts) -> Tensor:
     """Dunning's G^2 over the 2 x 2 table. It is large for avoidance as well as attraction."""
     not_x, not_y = c.n - c.x, c.n - c.y
     cells = (
@@ -59,12 +89,12 @@ def log_likelihood(c: Counts) -> Tensor:
     return 2 * (terms[0] + terms[1] + terms[2] + terms[3]).clamp(min=0)
 
 
-def average_mi(c: Counts) -> Tensor:
+def average_mi(c: PairCounts) -> Tensor:
     """The mutual information in bits of "is x" and "is y": Rosenfeld's trigger-pair measure."""
     return log_likelihood(c) / (2 * c.n * math.log(2))
 
 
-MEASURES: dict[str, Callable[[Counts], Tensor]] = {
+MEASURES: dict[str, Callable[[PairCounts], Tensor]] = {
     "pmi": pmi,
     "ppmi": positive_pmi,
     "smoothed-pmi": smoothed_pmi,
@@ -74,3 +104,130 @@ MEASURES: dict[str, Callable[[Counts], Tensor]] = {
     "log-likelihood": log_likelihood,
     "average-mi": average_mi,
 }
+
+
+class MeasureError(ValueError):
+    """A user's measure function failed, or is not at hand."""
+
+
+@dataclass(frozen=True)
+class UnsavedMeasure:
+    """Stands for the function that a saved count was listed by, since a file holds no code."""
+
+    name: str
+
+    def __call__(self, counts: PairCounts) -> Tensor:
+        raise self.error()
+
+    def error(self) -> MeasureError:
+        return MeasureError(
+            f"this count's measure was the function {self.name}, and a file holds no code. "
+            "The counts are whole: give it a measure with relist(measure=...)"
+        )
+
+
+def function_name(function: object) -> str:
+    if isinstance(function, UnsavedMeasure):
+        return function.name
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def measure_label(measure: Measure) -> str:
+    if isinstance(measure, str):
+        return measure
+    return f"function {function_name(measure)}" + " (not saved)" * isinstance(
+        measure, UnsavedMeasure
+    )
+
+
+def check_measure(measure: object) -> None:
+    """Refuse what is neither a measure's name nor a function."""
+    if not (callable(measure) or (isinstance(measure, str) and measure in MEASURES)):
+        raise ValueError(
+            f"measure must be one of {', '.join(MEASURES)} (or in Python a function), "
+            f"got {measure!r}"
+        )
+
+
+def try_measure(measure: Measure, device: torch.device) -> None:
+    """Score two sample pairs, so that a faulty function fails before anything is counted."""
+    if not isinstance(measure, str):
+        joint, x, y = torch.tensor([[6, 9], [20, 30], [40, 60]], device=device).double()
+        apply_measure(measure, PairCounts(joint, x, y, 100.0, y.long()))
+
+
+def apply_measure(measure: Measure, counts: PairCounts) -> Tensor:
+    if isinstance(measure, str):
+        return MEASURES[measure](counts)
+    if isinstance(measure, UnsavedMeasure):
+        raise measure.error()
+    joint, label = counts.joint, measure_label(measure)
+    if not len(joint):
+        return joint
+    try:
+        # `all_y` is the count's own tensor, which the function must not be able to change.
+        given = measure(counts._replace(all_y=counts.all_y.clone()))
+        scores = torch.as_tensor(given, dtype=torch.float64, device=joint.device).detach()
+    except Exception as error:
+        raise MeasureError(f"the measure, {label}, failed: {error!r}") from error
+    if scores.shape != joint.shape:
+        raise MeasureError(
+            f"the measure, {label}, must give one score for each pair: "
+            f"shape {tuple(joint.shape)}, got {tuple(scores.shape)}"
+        )
+    return scores.masked_fill(scores.isnan(), -math.inf)
+
+
+class Marginals:
+    """The exact c(x), c(y) and n. `left` and `right` go by word id, and end in spare zeros."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.left = torch.zeros(1, dtype=torch.int64, device=device)
+        self.right = torch.zeros_like(self.left)
+        self.total = 0
+
+    def make_room(self, words: int) -> None:
+        if words > len(self.left):
+            spare = (0, (1 << words.bit_length()) - len(self.left))
+            self.left, self.right = pad(self.left, spare), pad(self.right, spare)
+
+    def check_room_for(self, pairs: float) -> None:
+        if self.total + pairs > MAX_PAIRS:
+            raise ValueError("the counts would sum past 2^60: scale the weights down")
+
+    def add(self, records: Records) -> None:
+        (xs, x_counts), (ys, y_counts) = records.marginals()
+        self.left.scatter_add_(0, xs, x_counts)
+        self.right.scatter_add_(0, ys, y_counts)
+        self.total += int(x_counts.sum())
+
+    def merge(self, other: "Marginals", new_ids: Tensor) -> None:
+        self.left.scatter_add_(0, new_ids, other.left[: len(new_ids)].to(new_ids.device))
+        self.right.scatter_add_(0, new_ids, other.right[: len(new_ids)].to(new_ids.device))
+        self.total += other.total
+
+    def of(self, keys: Tensor) -> tuple[Tensor, Tensor]:
+        xs, ys = split(keys)
+        return self.left.index_select(0, xs), self.right.index_select(0, ys)
+
+    def clamp(self, keys: Tensor, counts: Tensor) -> Tensor:
+        """Bring estimated counts within what the marginals allow."""
+        x, y = self.of(keys)
+        return counts.clamp((x + y - self.total).clamp_(min=0), torch.minimum(x, y))
+
+    def score(self, measure: Measure, keys: Tensor, counts: Tensor) -> Tensor:
+        x, y = self.of(keys)
+        cells = counts.double(), x.double(), y.double()
+        return apply_measure(measure, PairCounts(*cells, float(self.total), self.right))
+
+    def to_state(self, words: int) -> State:
+        return {"left": self.left[:words], "right": self.right[:words]}
+
+    def restore(self, state: State, words: int) -> None:
+        left, right = (
+            saved_vector(state, side, self.left.device, size=words, within=(0, MAX_PAIRS))
+            for side in ("left", "right")
+        )
+        require(max(left.double().sum(), right.double().sum()) < 2 * MAX_PAIRS, "marginals")
+        require(left.sum() == right.sum(), "marginals")
+        self.left, self.right, self.total = pad(left, (0, 1)), pad(right, (0, 1)), int(left.sum())

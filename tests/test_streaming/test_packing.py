@@ -6,8 +6,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from phsic_streaming import compiled
-from phsic_streaming.packing import check_packed, pack, unpack
+from phsic_streaming import backends
+from phsic_streaming.counters.blocks import check_packed, pack, unpack
 
 SMALL = st.integers(0, 3)
 NEAR_POWERS = st.builds(lambda bits, less: 2**bits - less, st.integers(1, 60), st.integers(0, 2))
@@ -19,7 +19,7 @@ def test_both_paths_write_the_same_words_and_read_them_back(values, repeats):
     values = torch.tensor(values * repeats)
     words = []
     for items in (math.inf, -1):
-        with mock.patch.object(compiled, "_items_before_compiling", items):
+        with mock.patch.object(backends, "_items_before_compiling", items):
             words.append(pack(values))
             assert torch.equal(unpack(words[-1]), values)
     assert torch.equal(*words)

@@ -3,10 +3,8 @@ import random
 import pyarrow as pa
 import pytest
 
-from phsic_streaming.distinct import distinct_values
-from phsic_streaming.sizes import format_size, parse_size
-from phsic_streaming.tokenizer import tokenize
-from phsic_streaming.vocabulary import Vocabulary
+from phsic_streaming.settings import format_size, parse_size
+from phsic_streaming.words import Vocabulary, distinct_values, tokenize
 
 
 def tokens(texts, tokenizer="words", lowercase=False, stop_words=()):

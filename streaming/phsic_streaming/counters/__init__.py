@@ -7,8 +7,5 @@ from phsic_streaming.counters.exact import ExactCounter
 from phsic_streaming.counters.tomb import Tomb
 
 COUNTERS: dict[str, type[Counter]] = {
-    "compact": CompactCounter,
-    "exact": ExactCounter,
-    "count-min": CountMin,
-    "tomb": Tomb,
+    kind.name: kind for kind in (CompactCounter, ExactCounter, CountMin, Tomb)
 }

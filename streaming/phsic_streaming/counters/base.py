@@ -1,19 +1,26 @@
 """What every pair counter offers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from phsic_streaming.saved_state import State
+from phsic_streaming.keys import KeyChunk
+from phsic_streaming.saved_state import State, require
 
 
 class Counter(ABC):
-    """Counts by int64 key.
+    """Counts by int64 key, and answers for its own merging, pruning and health.
 
-    Tables keep their keys and can list them. Sketches only answer for the keys they are asked.
+    A table keeps its keys and can list them: build on `ExactCounter`. A sketch only answers for
+    the keys that it is asked: build on `Sketch`.
     """
 
+    name: ClassVar[str]  # what users give as `counter=`
+    keeps_keys: ClassVar[bool]  # whether `chunks` works; if not, keys are hashes of the words
+    bounded: ClassVar[bool] = True  # whether it stays within `memory`
     saturated = False  # whether some count has stopped at the most that a cell holds
 
     def __init__(self, memory: int, seed: int, device: torch.device) -> None:
@@ -42,9 +49,65 @@ class Counter(ABC):
     def restore(self, state: State) -> None:
         """Take the contents of a saved counter with the same settings."""
 
+    @classmethod  # noqa: B027 - most counters have nothing to check
+    def check_saved_size(cls, state: State, memory: int) -> None:
+        """Refuse a saved counter that claims more memory than it holds, before any is taken."""
+
+    def chunks(self) -> Iterator[KeyChunk]:
+        """Every key once, in ascending order, with its count. Only if it `keeps_keys`."""
+        raise TypeError(f"a {self.name} counter cannot list its keys")
+
+    def emptied(self) -> Self:
+        """A counter with no keys, to take this one's place."""
+        return type(self)(self.memory, self.seed, self.device)
+
+    def is_full(self) -> bool:
+        """Whether `prune` must be called before more is added."""
+        return False
+
+    def prune(self) -> None:  # noqa: B027 - most counters are never full
+        """Make room by forgetting keys."""
+
+    def check_mergeable(self) -> None:  # noqa: B027
+        """Raise a ValueError that gives the reason if counters of this kind cannot be merged."""
+
+    @abstractmethod
+    def merge(self, other: Self, recount: Callable[[Tensor, Tensor], None]) -> None:
+        """Add a counter with the same settings.
+
+        A table's keys are numbered by its own vocabulary, so it gives them, with their counts, to
+        `recount`. That renumbers them and adds them to this counter.
+        """
+
+    @property
+    @abstractmethod
+    def is_exact(self) -> bool:
+        """Whether every count so far is certain to be true."""
+
+    @abstractmethod
+    def memory_needed(self, distinct_keys: int, table_bytes: int) -> int:
+        """A budget that would do. At `table_bytes` the default counter would be exact."""
+
+    def remedy(self, needed: str, default: str) -> str:
+        """What would mend unreliable lists: the memory `needed`, or the `default` counter."""
+        return f"Memory {needed} would do, or {default}"
+
 
 class Sketch(Counter):
-    """A counter of fixed size in which keys share cells."""
+    """A counter of fixed size in which keys share cells. It saves them under the name "cells"."""
 
+    keeps_keys = False
     # Bytes per distinct key at which collisions stop spoiling lists: docs/benchmarks-counting.md.
-    ample_bytes_per_key: int
+    ample_bytes_per_key: ClassVar[int]
+
+    @classmethod
+    def check_saved_size(cls, state: State, memory: int) -> None:
+        cells = state["cells"]
+        require(isinstance(cells, Tensor) and memory < cells.nbytes + 16, "cells")
+
+    @property
+    def is_exact(self) -> bool:
+        return False
+
+    def memory_needed(self, distinct_keys: int, table_bytes: int) -> int:
+        return distinct_keys * self.ample_bytes_per_key

@@ -1,15 +1,18 @@
 """The default counter: exact while the budget lasts, and never over the truth after that."""
 
+import math
+from collections.abc import Callable
+from typing import Self
+
 import torch
 from torch import Tensor
 
-from phsic_streaming.counters.exact import ExactCounter
-from phsic_streaming.hashing import mix
+from phsic_streaming.counters.exact import FULL, ExactCounter
+from phsic_streaming.keys import mix
 from phsic_streaming.saved_state import State, saved_int
 
-# The room above these shares of the budget takes new runs, so full rewrites stay rare.
-FULL = 7 / 8
-_AFTER_PRUNING = 3 / 4
+_AFTER_PRUNING = 3 / 4  # of the budget: far enough under FULL that full rewrites stay rare
+MARGIN = 1.3  # on a budget that is recommended from an estimate
 _GRADES = 2**17
 
 
@@ -28,6 +31,8 @@ class CompactCounter(ExactCounter):
     (True, 900)
     """
 
+    name = "compact"
+    bounded = True
     prunings = 0
 
     def is_full(self) -> bool:
@@ -56,6 +61,27 @@ class CompactCounter(ExactCounter):
         at_most = histogram.cumsum(0)
         cut = int((at_most < (1 - share) * int(at_most[-1])).sum())
         self.retain(lambda keys, counts: self._grades(keys, counts) > cut)
+
+    def emptied(self) -> Self:
+        empty = super().emptied()
+        empty.prunings = self.prunings
+        return empty
+
+    def merge(self, other: Self, recount: Callable[[Tensor, Tensor], None]) -> None:
+        super().merge(other, recount)
+        self.prunings += other.prunings
+
+    @property
+    def is_exact(self) -> bool:
+        return not self.prunings
+
+    def memory_needed(self, distinct_keys: int, table_bytes: int) -> int:
+        if self.is_exact:
+            return super().memory_needed(distinct_keys, table_bytes)
+        return max(table_bytes, math.ceil(MARGIN * self.memory))
+
+    def remedy(self, needed: str, default: str) -> str:
+        return f"Memory {needed} would do"
 
     def load(self) -> float:
         return self.nbytes / self.memory

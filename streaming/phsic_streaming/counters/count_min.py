@@ -1,10 +1,13 @@
 """The count-min sketch of Cormode and Muthukrishnan, with conservative update."""
 
+from collections.abc import Callable
+from typing import Self
+
 import torch
 from torch import Tensor
 
 from phsic_streaming.counters.base import Sketch
-from phsic_streaming.hashing import cell_indices
+from phsic_streaming.keys import cell_indices
 from phsic_streaming.saved_state import State, saved_vector
 
 ROWS = 4
@@ -20,6 +23,7 @@ class CountMin(Sketch):
     [300, 0]
     """
 
+    name = "count-min"
     ample_bytes_per_key = 24
 
     def __init__(self, memory: int, seed: int, device: torch.device) -> None:
@@ -40,7 +44,7 @@ class CountMin(Sketch):
     def get(self, keys: Tensor) -> Tensor:
         return self.cells[self.indices(keys)].amin(0).long()
 
-    def merge(self, other: "CountMin") -> None:
+    def merge(self, other: Self, recount: Callable[[Tensor, Tensor], None]) -> None:
         """Each cell bounds its keys from above, and so does the sum of two."""
         self.saturated |= other.saturated
         for mine, theirs in zip(*(torch.split(c.cells, 2**20) for c in (self, other)), strict=True):

@@ -1,7 +1,9 @@
 """Exact counts, at one to two bytes a pair."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -12,12 +14,14 @@ from phsic_streaming.counters.blocks import (
     Block,
     Run,
     add_streams,
+    check_packed,
     decode,
 )
-from phsic_streaming.keys import Chunk, select
-from phsic_streaming.packing import check_packed
+from phsic_streaming.keys import STEP, KeyChunk, gathered, select
 from phsic_streaming.saved_state import State, require, saved_vector
 
+# The share of a budget at which a table counts as full. The room above it takes new runs.
+FULL = 7 / 8
 _MAX_RUNS = 64
 
 
@@ -32,6 +36,10 @@ class ExactCounter(Counter):
     >>> counter.get(torch.tensor([8, 5])).tolist()
     [1099511627776, 0]
     """
+
+    name = "exact"
+    keeps_keys = True
+    bounded = False
 
     def __init__(self, memory: int, seed: int, device: torch.device) -> None:
         super().__init__(memory, seed, device)
@@ -59,9 +67,9 @@ class ExactCounter(Counter):
                     totals[start:stop] += counts[at] * (stored[at] == wanted[start:stop])
         return totals if order is None else torch.empty_like(totals).scatter_(0, order, totals)
 
-    def chunks(self) -> Iterator[Chunk]:
+    def chunks(self) -> Iterator[KeyChunk]:
         """Every key once, in ascending order, with its count."""
-        streams: list[Iterator[Chunk]] = [map(decode, run.blocks) for run in reversed(self.runs)]
+        streams: list[Iterator[KeyChunk]] = [map(decode, run.blocks) for run in reversed(self.runs)]
         return functools.reduce(add_streams, streams, iter(()))
 
     def merge_runs(self) -> None:
@@ -86,6 +94,17 @@ class ExactCounter(Counter):
 
     def load(self) -> float:
         return 0.0
+
+    def merge(self, other: Self, recount: Callable[[Tensor, Tensor], None]) -> None:
+        for chunk in gathered(other.chunks(), 2 * STEP):
+            recount(*chunk)
+
+    @property
+    def is_exact(self) -> bool:
+        return True
+
+    def memory_needed(self, distinct_keys: int, table_bytes: int) -> int:
+        return math.ceil(self.nbytes / FULL)
 
     def _merge_last_runs(self) -> None:
         merged = add_streams(self.runs.pop().drain(), self.runs.pop().drain())

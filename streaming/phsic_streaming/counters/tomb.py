@@ -1,13 +1,13 @@
 """The Talbot-Osborne-Morris-Bloom counter, as Van Durme and Lall use it."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from phsic_streaming.counters.base import Sketch
-from phsic_streaming.hashing import cell_indices, mix, uniform
-from phsic_streaming.keys import sort_keys
+from phsic_streaming.keys import cell_indices, mix, sort_keys, uniform
 from phsic_streaming.saved_state import State, saved_int, saved_vector
 
 BASE = 1.25
@@ -42,6 +42,7 @@ class Tomb(Sketch):
     (1, True)
     """
 
+    name = "tomb"
     ample_bytes_per_key = 8
 
     def __init__(self, memory: int, seed: int, device: torch.device) -> None:
@@ -74,6 +75,18 @@ class Tomb(Sketch):
     def get(self, keys: Tensor) -> Tensor:
         # Rounding up or down at random, always alike for one key, keeps small counts unbiased.
         return (self._values[self._levels(keys)] + uniform(keys, self.seed)).long()
+
+    def check_mergeable(self) -> None:
+        raise ValueError(
+            "TOMB counters cannot be merged, since their cells hold logarithms: "
+            "count with the compact, exact or count-min counter"
+        )
+
+    def merge(self, other: Self, recount: Callable[[Tensor, Tensor], None]) -> None:
+        self.check_mergeable()
+
+    def remedy(self, needed: str, default: str) -> str:
+        return f"TOMB counts are noisy at any budget: {default} would do"
 
     def _climb(self, keys: Tensor, levels: Tensor, counts: Tensor) -> Tensor:
         """The levels after `counts` single updates: the wait for each step up is geometric."""

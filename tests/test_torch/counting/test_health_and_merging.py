@@ -26,17 +26,17 @@ def counted(counter, memory, documents=DOCUMENTS, **options):
 def test_estimates_from_a_sample_are_near_the_truth(monkeypatch, counter, memory):
     monkeypatch.setattr(audit, "AUDIT_BYTES", 2**15)
     model = counted(counter, memory)
-    health, tally = model.health(), model._tally
+    health, stream = model.health(), model._ledger.stream
     assert (
-        tally.audit.halvings > 0
+        stream.audit.halvings > 0
         and not health.exact
-        and health.counter_bytes <= tally.settings.memory
+        and health.counter_bytes <= stream.settings.memory
     )
     accuracy = oracle.accuracy(model.lists(), COUNTS, 3, 4)
     assert health.list_accuracy == pytest.approx(accuracy, abs=0.07)
 
-    keys = [tally.vocabulary.find(x) << 32 | tally.vocabulary.find(y) for x, y in COUNTS]
-    read = tally.joint(torch.tensor(keys)).numpy()
+    keys = [stream.vocabulary.find(x) << 32 | stream.vocabulary.find(y) for x, y in COUNTS]
+    read = stream.joint(torch.tensor(keys)).numpy()
     true = np.array(list(COUNTS.values()))
     over, under = (read >= 4) & (true < 4), (read < 4) & (true >= 4)
     assert health.wrongly_over == pytest.approx(over.sum() / (read >= 4).sum(), abs=0.06)

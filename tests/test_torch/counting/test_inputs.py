@@ -8,8 +8,8 @@ import pyarrow as pa
 import pytest
 import torch
 
-from phsic_streaming.builders.documents import MAX_DISTINCT_WORDS
 from phsic_streaming.counters import COUNTERS
+from phsic_streaming.pairing import MAX_DISTINCT_WORDS
 from phsic_torch import StreamingPMI, save
 from phsic_torch.counting import batching
 from tests.test_streaming import oracle
@@ -125,7 +125,7 @@ def test_degenerate_streams_and_tiny_budgets(counter):
         (lambda m: m.update_documents([3]), "a text or a list of tokens"),
         (
             lambda m: m.update_documents([[1], range(MAX_DISTINCT_WORDS + 1)]),
-            "document 2 .*--window",
+            "document 2 .*`window=`",
         ),
     ],
 )

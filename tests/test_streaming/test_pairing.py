@@ -4,11 +4,9 @@ import random
 import pytest
 import torch
 
-from phsic_streaming.builders import documents as documents_module
-from phsic_streaming.builders import windows as windows_module
-from phsic_streaming.builders.documents import Documents
-from phsic_streaming.builders.windows import Windows
+from phsic_streaming import pairing
 from phsic_streaming.keys import both_orders, split
+from phsic_streaming.pairing import Documents, Windows
 from tests.test_streaming import oracle
 
 
@@ -23,8 +21,8 @@ def records_of(documents, window, two_sided, device):
     ("window", "two_sided"), [(None, False), (1, False), (3, False), (2, True), (40, True)]
 )
 def test_pairs_and_marginals_match_enumeration(path, device, monkeypatch, window, two_sided):
-    monkeypatch.setattr(documents_module, "STEP", 32)
-    monkeypatch.setattr(windows_module, "BUFFER_PAIRS", 64)
+    monkeypatch.setattr(pairing, "STEP", 32)
+    monkeypatch.setattr(pairing, "BUFFER_PAIRS", 64)
     for seed in range(25):
         draw = random.Random(seed)
         words = [None, *draw.sample(range(200), seed)]
@@ -44,6 +42,6 @@ def test_pairs_and_marginals_match_enumeration(path, device, monkeypatch, window
 
 
 def test_one_wide_document_comes_in_bounded_pieces(monkeypatch):
-    monkeypatch.setattr(documents_module, "STEP", 2000)
+    monkeypatch.setattr(pairing, "STEP", 2000)
     sizes = [len(keys) for keys, _ in records_of([range(400)], None, False, "cpu").chunks()]
     assert sum(sizes) == 400 * 399 // 2 and max(sizes) <= 2400

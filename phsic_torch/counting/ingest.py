@@ -1,28 +1,104 @@
-"""One input file as batches of columns, and those as pairs or documents."""
+"""Batches and files into a count, so that an error or Ctrl-C never leaves a batch half counted."""
 
 import json
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from phsic_streaming.builders import describe_pairing
+from phsic_streaming.counts import StreamCounts
+from phsic_streaming.pairing import (
+    MAX_WINDOW,
+    Documents,
+    Records,
+    describe_pairing,
+    encode_documents,
+    encode_pairs,
+)
+from phsic_streaming.settings import checked_integer
 from phsic_torch.counting.batching import PAIRS_PER_BATCH, PairArrays, as_documents, as_weights
-from phsic_torch.counting.feeding import checked_window
+from phsic_torch.counting.ledger import uninterrupted
 from phsic_torch.errors import InputError
 from phsic_torch.io import (
     PairFile,
     TextFile,
+    counted,
     format_suffix,
     read_conllu,
     read_pairs,
     read_texts,
     strings,
 )
+
+
+def checked_window(window: int | None, two_sided: bool) -> int | None:
+    if window is None and two_sided:
+        raise ValueError("`two_sided=True` needs a window: give `window=`")
+    return None if window is None else checked_integer("window", window, 1, MAX_WINDOW)
+
+
+class Feed:
+    """One call's worth of input: pairs, or documents with the way to pair their words."""
+
+    def __init__(
+        self, stream: StreamCounts, window: int | None = None, two_sided: bool = False
+    ) -> None:
+        self.stream, self.two_sided = stream, bool(two_sided)
+        self.window = checked_window(window, two_sided)
+        self.records = 0
+        self._incomplete_pairs = 0
+
+    def add(self, batches: Iterable[PairArrays | pa.Array], done: Callable[[int], Any]) -> None:
+        """Count all the batches or none. `done` is told the number of records in each."""
+        self.stream.check_can_grow()
+        with self._undoing_new_words():
+            encoded = [self._encode(batch) for batch in batches]
+            self.stream.marginals.check_room_for(sum(records.most_pairs() for records in encoded))
+            for records in encoded:
+                self.stream.check_adoption(records.symmetric)
+        encoded.reverse()
+        while encoded:
+            with uninterrupted():
+                records = encoded.pop()
+                self.stream.push(records)
+                done(len(records))
+
+    @contextmanager
+    def _undoing_new_words(self) -> Iterator[None]:
+        words = len(self.stream.vocabulary)
+        try:
+            yield
+        except BaseException:
+            self.stream.vocabulary.truncate(words)
+            raise
+
+    def _encode(self, batch: PairArrays | pa.Array) -> Records:
+        vocabulary, device = self.stream.vocabulary, self.stream.device
+        records: Records
+        if isinstance(batch, tuple):
+            xs, ys, weights = batch
+            records = encode_pairs(xs, ys, weights, vocabulary, device)
+            if not self.stream.settings.stop_words:
+                self._incomplete_pairs += int((records.keys < 0).count_nonzero())
+        else:
+            pairing = self.window, self.two_sided
+            records = encode_documents(
+                batch, *pairing, self.stream.settings.tokenizer, vocabulary, device
+            )
+            if isinstance(records, Documents):
+                records.check_widths(self.records + 1)
+        self.records += len(records)
+        return records
+
+    def warnings(self) -> list[str]:
+        count = self._incomplete_pairs
+        return [f"left out {counted(count, 'pair')} with an empty side"] if count else []
+
 
 # Arrow arrays of texts, and perhaps a NumPy array of weights, with one row a record.
 Columns = list[Any]
@@ -55,9 +131,11 @@ class Reading:
     ) -> "Reading":
         options = {name: value for name, value in options.items() if value is not None}
         if pairs and (window is not None or pos or lemmas):
-            raise ValueError("--pairs cannot be combined with --window, --pos or --lemmas")
+            raise ValueError(
+                "`pairs=True` cannot be combined with `window=`, `pos=` or `lemmas=True`"
+            )
         if misplaced := sorted(set(options) & ({"field"} if pairs else {"x", "y", "weight"})):
-            raise ValueError(f"--{misplaced[0]} is {'not' if pairs else 'only'} for --pairs")
+            raise ValueError(f"`{misplaced[0]}=` is {'not' if pairs else 'only'} for `pairs=True`")
         tags = pos.split(",") if isinstance(pos, str) else pos or ()
         kept = tuple(sorted({tag.strip().upper() for tag in tags})) or None
         return cls(checked_window(window, two_sided), two_sided, pairs, kept, lemmas, options)
@@ -132,7 +210,9 @@ class Input:
 
 def _refuse_conllu(texts: pa.Array) -> None:
     if any(_FIRST_CONLLU_TOKEN.fullmatch(text) for text in texts[:20].to_pylist()):
-        raise InputError("this looks like CoNLL-U: give --format conllu, or --format text if not")
+        raise InputError(
+            'this looks like CoNLL-U: give `format="conllu"`, or `format="text"` if not'
+        )
 
 
 def _as_json(documents: Iterable[Any]) -> Iterator[Columns]:

@@ -13,7 +13,7 @@ def host_loops(items: int) -> Any:
     """The module of compiled loops if it should handle this many items more, or None."""
     global _items_before_compiling
     _items_before_compiling -= items
-    return import_module("phsic_streaming.compiled.loops") if _items_before_compiling < 0 else None
+    return import_module("phsic_streaming.backends.loops") if _items_before_compiling < 0 else None
 
 
 def compiled_loops(tensor: Tensor, items: int | None = None) -> Any:

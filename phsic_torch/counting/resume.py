@@ -1,42 +1,29 @@
-"""How much of each input a counter has seen, so that no record is counted twice or missed."""
+"""Counting an input from where its bookmark stands, and saving on the way.
+
+No record is counted twice or missed.
+"""
 
 import itertools
 import logging
+import threading
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from phsic_streaming.saved_state import require, saved_int
-from phsic_torch.counting.inputs import Columns, Input
+from phsic_torch.counting.ingest import Columns, Feed, Input
+from phsic_torch.counting.ledger import HEAD_RECORDS, Bookmark, Ledger, uninterrupted
 from phsic_torch.errors import InputError
 from phsic_torch.io import joined
 
-_HEAD_RECORDS = 16
 _RECORDS_THAT_IDENTIFY = 1000  # with this many, an input is known under another name too
 
 _log = logging.getLogger("phsic_torch")
-
-
-@dataclass(eq=False)
-class Bookmark:
-    name: str
-    pairing: str
-    records: int = 0
-    head: list[int] = field(default_factory=list)  # a hash of each of the first records
-    digest: str = ""  # of all the records
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "Bookmark":
-        mark = cls(**state)
-        size = min(saved_int(state, "records", 1), _HEAD_RECORDS)
-        texts = all(isinstance(text, str) for text in (mark.name, mark.pairing, mark.digest))
-        require(texts and isinstance(mark.head, list) and len(mark.head) == size, "bookmarks")
-        return mark
 
 
 class Cursor:
@@ -51,7 +38,7 @@ class Cursor:
     def advance(self, columns: Columns) -> None:
         for running, data in zip(self._hashes, _buffers(columns), strict=False):
             running.update(data)
-        self.mark.head += _record_hashes(columns, _HEAD_RECORDS - len(self.mark.head))
+        self.mark.head += _record_hashes(columns, HEAD_RECORDS - len(self.mark.head))
         self.mark.records += len(columns[0])
         self.mark.digest = xxhash.xxh3_128_hexdigest(b"".join(h.digest() for h in self._hashes))
 
@@ -65,7 +52,7 @@ class Cursor:
             if (columns := next(self.batches, None)) is None:
                 break
             held.append(columns)
-            head += _record_hashes(columns, _HEAD_RECORDS - len(head))
+            head += _record_hashes(columns, HEAD_RECORDS - len(head))
         self.batches = itertools.chain(held, self.batches)
         alike = (m for m in marks if head[: len(m.head)] == m.head)
         return max(alike, key=lambda m: (m.name == name, m.records), default=None)
@@ -125,3 +112,72 @@ def _record_hashes(columns: Columns, count: int) -> list[int]:
     rows = range(min(count, len(columns[0])))
     records = (b"".join(_buffers([column[row : row + 1] for column in columns])) for row in rows)
     return list(map(xxhash.xxh32_intdigest, records))
+
+
+def count_input(
+    ledger: Ledger, cursor: Cursor, passed: Bookmark | None, counted: Callable[[int], Any]
+) -> list[str]:
+    """Count the rest of an input, and give the warnings. Its bookmark moves with the counts."""
+    source = cursor.source
+    feed = Feed(ledger.stream, source.reading.window, source.reading.two_sided)
+    feed.records = cursor.mark.records
+    listed = False
+
+    def advance(_: int) -> None:
+        nonlocal listed
+        if not listed:
+            ledger.bookmarks = [m for m in ledger.bookmarks if m is not passed] + [cursor.mark]
+            listed = True
+        cursor.advance(columns)
+        counted(len(columns[0]))
+
+    for columns in _read_ahead(cursor.batches) if is_regular_file(source.path) else cursor.batches:
+        try:
+            with ledger.changing():
+                feed.add([source.batch(columns, cursor.mark.records)], advance)
+        except ValueError as error:
+            raise InputError(f"{source.path}: {error}") from None
+    return [f"{source.path}: {message}" for message in feed.warnings()]
+
+
+def _read_ahead(batches: Iterator[Columns]) -> Iterator[Columns]:
+    """Read the next batch while this one is counted. Not for pipes, whose reads may never end."""
+    with ThreadPoolExecutor(1) as reader:
+        coming = reader.submit(next, batches, None)
+        while (columns := coming.result()) is not None:
+            coming = reader.submit(next, batches, None)
+            yield columns
+
+
+@contextmanager
+def checkpoints(
+    save: Callable[[], None], progress: Callable[[], object], seconds: float
+) -> Iterator[None]:
+    """A thread keeps the time, since the counting one may wait on a quiet pipe for ever."""
+    if not seconds > 0:
+        raise ValueError(f"`checkpoint_every=` must be a positive number of seconds, got {seconds}")
+    stop = threading.Event()
+
+    def save_at_intervals(saved: object) -> None:
+        while not stop.wait(min(seconds, threading.TIMEOUT_MAX)):
+            if (reached := progress()) != saved:
+                try:
+                    save()
+                    saved = reached
+                except OSError as error:
+                    warnings.warn(f"a checkpoint failed; counting goes on: {error}", stacklevel=1)
+
+    timer = threading.Thread(target=save_at_intervals, args=(progress(),), daemon=True)
+    timer.start()
+    keep = True
+    try:
+        yield
+    except Exception:  # after an error the last checkpoint stays as it was
+        keep = False
+        raise
+    finally:
+        with uninterrupted():
+            stop.set()
+            timer.join()
+            if keep:
+                save()

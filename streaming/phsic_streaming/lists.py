@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from phsic_streaming.keys import chunk_size, gathered, split
+from phsic_streaming.keys import STEP, chunk_size, count_keys, gathered, split
 
-Scorer = Callable[[Tensor, Tensor], Tensor]
+KeyScorer = Callable[[Tensor, Tensor], Tensor]
 
 
 class Ranked(NamedTuple):
@@ -37,7 +37,7 @@ class Ranked(NamedTuple):
 
 
 def best_per_word(
-    pairs: Iterable[tuple[Tensor, Tensor]], score: Scorer, k: int, best: Ranked
+    pairs: Iterable[tuple[Tensor, Tensor]], score: KeyScorer, k: int, best: Ranked
 ) -> Ranked:
     """Extend the lists `best`, which are ordered by x and then by falling score, with new pairs."""
     for keys, counts in gathered(pairs, 4 * chunk_size(best.keys.device)):
@@ -49,7 +49,7 @@ def best_per_word(
 
 
 def best_overall(
-    pairs: Iterable[tuple[Tensor, Tensor]], score: Scorer, k: int, best: Ranked
+    pairs: Iterable[tuple[Tensor, Tensor]], score: KeyScorer, k: int, best: Ranked
 ) -> Ranked:
     for keys, counts in gathered(pairs, chunk_size(best.keys.device)):
         ranked = best.followed_by(Ranked(keys, counts, score(keys, counts)))
@@ -85,3 +85,40 @@ def _contenders(ranked: Ranked, k: int) -> Ranked:
     maxima.scatter_reduce_(0, (ys & piles - 1).add_(xs, alpha=piles), ranked.scores, "amax")
     bars = maxima.view(words, piles).topk(k).values[:, -1]
     return ranked.at((ranked.scores >= bars.index_select(0, xs)).nonzero()[:, 0])
+
+
+Lookup = Callable[[Tensor], Tensor]
+
+
+class Candidates:
+    """The buffered lists of Van Durme and Lall: up to `size` ordered pairs for each x.
+
+    After each buffer every list is rebuilt from its members and the pairs in that buffer, all
+    rescored. Offers that cannot make their list are dropped at once, to bound the memory.
+    """
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.size = size
+        self.keys = torch.zeros(0, dtype=torch.int64, device=device)
+        self._offers: list[Tensor] = []
+        self._bars: Tensor | None = None
+
+    def offer(
+        self, keys: Tensor, counts: Tensor, words: int, lookup: Lookup, score: KeyScorer
+    ) -> None:
+        if self._bars is not None:
+            keys = keys[score(keys, counts) >= self._bars.index_select(0, keys >> 32)]
+        self._offers.append(keys)
+        if sum(map(len, self._offers)) > max(len(self.keys), STEP):
+            self._bars = last_scores(self.rebuild(lookup, score), self.size, words)
+
+    def rebuild(self, lookup: Lookup, score: KeyScorer) -> Ranked:
+        keys = count_keys(torch.cat([self.keys, *self._offers]))[0]
+        lists = best_per_word([(keys, lookup(keys))], score, self.size, Ranked.empty(keys.device))
+        self.keys, self._offers, self._bars = lists.keys, [], None
+        return lists
+
+    def hold(self, *more: Tensor) -> None:
+        """Keep every offer, and these keys too, until a rebuild can choose among them."""
+        self.keys = count_keys(torch.cat([self.keys, *self._offers, *more]))[0]
+        self._offers, self._bars = [], None
