@@ -60,10 +60,10 @@ def drift(device):
 
 def threshold_errors(model, truth):
     """The true rates that the health report estimates, over all pairs."""
-    stream, pairs = model._ledger.stream, truth.joint.tocoo()
-    assert stream.vocabulary.words == list(truth.ids)
-    keys = stream.marginals.left.new_tensor(pairs.row.astype("int64") << 32 | pairs.col)
-    read, true = (stream.joint(keys) >= MIN_COUNT).cpu().numpy(), pairs.data >= MIN_COUNT
+    counts, pairs = model._ledger.stream, truth.joint.tocoo()
+    assert counts.vocabulary.words == list(truth.ids)
+    keys = counts.marginals.left.new_tensor(pairs.row.astype("int64") << 32 | pairs.col)
+    read, true = (counts.joint(keys) >= MIN_COUNT).cpu().numpy(), pairs.data >= MIN_COUNT
     return (read & ~true).sum() / read.sum(), (true & ~read).sum() / true.sum()
 
 

@@ -105,7 +105,7 @@ class StreamCounts:
             self.store(keys, counts)
 
     def count(self, keys: Tensor, counts: Tensor) -> None:
-        """Count distinct ascending keys, unordered ones if the stream is symmetric."""
+        """Count distinct ascending keys, unordered ones if the count is symmetric."""
         if self.audit:
             self._observe(self.audit, keys, counts, self.symmetric)
         self.store(keys, counts)

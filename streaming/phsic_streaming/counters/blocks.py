@@ -37,7 +37,7 @@ class Block(NamedTuple):
         return 8 * (3 + len(self.gaps) + len(self.counts))
 
 
-class Run:
+class BlockRun:
     """Blocks in ascending order."""
 
     def __init__(self, chunks: Iterable[KeyChunk] = ()) -> None:

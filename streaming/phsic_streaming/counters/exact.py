@@ -12,7 +12,7 @@ from phsic_streaming.counters.base import Counter
 from phsic_streaming.counters.blocks import (
     BLOCK_KEYS,
     Block,
-    Run,
+    BlockRun,
     add_streams,
     check_packed,
     decode,
@@ -43,7 +43,7 @@ class ExactCounter(Counter):
 
     def __init__(self, memory: int, seed: int, device: torch.device) -> None:
         super().__init__(memory, seed, device)
-        self.runs: list[Run] = []
+        self.runs: list[BlockRun] = []
 
     def add(self, keys: Tensor, counts: Tensor) -> None:
         if not len(keys):
@@ -51,7 +51,7 @@ class ExactCounter(Counter):
         if not self.runs or int(keys[0]) <= self.runs[-1].blocks[-1].last:
             while len(self.runs) > 1 and self.runs[-2].nbytes <= 2 * self.runs[-1].nbytes:
                 self._merge_last_runs()
-            self.runs.append(Run())
+            self.runs.append(BlockRun())
         self.runs[-1].extend([(keys, counts)])
 
     def get(self, keys: Tensor) -> Tensor:
@@ -82,7 +82,7 @@ class ExactCounter(Counter):
         self.merge_runs()
         if self.runs:
             kept = (select(chunk, keep(*chunk)) for chunk in self.runs.pop().drain())
-            self.runs = [run] if (run := Run(kept)).blocks else []
+            self.runs = [run] if (run := BlockRun(kept)).blocks else []
 
     def stored_keys(self) -> int:
         """A key that is in several runs counts once for each."""
@@ -108,7 +108,7 @@ class ExactCounter(Counter):
 
     def _merge_last_runs(self) -> None:
         merged = add_streams(self.runs.pop().drain(), self.runs.pop().drain())
-        self.runs.append(Run(merged))
+        self.runs.append(BlockRun(merged))
 
     def to_state(self) -> State:
         return {"runs": [_run_state(run) for run in self.runs]}
@@ -118,17 +118,17 @@ class ExactCounter(Counter):
         self.runs = [_restore_run(run, self.device) for run in state["runs"]]
 
 
-def _run_state(run: Run) -> State:
+def _run_state(run: BlockRun) -> State:
     words = torch.cat([part for block in run.blocks for part in (block.gaps, block.counts)])
     index = [(b.first, b.last, b.y_bits, len(b.gaps), len(b.counts)) for b in run.blocks]
     return {"index": words.new_tensor(index).view(-1), "words": words}
 
 
-def _restore_run(state: State, device: torch.device) -> Run:
+def _restore_run(state: State, device: torch.device) -> BlockRun:
     index = saved_vector(state, "index", device, within=(0, 2**62))
     words = saved_vector(state, "words", device)
     require(len(index) and len(index) % 5 == 0, "block index")
-    run = Run()
+    run = BlockRun()
     at = 0
     for first, last, y_bits, gap_words, count_words in index.view(-1, 5).tolist():
         require(y_bits <= 31 and at + gap_words + count_words <= len(words), "block index")
