@@ -1,17 +1,25 @@
-"""Reading and writing files. The rest of the library uses only the names exported here."""
+"""Reading and writing files. The rest of the library uses only the names exported here.
+
+A file is read in steps: `sources` gives its bytes, `lines` its text, and one module a format its
+records. `fields` or `shapes` says what a record means, `opener` puts these together, and
+`readers` is what users call. `writers` passes records on, through `atomic`.
+"""
 
 from phsic_torch.io.atomic import atomic_write, atomic_writes, check_outputs
 from phsic_torch.io.candidates import CandidateFile, read_candidates, read_test_file
 from phsic_torch.io.chunks import joined, strings
 from phsic_torch.io.conllu import read_conllu
-from phsic_torch.io.files import PairBatch, PairFile, TextFile, read_pairs, read_texts
-from phsic_torch.io.reports import counted
-from phsic_torch.io.requests import read_json_lines
-from phsic_torch.io.scored import score_text, write_scored
-from phsic_torch.io.selected import write_selected
-from phsic_torch.io.settings import FileOptions, PathLike, Paths
+from phsic_torch.io.options import FileOptions, PathLike, Paths, counted
+from phsic_torch.io.readers import (
+    PairBatch,
+    PairFile,
+    TextFile,
+    read_json_lines,
+    read_pairs,
+    read_texts,
+)
 from phsic_torch.io.sources import expand_globs, format_suffix
-from phsic_torch.io.text import tsv_cell
+from phsic_torch.io.writers import score_text, tsv_cell, write_scored, write_selected
 
 __all__ = [
     "CandidateFile",

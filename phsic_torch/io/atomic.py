@@ -1,10 +1,8 @@
 """Writes that either finish or leave the earlier file as it was."""
 
-import bz2
 import contextlib
 import gzip
 import io
-import lzma
 import os
 import re
 import secrets
@@ -15,7 +13,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-PathLike = str | os.PathLike[str]
+from phsic_torch.io.options import PathLike
+from phsic_torch.io.sources import COMPRESSIONS
 
 _DESCRIPTOR_PATH = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/[^/]+/fd/\d+")
 
@@ -192,20 +191,15 @@ class _Output:
 def _layers(sink: Any, path: Path) -> list[Any]:
     """The streams over `sink`, outermost first. No date is stored, so that runs repeat."""
     buffered = io.BufferedWriter(sink, 2**16)
-    match path.suffix.lower():
-        case ".gz":
-            return [gzip.GzipFile("", "wb", 6, buffered, mtime=0), buffered]
-        case ".bz2":
-            return [bz2.BZ2File(buffered, "wb"), buffered]
-        case ".xz":
-            return [lzma.LZMAFile(buffered, "wb"), buffered]
-        case ".zip":
-            archive = zipfile.ZipFile(buffered, "w", zipfile.ZIP_DEFLATED)
-            return [archive.open(path.stem, "w", force_zip64=True), archive, buffered]
-        case ".zst" | ".lz4" as suffix:
-            import pyarrow as pa
+    kind = COMPRESSIONS.get(path.suffix.lower())
+    if kind is None:
+        return [buffered]
+    if kind == "gzip":  # fsspec's choice of gzip library decides which levels there are
+        return [gzip.GzipFile("", "wb", 6, buffered, mtime=0), buffered]
+    if kind == "zip":
+        archive = zipfile.ZipFile(buffered, "w", zipfile.ZIP_DEFLATED)
+        return [archive.open(path.stem, "w", force_zip64=True), archive, buffered]
 
-            codec = "zstd" if suffix == ".zst" else "lz4"
-            return [pa.CompressedOutputStream(buffered, codec), buffered]
-        case _:
-            return [buffered]
+    from fsspec.compression import compr
+
+    return [compr[kind](buffered, mode="wb"), buffered]

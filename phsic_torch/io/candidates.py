@@ -1,17 +1,25 @@
 """Evaluation files that bring their own candidates."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Unpack
 
 from phsic_torch.errors import InputError
 from phsic_torch.io.fields import X_NAMES, Y_NAMES, name_key
-from phsic_torch.io.files import PairFile, make_parts, read_pairs
-from phsic_torch.io.json_values import Number
-from phsic_torch.io.objects import text_of, utf8
-from phsic_torch.io.parts import Side
-from phsic_torch.io.reports import BadRows, RowError, excerpt
-from phsic_torch.io.settings import Field, FileOptions, Paths, Settings
+from phsic_torch.io.nested import Number, text_of, utf8
+from phsic_torch.io.opener import OpenedFile, make_parts
+from phsic_torch.io.options import (
+    BadRows,
+    Field,
+    FileOptions,
+    Paths,
+    ReadChoices,
+    RowError,
+    checked_choices,
+    excerpt,
+)
+from phsic_torch.io.readers import PairFile, read_pairs
 from phsic_torch.io.sources import open_sources
 
 _LIST_NAMES = ["candidate", "option", "choice"]
@@ -27,21 +35,37 @@ class Question(NamedTuple):
 
 
 class CandidateFile:
-    """Contexts with their candidates, read afresh on each pass. Iterating gives a `Question`."""
+    """Contexts with their candidate responses, which `read_candidates` returns, for `evaluate`.
 
-    def __init__(self, sides: list[Side]) -> None:
+    Iterating gives named tuples `(context, candidates, answer)`, where `answer` is the index of
+    the right candidate. Every pass reads the files afresh.
+
+    Attributes:
+        paths: The input files, with globs expanded. Standard input is `-`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from phsic_torch import read_candidates
+        >>> _ = Path("test.csv").write_text("context,response,distractor\\nTea?,Please.,Paris.\\n")
+        >>> [q.candidates[q.answer] for q in read_candidates("test.csv")]
+        ['Please.']
+    """
+
+    def __init__(self, sides: list[OpenedFile]) -> None:
         self._sides = sides
         self.paths = [side.source.path for side in sides]
 
     def __iter__(self) -> Iterator[Question]:
-        settings = self._sides[0].settings
-        bad = BadRows(settings.skip_bad_rows)
+        choices = self._sides[0].choices
+        bad = BadRows(choices.skip_bad_rows)
         found = False
         for side in self._sides:
-            for number, record in side.table.objects(bad):
+            chunks = side.table.objects(None, bad, None, records=False)
+            numbered = (zip(chunk.numbers, chunk.columns[0], strict=True) for chunk in chunks)
+            for number, record in itertools.chain.from_iterable(numbered):
                 side.notices.say(side.source.name, side.table.guesses)
                 try:
-                    question = _question(record, settings)
+                    question = _question(record, choices)
                 except RowError as error:
                     bad.report(side.table.place(number), error)
                     continue
@@ -55,12 +79,35 @@ class CandidateFile:
 def read_candidates(
     path: Paths, *, x: Field = None, y: Field = None, **options: Unpack[FileOptions]
 ) -> CandidateFile:
-    """Open contexts that come with candidates, as `(context, candidates, right index)`.
+    """Open a test file in which each context comes with its own candidate responses.
 
-    A record has `candidates` and the right one's index from 0 or its text; or it has the right
-    response and `distractor` fields. `x` and `y` name the context and the right one.
+    A record has a list of `candidates` and the right one's index from 0, or its text. Or it has
+    the right response beside `distractor` fields or a list of `negatives`.
+
+    Args:
+        path: A file, a glob, a list of them, or `"-"` for standard input. It may be compressed.
+        x: The field of the context: a name, or a number from 1. By default, a usual name.
+        y: The field of the right response, or of its index.
+        format: `"tsv"`, `"csv"`, `"jsonl"`, `"json"` or `"parquet"`. By default it is guessed.
+        header: Whether the first row names the columns.
+        separator: What stands between cells: one ASCII character, `"tab"` or `"space"`.
+        encoding: The name of the text's encoding, such as `"cp1252"`.
+        skip_bad_rows: Count unreadable rows in a warning, instead of raising `InputError`.
+        max_record_mb: The longest record to accept, in MB. The default is 128.
+
+    Returns:
+        A `CandidateFile`. Nothing is read until it is used.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from phsic_torch import read_candidates
+        >>> record = '{"context": "Tea?", "candidates": ["Paris.", "Please."], "label": 1}'
+        >>> _ = Path("test.jsonl").write_text(record)
+        >>> list(read_candidates("test.jsonl"))
+        [Question(context='Tea?', candidates=['Paris.', 'Please.'], answer=1)]
     """
-    parts = make_parts([open_sources(path)], Settings(x=x, y=y, **options), "pairs")
+    choices = checked_choices("read_candidates", options, x=x, y=y)
+    parts = make_parts([open_sources(path)], choices, "pairs")
     return CandidateFile([part.sides[0] for part in parts])
 
 
@@ -75,21 +122,21 @@ def read_test_file(
     """As `read_candidates` where the file has candidates or distractors, else as `read_pairs`."""
     pairs = read_pairs(path, y_path, x=x, y=y, **options)
     sides = [part.sides[0] for part in pairs._parts]
-    preview = sides[0].table.preview
+    preview = None if sides[0].shape() else sides[0].table.preview
     keys = map(name_key, (preview and preview.names) or [])
     if any(key in _LIST_NAMES or _DISTRACTOR.fullmatch(key) for key in keys):
         return CandidateFile(sides)
     return pairs
 
 
-def _question(record: Any, settings: Settings) -> Question:
+def _question(record: Any, choices: ReadChoices) -> Question:
     if not isinstance(record, dict):
         raise RowError("the record has no named fields")
     fields = {name_key(key): value for key, value in record.items()}
-    context = _text(_pick(record, fields, settings.x, X_NAMES, "context (--x names it)"))
+    context = _text(_pick(record, fields, choices.x, X_NAMES, "context (`x=` names it)"))
     listed = next((fields[name] for name in _LIST_NAMES if name in fields), None)
     wanted = _RIGHT_NAMES if listed is None else _INDEX_NAMES + _RIGHT_NAMES
-    right = _pick(record, fields, settings.y, wanted, "right answer (--y names it)")
+    right = _pick(record, fields, choices.y, wanted, "right answer (`y=` names it)")
     if listed is None:
         others = [value for key, value in fields.items() if _DISTRACTOR.fullmatch(key)]
         flat = [one for value in others for one in (value if isinstance(value, list) else [value])]

@@ -5,10 +5,16 @@ from collections.abc import Iterable, Iterator
 from typing import Unpack
 
 from phsic_torch.errors import InputError
-from phsic_torch.io.formats import open_lines
 from phsic_torch.io.lines import Lines
-from phsic_torch.io.reports import BadRows, Notices, counted
-from phsic_torch.io.settings import FileOptions, Paths, Settings
+from phsic_torch.io.options import (
+    BadRows,
+    FileOptions,
+    Notices,
+    Paths,
+    ReadChoices,
+    checked_choices,
+    counted,
+)
 from phsic_torch.io.sources import Source, open_sources
 
 Sentence = list[str | None]
@@ -22,24 +28,49 @@ def read_conllu(
     lemmas: bool = False,
     **options: Unpack[FileOptions],
 ) -> Iterator[Document]:
-    """Documents as lists of sentences, in one pass. None holds the place of a filtered token.
+    """Read a CoNLL-U treebank as documents, for counting the words that occur together.
 
-    `pos` keeps the tokens with one of these universal or language-specific tags. A document runs
-    from one `# newdoc` to the next. Before the first, each sentence is a document.
+    A document runs from one `# newdoc` line to the next. Before the first, each sentence is a
+    document.
+
+    Args:
+        paths: A file, a glob, a list of them, or `"-"` for standard input. It may be compressed.
+        pos: Keep only tokens with one of these universal or language-specific tags, given as a
+            list or as one text such as `"NOUN,VERB"`.
+        lemmas: Give each token's lemma, where it has one, instead of its form.
+        encoding: The name of the text's encoding, such as `"cp1252"`. By default it is guessed.
+        skip_bad_rows: Count unreadable lines in a warning, instead of raising `InputError`.
+        max_record_mb: The longest line to accept, in MB. The default is 128.
+        format: Taken as by the other readers, and without effect here.
+        header: Likewise without effect.
+        separator: Likewise without effect.
+
+    Returns:
+        An iterator of documents, good for one pass. A document is a list of sentences, and a
+        sentence a list of tokens, in which None holds the place of a token that was left out.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from phsic_torch import read_conllu
+        >>> tokens = ["1 She she PRON _ _ 2 nsubj _ _", "2 runs run VERB _ _ 0 root _ _"]
+        >>> text = "# newdoc\\n" + "\\n".join(tokens).replace(" ", "\\t")
+        >>> _ = Path("tiny.conllu").write_text(text)
+        >>> list(read_conllu("tiny.conllu", pos="VERB", lemmas=True))
+        [[[None, 'run']]]
     """
     tags = None
     if pos is not None:
         tags = {tag.strip().upper() for tag in (pos.split(",") if isinstance(pos, str) else pos)}
-    return _read(open_sources(paths), Settings(**options), tags, lemmas)
+    return _read(open_sources(paths), checked_choices("read_conllu", options), tags, lemmas)
 
 
 def _read(
-    sources: list[Source], settings: Settings, tags: set[str] | None, lemmas: bool
+    sources: list[Source], choices: ReadChoices, tags: set[str] | None, lemmas: bool
 ) -> Iterator[Document]:
-    bad, notices, found = BadRows(settings.skip_bad_rows), Notices(), False
+    bad, notices, found = BadRows(choices.skip_bad_rows), Notices(), False
     unseen = set(tags or ())
     for source in sources:
-        lines = open_lines(source, settings, source.head())
+        lines = Lines(source, choices, source.head())
         source.forget_as_read()
         document: Document | None = None
         for sentence in _sentences(lines, tags, unseen, lemmas, bad):
@@ -60,9 +91,9 @@ def _read(
         raise InputError(f"{sources[0].name} holds no CoNLL-U sentences")
     bad.warn()
     if unseen:
+        missing = " or ".join(sorted(unseen))
         warnings.warn(
-            f"no token in {sources[0].name} has the tag {' or '.join(sorted(unseen))}: check --pos",
-            stacklevel=2,
+            f"no token in {sources[0].name} has the tag {missing}: check `pos=`", stacklevel=2
         )
 
 

@@ -1,43 +1,220 @@
-"""CSV and TSV. Plain rows are cut in bulk; only quoted or odd ones are looked at one by one."""
+"""CSV and TSV. Rows that are split at every separator go in bulk, the rest through `csv.reader`."""
 
+import csv
+import io
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from phsic_torch.errors import InputError
-from phsic_torch.io.cells import OpenQuote, is_blank, split_line
-from phsic_torch.io.chunks import Chunk, concatenated, spans, strings, take
-from phsic_torch.io.grid import Grid
-from phsic_torch.io.layout import guess_layout
-from phsic_torch.io.lines import Block, Lines, Position, is_utf8
-from phsic_torch.io.reports import BadRows, RowError
-from phsic_torch.io.table import FileTable
+from phsic_torch.io.chunks import (
+    Cells,
+    Chunk,
+    FileTable,
+    Indices,
+    Mask,
+    Position,
+    Preview,
+    concatenated,
+    spans,
+    strings,
+    take,
+)
+from phsic_torch.io.lines import LineRun, Lines, is_utf8, undecodable_lines
+from phsic_torch.io.options import BadRows, RowError, counted
 
 MAX_QUOTED_TSV_BYTES = 2**20  # a quote in TSV that is still open after this much is text
+_LINE_FEED, _RETURN, _SPACE, _QUOTE = b'\n\r "'
+_WHOLLY_QUOTED = re.compile(r'"([^"]*(?:""[^"]*)*)"')
 
 
-@dataclass
-class _OddRecords:
-    """The records that were read one by one."""
+class OpenQuote(Exception):
+    """The data ends inside a quoted cell, so more of it is needed."""
 
-    rows: list[int] = field(default_factory=list)
-    ends: list[int] = field(default_factory=list)
-    cells: list[list[bytes]] = field(default_factory=list)
+
+@dataclass(frozen=True)
+class Dialect:
+    """How a file spells its records."""
+
+    separator: str
+    width: int
+    least_width: int  # the columns after these are empty, and a row may leave them out
+    bare_quotes: bool = False  # the writer did not quote, so `"Hi"` keeps its marks
+    padded: bool = False  # a space follows each separator
+
+    @property
+    def quotes_can_be_text(self) -> bool:
+        return self.separator in "\t |"
+
+    def fits(self, cells: list[str]) -> bool:
+        extra = cells[self.width :]
+        return len(cells) >= self.least_width and (not extra or _is_blank(extra))
+
+
+class Cutter:
+    """Cuts the record at any offset of some lines.
+
+    Cells hold one character a byte (Latin-1), so that offsets are the file's; see `decoded`.
+    """
+
+    def __init__(self, data: bytes, dialect: Dialect) -> None:
+        self._dialect = dialect
+        self._text = data.decode("latin-1")
+        self._tap = io.StringIO(self._text, newline="\n")
+        self._quotes_rule = not dialect.quotes_can_be_text
+        self._gap = dialect.separator + " "
+        self._may_be_spaced = self._quotes_rule and ' "' in self._text
+        self._readers = [
+            csv.reader(self._tap, delimiter=dialect.separator, strict=True, skipinitialspace=skip)
+            for skip in (False, True)
+        ]
+
+    def line(self, start: int) -> tuple[list[str], int]:
+        """The line split at every separator, and its end."""
+        end = self._text.index("\n", start)
+        return self._text[start:end].removesuffix("\r").split(self._dialect.separator), end + 1
+
+    def quoted(self, start: int) -> tuple[list[str], int] | None:
+        """The record as a spreadsheet reads it, and its end. None where its quoting is broken."""
+        self._tap.seek(start)
+        try:
+            return next(
+                self._readers[self._may_be_spaced and self._is_spaced(start)]
+            ), self._tap.tell()
+        except csv.Error as error:
+            if "end of data" in str(error):
+                raise OpenQuote from None
+            if "field limit" not in str(error):
+                return None
+        csv.field_size_limit(2 * csv.field_size_limit())  # the process shares it, so only at need
+        return self.quoted(start)
+
+    def record(self, start: int, final: bool = True) -> tuple[list[str], int]:
+        """The record by the file's rule for quotes, and its end. `final`: no data follows."""
+        dialect = self._dialect
+        try:
+            quoted = self.quoted(start)
+            if quoted and self._quotes_rule and (dialect.width > 1 or len(quoted[0]) == 1):
+                return quoted
+            unclosed = False
+        except OpenQuote:
+            if not final:
+                raise
+            quoted, unclosed = None, True
+        cells, end = self.line(start)
+        if self._quotes_rule and not quoted and (unclosed or self._tap.tell() > end):
+            raise RowError("a quoted cell is never closed")
+        # The TSV rule: quotes join lines or cells only where the plain reading does not fit.
+        if quoted and dialect.fits(quoted[0]) and not self._lines_fit(start, quoted[1]):
+            return quoted
+        if dialect.width == 1:  # a lone column has nothing to separate
+            cells = [dialect.separator.join(cells)]
+        return [self._unquoted(cell) for cell in cells], end
+
+    def _is_spaced(self, start: int) -> bool:
+        """Whether a space precedes a quoted cell, as in a typed `a, "b, c"`."""
+        line = self._gap[0] + self._text[start : self._text.index("\n", start)]
+        if self._gap + '"' not in line:
+            return False
+        return any(outside.endswith(self._gap) for outside in line.split('"')[:-1:2])
+
+    def _lines_fit(self, start: int, end: int) -> bool:
+        rows = (line.split(self._dialect.separator) for line in self._text[start:end].split("\n"))
+        return all(len(row) == self._dialect.width or _is_blank(row) for row in rows)
+
+    def _unquoted(self, cell: str) -> str:
+        found = _WHOLLY_QUOTED.fullmatch(cell.strip(" ") if self._quotes_rule else cell)
+        if found is None or (self._dialect.bare_quotes and '""' not in found[1]):
+            return cell
+        return found[1].replace('""', '"')
+
+
+def decoded(cells: list[str]) -> list[str]:
+    """A `Cutter`'s cells as text."""
+    return [cell.encode("latin-1").decode("utf-8", "replace") for cell in cells]
+
+
+def _is_blank(cells: list[str]) -> bool:
+    return not "".join(cells).strip(" \t\n\r\v\f")
+
+
+class Grid:
+    """Where some lines and their cells lie. Lines that are not `plain` need a `Cutter`."""
+
+    def __init__(self, data: bytes, dialect: Dialect) -> None:
+        self._data, self._dialect = data, dialect
+        self._raw = raw = np.frombuffer(data, np.uint8)
+        self._marks = np.flatnonzero((raw == ord(dialect.separator)) | (raw == _LINE_FEED))
+        self._feeds = np.flatnonzero(raw[self._marks] == _LINE_FEED)  # as indices of marks
+        self.bounds = np.append(0, self._marks[self._feeds] + 1)
+        whole = np.diff(self._feeds, prepend=-1) == dialect.width
+        self._unwrap = b'"' in data and not dialect.bare_quotes
+        self.plain: Mask = whole & ~self._may_be_blank()
+        if b'"' in data:
+            self.plain[self._quoted_lines(bool(whole.all()))] = False
+        self.undecodable = undecodable_lines(data)
+        self.plain[self.undecodable] = False
+
+    def column(self, lines: Indices, index: int) -> Cells:
+        """One cell of each of these plain lines."""
+        raw, last = self._raw, self._dialect.width - 1
+        after = self._feeds[lines] - (last - index)
+        starts = self._marks[after - 1] + 1 if index else self.bounds[lines]
+        ends = self._marks[after]
+        if index == last and b"\r" in self._data:
+            ends -= (raw[ends - 1] == _RETURN) & (ends > starts)
+        if index and self._dialect.padded:
+            starts += (raw[starts] == _SPACE) & (ends > starts)
+        if self._unwrap:
+            wrapped = raw[starts] == _QUOTE
+            starts, ends = starts + wrapped, ends - wrapped
+        return spans(self._data, starts, ends)
+
+    def _may_be_blank(self) -> Mask:
+        first = self._raw[self.bounds[:-1]]
+        if self._unwrap:
+            first = self._raw[self.bounds[:-1] + (first == _QUOTE)]
+            first[first == _QUOTE] = _SPACE
+        blank: Mask = (first <= _SPACE) | (first == ord(self._dialect.separator))
+        return blank
+
+    def _quoted_lines(self, all_whole: bool) -> Indices:
+        """The lines where a quote opens a cell, unless the next quote simply ends that cell."""
+        raw, dialect = self._raw, self._dialect
+        quotes = np.flatnonzero(raw == _QUOTE)
+        before = raw[quotes - 1]
+        opens = (before == ord(dialect.separator)) | (before == _LINE_FEED)
+        if dialect.bare_quotes and all_whole:
+            # Only a doubled quote, or one that may run into the next block, can be more than text.
+            telling = np.append(quotes[before == _QUOTE], quotes[-1])
+            return np.searchsorted(self.bounds, telling, side="right") - 1
+        if not dialect.padded:
+            at = np.flatnonzero(opens)
+            ends = self._marks[np.searchsorted(self._marks, quotes[at])]
+            ends -= (raw[ends] == _LINE_FEED) & (raw[ends - 1] == _RETURN)
+            opens[at] = np.append(quotes, -2)[at + 1] != ends - 1
+        if not dialect.quotes_can_be_text:
+            opens |= before == _SPACE
+        return np.searchsorted(self.bounds, quotes[opens], side="right") - 1
 
 
 class Delimited(FileTable):
-    def __init__(self, lines: Lines, head: Block, expected: bytes | None, pairs: bool) -> None:
-        layout = guess_layout(lines.source.name, head.data, expected, lines.settings, pairs)
+    """A table whose dialect, header and first record `layout` has found."""
+
+    def __init__(self, lines: Lines, dialect: Dialect, preview: Preview, preamble: LineRun) -> None:
         self.lines = lines
         self.source = lines.source
-        self.dialect = layout.dialect
-        self.preview = layout.preview
-        self.format = "tsv" if self.dialect.separator == b"\t" else "csv"
         self.guesses = lines.guesses
-        self.guesses += layout.guesses
-        self.preamble = head.data[: layout.body_start]
-        self._body = head.position.after(self.preamble)
+        self.dialect = dialect
+        self.preview = preview
+        self.format = "tsv" if dialect.separator == "\t" else "csv"
+        self.preamble = preamble.data
+        self._body = preamble.position.after(preamble.data)
+        self._quote_reach = (
+            MAX_QUOTED_TSV_BYTES if dialect.quotes_can_be_text else lines.choices.max_record_bytes
+        )
 
     def chunks(
         self, fields: list[int], bad: BadRows, start: Position | None, records: bool
@@ -51,81 +228,78 @@ class Delimited(FileTable):
             too_soon = size < 2 * len(held[0]) and size <= self._quote_reach
             if len(held) > 1 and too_soon and not self.source.stalled:
                 continue
-            block = Block(b"".join(held), position)
-            chunk, used = self._cut(block, fields, bad, records, final=False)
+            run = LineRun(b"".join(held), position)
+            chunk, used = self._cut(run, fields, bad, records, final=False)
             yield chunk
-            held = [block.data[used:]] if used < len(block.data) else []
-            position = position.after(block.data[:used])
+            held = [run.data[used:]] if used < len(run.data) else []
+            position = position.after(run.data[:used])
         if held:
-            yield self._cut(Block(b"".join(held), position), fields, bad, records, final=True)[0]
-
-    @property
-    def _quote_reach(self) -> int:
-        if self.dialect.quotes_can_be_text:
-            return MAX_QUOTED_TSV_BYTES
-        return self.lines.settings.max_record_bytes
+            yield self._cut(LineRun(b"".join(held), position), fields, bad, records, final=True)[0]
 
     def _cut(
-        self, block: Block, fields: list[int], bad: BadRows, records: bool, final: bool
+        self, run: LineRun, fields: list[int], bad: BadRows, records: bool, final: bool
     ) -> tuple[Chunk, int]:
-        """The block's records, and how many of its bytes they take."""
-        grid = Grid(block.data, self.dialect)
-        odd, used = self._read_odd(block, grid, bad, final)
-        rows = np.flatnonzero(grid.plain)
-        columns = [grid.column(rows, index) for index in fields]
-        ends = grid.bounds[rows + 1]
-        if odd.cells:
-            rows = np.concatenate([rows, odd.rows])
-            order = np.argsort(rows, kind="stable")
-            rows, ends = rows[order], np.concatenate([ends, odd.ends])[order]
+        """The records of these lines, and how many of their bytes they take."""
+        grid = Grid(run.data, self.dialect)
+        odd, used = self._read_odd(run, grid, bad, final)
+        lines = np.flatnonzero(grid.plain)
+        columns = [grid.column(lines, index) for index in fields]
+        ends = grid.bounds[lines + 1]
+        if odd:
+            odd_lines, odd_ends, rows = zip(*odd, strict=True)
+            lines = np.concatenate([lines, odd_lines])
+            order = np.argsort(lines, kind="stable")
+            lines, ends = lines[order], np.concatenate([ends, odd_ends])[order]
             for at, index in enumerate(fields):
-                others = strings([row[index] if index < len(row) else b"" for row in odd.cells])
-                columns[at] = take(concatenated([columns[at], others]), order)
-        kept = [spans(block.data, grid.bounds[rows], ends)] if records else []
-        return Chunk(columns, grid.lines[rows] + block.position.line, kept, block.position), used
+                cells = [row[index].encode("latin-1") if index < len(row) else b"" for row in rows]
+                columns[at] = take(concatenated([columns[at], strings(cells)]), order)
+        kept = [spans(run.data, grid.bounds[lines], ends)] if records else []
+        return Chunk(columns, lines + run.position.line, kept, run.position), used
 
     def _read_odd(
-        self, block: Block, grid: Grid, bad: BadRows, final: bool
-    ) -> tuple[_OddRecords, int]:
-        """Read the rows that are not plain, and unmark the rows that their records run into."""
-        data, odd, end = block.data, _OddRecords(), 0
-        rows = np.flatnonzero(~grid.plain)
-        places = (rows, grid.bounds[rows], grid.bounds[rows + 1], grid.lines[rows])
-        for row, start, row_end, line in zip(*(values.tolist() for values in places), strict=True):
+        self, run: LineRun, grid: Grid, bad: BadRows, final: bool
+    ) -> tuple[list[tuple[int, int, list[str]]], int]:
+        """The line, end and cells of each record that is not plain, and the bytes used.
+
+        Lines that such a record runs into are no longer plain.
+        """
+        data, dialect, end = run.data, self.dialect, 0
+        odd: list[tuple[int, int, list[str]]] = []
+        lines = np.flatnonzero(~grid.plain)
+        if not len(lines):
+            return odd, len(data)
+        cutter = Cutter(data, dialect)
+        # A quote that opens before here and is still open is an error, or in TSV is text.
+        too_early = len(data) - self._quote_reach
+        text_before = too_early if dialect.quotes_can_be_text else 0
+        places = (lines, grid.bounds[lines], grid.bounds[lines + 1])
+        for line, start, line_end in zip(*(values.tolist() for values in places), strict=True):
             if start < end:
                 continue
-            number, end = block.position.line + line, row_end
+            end = line_end
             try:
-                cells, end = self._record(data, start, number, final)
-                if end > row_end:
-                    grid.plain[row : np.searchsorted(grid.bounds, end)] = False
-                if is_blank(cells):
+                cells, end = cutter.record(start, final or start < text_before)
+                if end > line_end:
+                    grid.plain[line : np.searchsorted(grid.bounds, end)] = False
+                if _is_blank(cells):
                     continue
-                if not is_utf8(data[start:end]):
+                if grid.undecodable and not is_utf8(data[start:end]):
                     raise RowError(self.lines.undecodable)
-                if not self.dialect.fits(cells):
-                    raise RowError(self.dialect.misfit(cells))
+                if len(cells) != dialect.width and not dialect.fits(cells):
+                    found = counted(len(cells), "cell")
+                    raise RowError(f"the row has {found} where {dialect.width} are expected")
             except OpenQuote:
-                grid.plain[row:] = False
+                if start < too_early:
+                    raise InputError(
+                        f"{self.place(run.position.line + line)}: a quote is never closed, "
+                        f"or {self.lines.choices.too_long}"
+                    ) from None
+                grid.plain[line:] = False
                 return odd, start
             except RowError as error:
-                bad.report(self.place(number), error)
+                bad.report(self.place(run.position.line + line), error)
                 continue
-            if self.dialect.padded:
-                cells[1:] = [cell.removeprefix(b" ") for cell in cells[1:]]
-            odd.rows.append(row)
-            odd.ends.append(end)
-            odd.cells.append(cells)
+            if dialect.padded:
+                cells[1:] = [cell.removeprefix(" ") for cell in cells[1:]]
+            odd.append((line, end, cells))
         return odd, len(data)
-
-    def _record(self, data: bytes, start: int, number: int, final: bool) -> tuple[list[bytes], int]:
-        try:
-            return self.dialect.record(data, start, final)
-        except OpenQuote:
-            if len(data) - start <= self._quote_reach:
-                raise
-        if self.dialect.quotes_can_be_text:
-            return split_line(data, start, self.dialect.separator)
-        raise InputError(
-            f"{self.place(number)}: a quote is never closed, or {self.lines.settings.too_long}"
-        )

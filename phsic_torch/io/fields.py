@@ -5,9 +5,8 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 from phsic_torch.errors import InputError
-from phsic_torch.io.reports import excerpt
-from phsic_torch.io.settings import Field, Settings
-from phsic_torch.io.table import Preview
+from phsic_torch.io.chunks import Preview
+from phsic_torch.io.options import Field, ReadChoices, excerpt
 
 # In order of preference, spelled as `name_key` spells them.
 USUAL_PAIRS = [
@@ -69,11 +68,11 @@ def usual_pair(names: Sequence[str]) -> tuple[int, int] | None:
     return (xs[0], ys[0]) if len(xs) == len(ys) == 1 else None
 
 
-def choose_pair(name: str, preview: Preview, settings: Settings) -> tuple[list[int], list[str]]:
+def choose_pair(name: str, preview: Preview, choices: ReadChoices) -> tuple[list[int], list[str]]:
     """The indices of x, y and any weight, and what was guessed."""
-    x = _find(name, preview, settings.x, "--x")
-    y = _find(name, preview, settings.y, "--y")
-    weight = _find(name, preview, settings.weight, "--weight")
+    x = _find(name, preview, choices.x, "`x=`")
+    y = _find(name, preview, choices.y, "`y=`")
+    weight = _find(name, preview, choices.weight, "`weight=`")
     weights = [] if weight is None else [weight]
     if x is not None and y is not None:
         return [x, y, *weights], []
@@ -93,17 +92,17 @@ def choose_pair(name: str, preview: Preview, settings: Settings) -> tuple[list[i
     if len(found) != 2:
         raise InputError(
             f"{name}: cannot tell which two fields make the pair, among {_listed(preview)}. "
-            "Choose them with --x and --y, or give a second, aligned file"
+            "Choose them with `x=` and `y=`, or give a second, aligned file"
         )
     if (usual or preview.names is None) and len(preview.kinds) == 2 + len(weights):
         return [*found, *weights], []
     x_label, y_label = (_label(preview, index) for index in found)
-    return [*found, *weights], [f"x is {x_label} and y is {y_label} (--x and --y override)"]
+    return [*found, *weights], [f"x is {x_label} and y is {y_label} (`x=` and `y=` override)"]
 
 
-def choose_text(name: str, preview: Preview, settings: Settings) -> tuple[list[int], list[str]]:
+def choose_text(name: str, preview: Preview, choices: ReadChoices) -> tuple[list[int], list[str]]:
     """The index of the one field to read, and what was guessed."""
-    chosen = _find(name, preview, settings.field, "--field")
+    chosen = _find(name, preview, choices.field, "`field=`")
     if chosen is not None or len(preview.kinds) == 1:
         return [chosen or 0], []
     every = list(range(len(preview.kinds)))
@@ -113,9 +112,9 @@ def choose_text(name: str, preview: Preview, settings: Settings) -> tuple[list[i
     if not found:
         raise InputError(
             f"{name}: cannot tell which field holds the text, among {_listed(preview)}. "
-            "Choose it with --field, or read whole lines with --format text"
+            "Choose it with `field=`, or read whole lines with `format='text'`"
         )
-    guess = f"the text is {_label(preview, found[0])} (--field or --format text overrides)"
+    guess = f"the text is {_label(preview, found[0])} (`field=` or `format='text'` overrides)"
     return found, [guess]
 
 

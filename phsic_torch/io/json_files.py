@@ -1,29 +1,73 @@
-"""JSON Lines, and JSON documents that hold a list of records."""
+"""JSON Lines, and JSON documents that hold a list of records.
+
+Numbers stay as they were written, and nesting is bounded.
+"""
 
 import codecs
+import contextlib
 import itertools
 import json
 import re
-from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from phsic_torch.errors import InputError
-from phsic_torch.io import json_values
-from phsic_torch.io.chunks import Chunk, strings
-from phsic_torch.io.compression import BrokenStream
+from phsic_torch.io.chunks import PREVIEW_ROWS, START, Chunk, FileTable, Position, strings
 from phsic_torch.io.fields import usual_pair
-from phsic_torch.io.lines import START, Block, Lines, Position
-from phsic_torch.io.objects import Shape
-from phsic_torch.io.reports import BadRows, RowError
-from phsic_torch.io.table import PREVIEW_ROWS, FileTable
+from phsic_torch.io.lines import HEAD_BYTES, LineRun, Lines
+from phsic_torch.io.nested import NestedFields, Number
+from phsic_torch.io.options import MAX_JSON_DEPTH, BadRows, RowError
+from phsic_torch.io.sources import BrokenStream
 
 _RUN_RECORDS = 2048
 _RUN_CHARACTERS = 2**20
 _SPACE = re.compile(r"[ \t\r\n]*")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_JSON_START = re.compile(rb'\s*(\{\s*["}]|\[\s*(\{\s*"|\[\s*["\[\d-]|"[^"\t\n]*"\s*[,\]]))')
+TOO_DEEP = f"the JSON is nested over {MAX_JSON_DEPTH} levels deep (`format='text'` skips parsing)"
+_ALL_BUT_BRACKETS = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[^"\[\]{}]+', re.S)
+
+VERBATIM = json.JSONDecoder(
+    parse_int=Number, parse_float=Number, parse_constant=Number, strict=False
+)
+NATIVE = json.JSONDecoder(strict=False)
+
+
+def parse(text: str, decoder: json.JSONDecoder = VERBATIM) -> Any:
+    check_depth(text)
+    try:
+        return decoder.decode(text)
+    except json.JSONDecodeError as error:
+        raise RowError(broken(error, error.colno)) from None
+    except ValueError:
+        raise RowError("a JSON number has too many digits") from None
+
+
+def broken(error: json.JSONDecodeError, column: int | None = None) -> str:
+    where = f", column {column}" if column else ""
+    return f"the JSON is broken ({error.msg.removesuffix(' at')}{where})"
+
+
+def check_depth(text: str) -> None:
+    if text.count("[") + text.count("{") <= MAX_JSON_DEPTH:
+        return
+    steps = (1 if bracket in "[{" else -1 for bracket in _ALL_BUT_BRACKETS.sub("", text))
+    if max(itertools.accumulate(steps), default=0) > MAX_JSON_DEPTH:
+        raise RowError(TOO_DEEP)
+
+
+def compose(value: Any) -> str:
+    """The JSON text of what `parse` returned."""
+    if isinstance(value, Number):
+        return str(value)
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{compose(k)}: {compose(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(compose, value)) + "]"
+    # Half of a surrogate pair has no UTF-8 form, so it goes back to being an escape.
+    return json.dumps(value, ensure_ascii=False).encode("utf-8", "backslashreplace").decode()
 
 
 class Record(NamedTuple):
@@ -35,73 +79,61 @@ class Record(NamedTuple):
 Run = tuple[list[Record], Position | None]
 
 
-class JsonTable(FileTable):
-    def __init__(self, lines: Lines, pairs: bool) -> None:
-        self.lines = lines
-        self.source = lines.source
-        self.guesses = lines.guesses
-        runs = self._runs(BadRows(lines.settings.skip_bad_rows), None)
-        first = next((run for run, _ in runs if run), [])
-        sample = [record.value for record in first[:PREVIEW_ROWS]]
-        self._shape = Shape(sample, lines.settings, pairs) if sample else None
-        self.preview = self._shape.preview if self._shape else None
-        self.keys = {key for value in sample if isinstance(value, dict) for key in value}
-
-    @abstractmethod
-    def _runs(self, bad: BadRows, start: Position | None) -> Iterator[Run]: ...
-
-    def chunks(
-        self, fields: list[int], bad: BadRows, start: Position | None, records: bool
-    ) -> Iterator[Chunk]:
-        for run, position in self._runs(bad, start):
-            if self._shape is None:
-                continue
-            values = ((record.line, record.value) for record in run)
-            columns, origins = self._shape.extract(values, fields, bad, self.place)
-            numbers = np.array([run[index].line for index, _ in origins], dtype=np.intp)
-            kept = []
-            if records:
-                texts = (run[i].text if new is None else self._composed(new) for i, new in origins)
-                kept.append(strings([text.encode() for text in texts]))
-            yield Chunk(columns, numbers, kept, position)
-
-    def objects(self, bad: BadRows) -> Iterator[tuple[int, Any]]:
-        for run, _ in self._runs(bad, None):
-            yield from ((record.line, record.value) for record in run)
-
-    def _composed(self, value: Any) -> str:
-        return json_values.compose(value) + ("\n" if self.format == "jsonl" else "")
-
-
-class JsonLines(JsonTable):
-    format = "jsonl"
-
-    def _runs(self, bad: BadRows, start: Position | None) -> Iterator[Run]:
-        for block in self.lines.blocks(bad, start or START):
-            yield list(parsed_lines(self.lines, block, bad, json_values.VERBATIM)), block.position
-
-
 def parsed_lines(
-    lines: Lines, block: Block, bad: BadRows, decoder: json.JSONDecoder
+    lines: Lines, block: LineRun, bad: BadRows, decoder: json.JSONDecoder
 ) -> Iterator[Record]:
     for number, line in enumerate(block.data.split(b"\n"), block.position.line):
         if not line.strip():
             continue
         try:
             text = line.decode()
-            yield Record(number, json_values.parse(text, decoder), text + "\n")
+            yield Record(number, parse(text, decoder), text + "\n")
         except UnicodeDecodeError:
             bad.report(lines.place(number), lines.undecodable)
         except RowError as error:
             bad.report(lines.place(number), error)
 
 
-class JsonDocument(JsonTable):
-    """A list is read record by record. An object that wraps the records is read whole."""
+class JsonTable(FileTable):
+    """`jsonl` or `json`. A list is streamed; an object that wraps the records is read whole."""
 
-    format = "json"
+    def __init__(self, lines: Lines, format: str) -> None:
+        self.lines = lines
+        self.format = format
+        self.source = lines.source
+        self.guesses = lines.guesses
+        chunks = self.objects(None, BadRows(lines.choices.skip_bad_rows), None, records=False)
+        sample = next((chunk.columns[0][:PREVIEW_ROWS] for chunk in chunks if len(chunk)), [])
+        self._fields = NestedFields(sample) if sample else None
+        self.preview = self._fields.preview if self._fields else None
+        self.keys = {key for value in sample if isinstance(value, dict) for key in value}
 
-    def _runs(self, bad: BadRows, start: Position | None) -> Iterator[Run]:
+    def chunks(
+        self, fields: list[int], bad: BadRows, start: Position | None, records: bool
+    ) -> Iterator[Chunk]:
+        for objects in self.objects(None, bad, start, records):
+            if self._fields:
+                yield self._fields.extract(objects, fields, bad, self.place)
+
+    def objects(
+        self, needed: list[str] | None, bad: BadRows, start: Position | None, records: bool
+    ) -> Iterator[Chunk]:
+        runs = self._line_runs(bad, start) if self.format == "jsonl" else self._document_runs(bad)
+        for run, position in runs:
+            numbers = np.array([record.line for record in run], dtype=np.intp)
+            kept = [strings([record.text.encode() for record in run])] if records else []
+            yield Chunk([[record.value for record in run]], numbers, kept, position)
+
+    def replaced(self, records: Any, values: list[Any]) -> Any:
+        end = "\n" if self.format == "jsonl" else ""
+        both = zip(records.to_pylist(), values, strict=True)
+        return strings([(old if new is None else compose(new) + end).encode() for old, new in both])
+
+    def _line_runs(self, bad: BadRows, start: Position | None) -> Iterator[Run]:
+        for block in self.lines.blocks(bad, start or START):
+            yield list(parsed_lines(self.lines, block, bad, VERBATIM)), block.position
+
+    def _document_runs(self, bad: BadRows) -> Iterator[Run]:
         scanner = _Scanner(self.lines)
         run: list[Record] = []
         size = 0
@@ -127,7 +159,7 @@ class _Scanner:
 
     def __init__(self, lines: Lines) -> None:
         self.line = 1
-        self._settings = lines.settings
+        self._choices = lines.choices
         self._pieces = codecs.iterdecode(lines.pieces(), "utf-8", "surrogateescape")
         self._text = ""
         self._at = 0
@@ -142,7 +174,7 @@ class _Scanner:
             if rows is None:
                 yield record
             else:
-                yield from (Record(record.line, row, json_values.compose(row)) for row in rows)
+                yield from (Record(record.line, row, compose(row)) for row in rows)
 
     def _elements(self) -> Iterator[Record]:
         self._at += 1
@@ -165,19 +197,19 @@ class _Scanner:
     def _value(self) -> Record:
         while True:
             try:
-                value, end = json_values.VERBATIM.raw_decode(self._text, self._at)
+                value, end = VERBATIM.raw_decode(self._text, self._at)
             except RecursionError:
-                raise RowError(json_values.TOO_DEEP) from None
+                raise RowError(TOO_DEEP) from None
             except json.JSONDecodeError as error:
                 unfinished = "Unterminated" in error.msg or error.pos + 16 > len(self._text)
                 if unfinished and self._extend():
                     continue
                 self._advance(error.pos)
-                raise RowError(json_values.broken(error)) from None
+                raise RowError(broken(error)) from None
             if end < len(self._text) or not self._extend():  # a number may go on
                 break
         record = Record(self.line, value, self._text[self._at : end])
-        json_values.check_depth(record.text)
+        check_depth(record.text)
         self._advance(end)
         return record
 
@@ -188,9 +220,9 @@ class _Scanner:
     def _extend(self) -> bool:
         """Double the unread text, so that a long value is parsed only a few times."""
         unread = len(self._text) - self._at
-        limit = self._settings.max_record_bytes
+        limit = self._choices.max_record_bytes
         if unread > limit:
-            raise RowError(self._settings.too_long)
+            raise RowError(self._choices.too_long)
         more: list[str] = []
         for piece in self._pieces:
             more.append(piece)
@@ -218,7 +250,7 @@ def _unwrapped(document: Any) -> list[Any] | None:
         else:
             return values
     if len(values) > 1 and all(isinstance(v, list) and len(v) == len(values[0]) for v in values):
-        if not all(isinstance(cell, json_values.Number) for cell in itertools.chain(*values)):
+        if not all(isinstance(cell, Number) for cell in itertools.chain(*values)):
             return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
         return None
     if "candidates" in document or usual_pair(list(document)):
@@ -236,10 +268,10 @@ def _holds_records(value: Any) -> bool:
     )
 
 
-def is_one_record(line: bytes) -> bool:
+def _is_one_record(line: bytes) -> bool:
     """Whether a file's only line is a record of JSON Lines rather than a whole document."""
     try:
-        value = json_values.parse(line.decode("utf-8", "replace"))
+        value = parse(line.decode("utf-8", "replace"))
     except RowError:
         return False
     if isinstance(value, list):
@@ -247,13 +279,50 @@ def is_one_record(line: bytes) -> bool:
     return _unwrapped(value) is None
 
 
-def is_prose(line: bytes) -> bool:
+def _is_prose(line: bytes) -> bool:
     """Whether a line that starts like JSON stops being JSON before its end."""
     text = line[:4096].decode("utf-8", "replace").rstrip()
     try:
-        json_values.VERBATIM.decode(text)
+        VERBATIM.decode(text)
     except json.JSONDecodeError as error:
         return "Unterminated" not in error.msg and error.pos < min(len(text), 2048)
     except RecursionError:
         pass
     return False
+
+
+def json_kind(lines: Lines, named: str | None) -> str | None:
+    """`json`, `jsonl` or None, for a file whose name or caller suggests the format `named`."""
+    if lines.choices.format or named in ("tsv", "csv"):
+        return named if named in ("json", "jsonl") else None
+    text = b""
+    with contextlib.suppress(BrokenStream):
+        text = next(lines.pieces(), b"").strip()
+    if not named and not _JSON_START.match(text):
+        return None
+    first, _, rest = text.partition(b"\n")
+    if not named and lines.source.suffix and _is_prose(first):
+        return None
+    if not rest:
+        if len(first) < HEAD_BYTES and _is_one_record(first):
+            return "jsonl"
+        if named == "jsonl" and first.startswith(b"{"):
+            return "jsonl"
+        return "json" if named or b"\t" not in first else None
+    if _parses(first):
+        return "jsonl"
+    if not named and b"\t" in first.strip():
+        return None
+    # A broken first line of JSON Lines, or the opening of a document?
+    opens_document = first.strip() == b"{" or first.startswith(b"[")
+    if not opens_document and (named == "jsonl" or _parses(rest.partition(b"\n")[0])):
+        return "jsonl"
+    return "json"
+
+
+def _parses(line: bytes) -> bool:
+    try:
+        parse(line.decode("utf-8", "replace"))
+    except RowError:
+        return False
+    return True

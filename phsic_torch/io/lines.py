@@ -1,4 +1,4 @@
-"""A text file as blocks of whole lines in UTF-8, whatever its encoding and line ends."""
+"""A text file as runs of whole lines in UTF-8, and plain text, whose records are its lines."""
 
 import codecs
 import itertools
@@ -9,31 +9,41 @@ from typing import NamedTuple
 import numpy as np
 
 from phsic_torch.errors import InputError
-from phsic_torch.io import encodings
-from phsic_torch.io.compression import BrokenStream
-from phsic_torch.io.reports import BadRows
-from phsic_torch.io.settings import Settings
-from phsic_torch.io.sources import Source, without_first
+from phsic_torch.io.chunks import START, Chunk, FileTable, Position, Preview, spans
+from phsic_torch.io.options import BadRows, ReadChoices
+from phsic_torch.io.sources import BrokenStream, Source, without_first
 
 HEAD_BYTES = 2**16
 _LINE_FEED_SEARCH_BYTES = 2**23
+_FOREIGN = {
+    rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
+    rb"(?s).{257}ustar[\0 ]": "a tar archive. Unpack it",
+    rb"%PDF-\d": "a PDF document. Save its text",
+    rb"SQLite format 3\0": "a database. Export the table as CSV",
+    rb"ARROW1\0|\xff\xff\xff\xff": "an Arrow file. Save it as Parquet",
+    rb"\x80[\x02-\x05]": "a pickle, which is never opened. Save the data as Parquet",
+    rb'(?s).{8}\{"__metadata__"': (
+        "a saved model, not data. Check the order of the arguments, or give a count to `resume=`"
+    ),
+    rb"version https://git-lfs": "a Git LFS pointer. Fetch the file with git lfs pull",
+}
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",  # starts like UTF-16's, so it comes first
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+# Given every encoding, chardet takes a few Western accents for Baltic or Central European ones.
+_GUESSABLE = """utf-16-le utf-16-be cp1252 cp1251 koi8-r cp866 cp1253 cp1255 cp1256 cp874
+    cp932 euc-jp gb18030 big5 cp949"""
+
+# A lone surrogate is invalid in UTF-8, so undecodable bytes of any encoding spoil just their line.
+SPOIL = "phsic-spoil-line"
+codecs.register_error(SPOIL, lambda error: ("\udcff", getattr(error, "end", 0)))
 
 
-class Position(NamedTuple):
-    """The start of a line: its offset in the UTF-8 text, and its number."""
-
-    offset: int = 0
-    line: int = 1
-
-    def after(self, data: bytes) -> "Position":
-        feeds = np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n"))  # beats bytes.count
-        return Position(self.offset + len(data), self.line + int(feeds))
-
-
-START = Position()
-
-
-class Block(NamedTuple):
+class LineRun(NamedTuple):
     """Whole lines, each ending in a line feed."""
 
     data: bytes
@@ -43,35 +53,38 @@ class Block(NamedTuple):
 class Lines:
     """The lines of a source. An ASCII start leaves the encoding open until it matters."""
 
-    def __init__(self, source: Source, settings: Settings, head: bytes) -> None:
+    def __init__(self, source: Source, choices: ReadChoices, head: bytes) -> None:
+        for magic, description in _FOREIGN.items():
+            if re.match(magic, head):
+                raise InputError(f"{source.name} is {description}")
         self.source = source
-        self.settings = settings
+        self.choices = choices
         self.guesses: list[str] = []
         self.ends_with_return = False
-        self.mark, marked = encodings.byte_order_mark(head)
-        self.encoding = marked or settings.encoding
-        if self.encoding in ("utf-16", "utf-32"):
-            self.encoding = encodings.unmarked_utf16(head) or f"{self.encoding}-le"
-        if self.encoding is None and (wide := encodings.unmarked_utf16(head)):
-            self._guessed(wide)
+        self.mark = next((mark for mark in _MARKS if head.startswith(mark)), b"")
+        self.encoding = _MARKS.get(self.mark, choices.encoding)
+        if self.encoding in ("utf-16", "utf-32"):  # or each piece written back would get a mark
+            self.encoding += "-le"
+        if self.encoding is None and b"\0" in head.partition(b"\n")[0]:  # as UTF-16 has
+            self._guess_encoding(head)
 
     def place(self, line: int) -> str:
         return f"{self.source.name}, line {line}"
 
     @property
     def undecodable(self) -> str:
-        return f"the text is not valid {self.encoding} (--encoding names another encoding)"
+        return f"the text is not valid {self.encoding} (`encoding=` names another encoding)"
 
-    def head(self) -> Block:
+    def head(self) -> LineRun:
         """The first lines, from the first that is not blank. Empty if there is none."""
-        for data, position in self.blocks(BadRows(self.settings.skip_bad_rows)):
+        for data, position in self.blocks(BadRows(self.choices.skip_bad_rows)):
             if found := re.search(rb"\S", data):
                 start = data.rfind(b"\n", 0, found.start()) + 1
                 end = data.find(b"\n", found.start() + HEAD_BYTES) + 1 or len(data)
-                return Block(data[start:end], position.after(data[:start]))
-        return Block(b"", START)
+                return LineRun(data[start:end], position.after(data[:start]))
+        return LineRun(b"", START)
 
-    def blocks(self, bad: BadRows, start: Position = START) -> Iterator[Block]:
+    def blocks(self, bad: BadRows, start: Position = START) -> Iterator[LineRun]:
         position = start
         held: list[bytes] = []
         size = 0
@@ -79,11 +92,11 @@ class Lines:
             for piece in self.pieces(start.offset):
                 end = piece.rfind(b"\n") + 1
                 size += piece.find(b"\n") if end else len(piece)
-                if size > self.settings.max_record_bytes:
-                    raise InputError(f"{self.place(position.line)}: {self.settings.too_long}")
+                if size > self.choices.max_record_bytes:
+                    raise InputError(f"{self.place(position.line)}: {self.choices.too_long}")
                 if end:
                     data = b"".join([*held, memoryview(piece)[:end]])
-                    yield Block(data, position)
+                    yield LineRun(data, position)
                     position = position.after(data)
                     held, size = [], len(piece) - end
                 held.append(piece[end:])
@@ -91,7 +104,7 @@ class Lines:
             bad.report(self.place(position.line), error)
             return
         if size:
-            yield Block(b"".join([*held, b"\n"]), position)
+            yield LineRun(b"".join([*held, b"\n"]), position)
 
     def pieces(self, offset: int = 0) -> Iterator[bytes]:
         """The text in UTF-8 from `offset` on, cut anywhere."""
@@ -110,7 +123,7 @@ class Lines:
         return data.decode("utf-8", "replace").encode(self.encoding, "replace")
 
     def _in_utf8(self, pieces: Iterator[bytes]) -> Iterator[bytes]:
-        decoder = None
+        before = b""  # chardet needs some text around a first accent
         for piece in pieces:
             if self.encoding is None and not piece.isascii():
                 if piece[:-4].isascii() and not piece.endswith(b"\n"):
@@ -119,23 +132,34 @@ class Lines:
                     except BrokenStream:
                         yield piece[:-4]
                         raise
-                self._guessed(encodings.guess_encoding(piece))
+                self._settle_encoding(before[-4096:] + piece)
             if self.encoding is None or self.encoding == "utf-8":
-                yield piece
-                continue
-            decoder = decoder or codecs.getincrementaldecoder(self.encoding)(encodings.SPOIL)
-            yield decoder.decode(piece).encode("utf-8", "surrogatepass")
-        if decoder:
-            yield decoder.decode(b"", True).encode("utf-8", "surrogatepass")
+                yield (before := piece)
+            else:  # takes all the other pieces
+                texts = codecs.iterdecode(itertools.chain([piece], pieces), self.encoding, SPOIL)
+                yield from (text.encode("utf-8", "surrogatepass") for text in texts)
 
-    def _guessed(self, encoding: str | None) -> None:
-        if encoding is None:
+    def _settle_encoding(self, piece: bytes) -> None:
+        """Text that is mostly UTF-8 is UTF-8: chardet would let one bad byte garble every row."""
+        text = piece.decode("utf-8", "surrogateescape")
+        spoilt = len(text) - len(text.encode("utf-8", "ignore").decode())
+        if 2 * spoilt <= len(text) - len(text.encode("ascii", "ignore")):
+            self.encoding = "utf-8"
+        else:
+            self._guess_encoding(piece)
+
+    def _guess_encoding(self, sample: bytes) -> None:
+        import chardet
+
+        old_mac = ["mac-roman"] if b"\r" in sample and b"\n" not in sample else []
+        known = _GUESSABLE.split() + old_mac
+        found = chardet.detect(sample, max_bytes=len(sample), include_encodings=known)["encoding"]
+        if found is None:
             raise InputError(
-                f"{self.source.name} is not UTF-8 text. If it is text, name its --encoding"
+                f"{self.source.name} is not UTF-8 text. If it is text, name its `encoding=`"
             )
-        self.encoding = encoding
-        if encoding != "utf-8":
-            self.guesses.append(f"not UTF-8, so read as {encoding} (--encoding overrides)")
+        self.encoding = codecs.lookup(found).name
+        self.guesses.append(f"not UTF-8, so read as {self.encoding} (`encoding=` overrides)")
 
     def _with_line_feeds(self, pieces: Iterator[bytes], at_start: bool) -> Iterator[bytes]:
         """A carriage return ends a line only in a file without a single line feed."""
@@ -170,3 +194,50 @@ def undecodable_lines(data: bytes) -> list[int]:
     if is_utf8(data):
         return []
     return [index for index, line in enumerate(data.split(b"\n")) if not is_utf8(line)]
+
+
+class PlainText(FileTable):
+    format = "text"
+
+    def __init__(self, lines: Lines) -> None:
+        self.lines = lines
+        self.source = lines.source
+        self.preview = Preview(None, ["text"])
+        self.guesses = lines.guesses
+        self.preamble = b""
+        self._body = START
+        if lines.choices.header:
+            first = next(lines.blocks(BadRows(lines.choices.skip_bad_rows)), None)
+            self.preamble = first.data[: first.data.index(b"\n") + 1] if first else b""
+            self._body = START.after(self.preamble)
+
+    def chunks(
+        self, fields: list[int], bad: BadRows, start: Position | None, records: bool
+    ) -> Iterator[Chunk]:
+        for data, position in self.lines.blocks(bad, start or self._body):
+            raw = np.frombuffer(data, np.uint8)
+            feeds = np.flatnonzero(raw == ord("\n"))
+            starts = np.concatenate([[0], feeds[:-1] + 1])
+            ends = feeds - (raw[feeds - 1] == ord("\r"))
+            skipped = np.zeros(len(feeds), dtype=bool)
+            for index in undecodable_lines(data):
+                bad.report(self.place(position.line + index), self.lines.undecodable)
+                skipped[index] = True
+            numbers = np.arange(len(feeds)) + position.line
+            kept = [spans(data, starts, feeds + 1)] if records else []
+            yield Chunk([spans(data, starts, ends)], numbers, kept, position, skipped)
+
+
+class Blank(PlainText):
+    """A file that should hold a table and holds only white space, if anything."""
+
+    def __init__(self, lines: Lines) -> None:
+        super().__init__(lines)
+        self.preview = None
+
+    def chunks(
+        self, fields: list[int], bad: BadRows, start: Position | None, records: bool
+    ) -> Iterator[Chunk]:
+        for _ in self.lines.blocks(bad):  # a cut-off archive looks blank too
+            pass
+        yield from ()

@@ -10,13 +10,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from phsic_torch.errors import InputError
-from phsic_torch.io.chunks import Chunk, Column, take
-from phsic_torch.io.lines import START, Position
-from phsic_torch.io.objects import Shape
-from phsic_torch.io.reports import BadRows
-from phsic_torch.io.settings import Settings
+from phsic_torch.io.chunks import PREVIEW_ROWS, START, Cells, Chunk, FileTable, Position
+from phsic_torch.io.nested import NestedFields
+from phsic_torch.io.options import BadRows
 from phsic_torch.io.sources import Source
-from phsic_torch.io.table import PREVIEW_ROWS, FileTable
 
 _BATCH_ROWS = 8192
 
@@ -25,64 +22,60 @@ class Parquet(FileTable):
     format = "parquet"
     unit = "row"
 
-    def __init__(self, source: Source, settings: Settings, pairs: bool) -> None:
+    def __init__(self, source: Source) -> None:
         self.source = source
         self.guesses = []
         with self._open() as file:
             self.schema = file.schema_arrow
             first = next(file.iter_batches(PREVIEW_ROWS), None)
             sample = [] if first is None else first.to_pylist()
-        self._shape = Shape(sample, settings, pairs) if sample else None
-        self.preview = self._shape.preview if self._shape else None
+        self._fields = NestedFields(sample) if sample else None
+        self.preview = self._fields.preview if self._fields else None
 
     def chunks(
         self, fields: list[int], bad: BadRows, start: Position | None, records: bool
     ) -> Iterator[Chunk]:
-        shape = self._shape
-        if shape is None:
+        if self._fields is None:
             return
-        paths = [(shape.chat_key,)] if shape.chat_key else [shape.paths[f] for f in fields]
-        needed = list(dict.fromkeys(path[0] for path in paths))
-        flat = shape.chat_key is None and all(len(path) == 1 for path in paths)
-        for batch, first, position in self._batches(None if records else needed, start or START):
-            numbers = np.arange(len(batch)) + first
+        wanted = [(self._fields.paths[field], self._fields.widths[field]) for field in fields]
+        needed = list(dict.fromkeys(str(path[0]) for path, _ in wanted))
+        for batch, chunk in self._batches(needed, start, records):
             with self._refusing():
-                if flat:
-                    columns = [
-                        _in_bulk(batch.column(path[0]), shape.vector_width(field))
-                        for path, field in zip(paths, fields, strict=True)
-                    ]
-                    if all(column is not None for column in columns):
-                        yield Chunk(columns, numbers, [batch] if records else [], position)
-                        continue
-                rows = batch.to_pylist()
-                columns, origins = shape.extract(enumerate(rows, first), fields, bad, self.place)
-                indices = np.array([index for index, _ in origins], dtype=np.intp)
-                kept = []
-                if records and shape.chat_key:
-                    split = [new or rows[index] for index, new in origins]
-                    kept.append(pa.RecordBatch.from_pylist(split, schema=batch.schema))
-                elif records:
-                    kept.append(take(batch, indices))
-            yield Chunk(columns, numbers[indices], kept, position)
+                chunk.columns = [
+                    _in_bulk(batch.column(path[0]), width) if len(path) == 1 else None
+                    for path, width in wanted
+                ]
+                if any(column is None for column in chunk.columns):
+                    chunk.columns = [batch.to_pylist()]
+                    chunk = self._fields.extract(chunk, fields, bad, self.place)
+            yield chunk
 
-    def objects(self, bad: BadRows) -> Iterator[tuple[int, Any]]:
-        for batch, first, _ in self._batches(None, START):
+    def objects(
+        self, needed: list[str] | None, bad: BadRows, start: Position | None, records: bool
+    ) -> Iterator[Chunk]:
+        for batch, chunk in self._batches(needed, start, records):
             with self._refusing():
-                rows = batch.to_pylist()
-            yield from enumerate(rows, first)
+                chunk.columns = [batch.to_pylist()]
+            yield chunk
+
+    def replaced(self, records: Any, values: list[Any]) -> Any:
+        with self._refusing():
+            rows = [new or old for old, new in zip(records.to_pylist(), values, strict=True)]
+            return pa.RecordBatch.from_pylist(rows, schema=records.schema)
 
     def _batches(
-        self, columns: list[Any] | None, start: Position
-    ) -> Iterator[tuple[Any, int, Position | None]]:
-        """Batches with their first row's number. A position is a row group and its first row."""
-        number = start.line
+        self, needed: list[str] | None, start: Position | None, records: bool
+    ) -> Iterator[tuple[Any, Chunk]]:
+        """Batches, each with a chunk to fill. A position is a row group and its first row."""
+        first_group, number = start or START
+        columns = None if records else needed
         with self._open() as file:
-            for group in range(start.offset, file.num_row_groups):
+            for group in range(first_group, file.num_row_groups):
                 position: Position | None = Position(group, number)
                 for batch in file.iter_batches(_BATCH_ROWS, [group], columns, use_threads=False):
                     batch.validate(full=True)
-                    yield batch, number, position
+                    numbers = np.arange(len(batch)) + number
+                    yield batch, Chunk([], numbers, [batch] if records else [], position)
                     number, position = number + len(batch), None
 
     @contextlib.contextmanager
@@ -104,7 +97,7 @@ class Parquet(FileTable):
             ) from None
 
 
-def _in_bulk(column: Any, width: int | None) -> Column | None:
+def _in_bulk(column: Any, width: int | None) -> Cells | None:
     """Strings, integers or whole vectors without a Python object each. None for anything else."""
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()

@@ -12,16 +12,38 @@ import tempfile
 import threading
 import time
 import weakref
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from phsic_torch.errors import InputError
-from phsic_torch.io import compression
-from phsic_torch.io.compression import BrokenStream, Unsupported
-from phsic_torch.io.settings import Paths
+from phsic_torch.io.options import Paths
 
 BLOCK_BYTES = 2**17  # larger blocks are no faster, and fragment the heap so that memory creeps
+
+# By suffix, under fsspec's names. An output is compressed by its suffix, an input by its start.
+COMPRESSIONS = {
+    ".gz": "gzip",
+    ".bz2": "bz2",
+    ".xz": "xz",
+    ".zst": "zstd",
+    ".lz4": "lz4",
+    ".zip": "zip",
+}
+_MAGIC = {
+    "gzip": rb"\x1f\x8b",
+    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
+    "xz": rb"\xfd7zXZ\x00",
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+    "lz4": rb"\x04\x22\x4d\x18",
+    "zip": rb"PK\x03\x04",
+}
+_MAGIC_BYTES = 10
+
+
+class BrokenStream(Exception):
+    """The rest of a file cannot be read."""
 
 
 def open_sources(paths: Paths) -> list["Source"]:
@@ -65,7 +87,7 @@ def _open_source(path: str) -> "Source":
 def format_suffix(path: str) -> str:
     """The suffix under that of any compression: `.tsv` for `A.TSV.gz`."""
     name = Path(path.lower())
-    return Path(name.stem).suffix if name.suffix in compression.SUFFIXES else name.suffix
+    return Path(name.stem).suffix if name.suffix in COMPRESSIONS else name.suffix
 
 
 class Source:
@@ -83,7 +105,7 @@ class Source:
     def blocks(self, offset: int = 0) -> Iterator[bytes]:
         """The contents from `offset` on. What precedes a BrokenStream is still delivered."""
         with self._open() as file:
-            kind = compression.compression_of(file.read(compression.MAGIC_BYTES))
+            kind = _compression_of(file.read(_MAGIC_BYTES))
             file.seek(0 if kind else offset)
             yield from without_first(offset if kind else 0, _gathered(self._pieces(file, kind)))
 
@@ -95,7 +117,7 @@ class Source:
     def plain_file(self) -> str:
         """The path of the contents as an uncompressed file, for formats that seek."""
         with self._open() as file:
-            if not compression.compression_of(file.read(compression.MAGIC_BYTES)):
+            if not _compression_of(file.read(_MAGIC_BYTES)):
                 return self._location
         if self._copy is None:
             copy = self._temporary_file()
@@ -118,12 +140,17 @@ class Source:
 
     def _pieces(self, file: Any, kind: str | None) -> Iterator[bytes]:
         try:
-            stream = compression.decompressed(file, kind)
-            while piece := stream.read1(BLOCK_BYTES):
+            if kind == "zip":
+                file = _only_member(file, self.name)
+            elif kind:
+                from fsspec.compression import compr
+
+                file = compr[kind](file, mode="rb")
+            while piece := file.read1(BLOCK_BYTES):
                 yield piece
-        except Unsupported as error:
-            raise InputError(f"{self.name}: {error}") from None
-        except compression.STREAM_ERRORS as error:
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:  # each codec has errors of its own
             if kind is None:
                 raise InputError(f"{self.name}: {error}") from None
             raise BrokenStream(f"the {kind} data is cut off or damaged ({error})") from None
@@ -223,12 +250,12 @@ class Pipe(Source):
             with self._open() as file:
                 head = b""
                 # A line shorter than any magic number must not wait for the next one.
-                while len(head) < compression.MAGIC_BYTES and not head.endswith(b"\n"):
-                    if not (more := file.read(compression.MAGIC_BYTES - len(head))):
+                while len(head) < _MAGIC_BYTES and not head.endswith(b"\n"):
+                    if not (more := file.read(_MAGIC_BYTES - len(head))):
                         break
                     head += more
-                stream = io.BufferedReader(compression.Prefixed(head, file))
-                for piece in self._pieces(stream, compression.compression_of(head)):
+                stream = io.BufferedReader(_Prefixed(head, file))
+                for piece in self._pieces(stream, _compression_of(head)):
                     arrivals.put(piece)
             arrivals.put(StopIteration())
         except Exception as error:  # raised again in the reading thread
@@ -272,3 +299,38 @@ def without_first(count: int, blocks: Iterator[bytes]) -> Iterator[bytes]:
         if count < len(block):
             yield block[count:]
         count = max(count - len(block), 0)
+
+
+def _compression_of(head: bytes) -> str | None:
+    return next((name for name, magic in _MAGIC.items() if re.match(magic, head)), None)
+
+
+def _only_member(stream: Any, name: str) -> Any:
+    if not stream.seekable():
+        raise InputError(f"{name}: a zip archive cannot be read from a pipe. Give its path")
+    archive = zipfile.ZipFile(stream)
+    names = [n for n in archive.namelist() if not n.endswith("/") and "__MACOSX" not in n]
+    if "[Content_Types].xml" in names or "mimetype" in names:
+        raise InputError(f"{name}: this is a workbook or an office document. Save it as CSV")
+    if len(names) != 1:
+        raise InputError(
+            f"{name}: the zip archive holds {len(names)} files. Unpack the one to read"
+        )
+    return archive.open(names[0])
+
+
+class _Prefixed(io.RawIOBase):
+    """Bytes already taken from a stream, and then the rest of it."""
+
+    def __init__(self, prefix: bytes, stream: Any) -> None:
+        self._prefix = prefix
+        self._stream = stream
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._prefix[: len(buffer)] or self._stream.read(min(len(buffer), 2**16))
+        self._prefix = self._prefix[len(data) :]
+        buffer[: len(data)] = data
+        return len(data)

@@ -105,6 +105,12 @@ def test_quotes_within_csv_text(write):
     assert list(read_pairs(write("a.csv", content))) == expected
 
 
+def test_a_space_may_precede_a_quoted_csv_cell(write):
+    content = 'context,response\na, "b, c"\n "d, e",f\n"g, ""h""", i\n'
+    expected = [("a", "b, c"), ("d, e", "f"), ('g, "h"', " i")]
+    assert list(read_pairs(write("a.csv", content))) == expected
+
+
 @pytest.mark.parametrize("separator", ",\t")
 def test_cells_are_never_converted(write, separator):
     rows = [("NA", "null"), ("007", "1e5"), ("True", "nan")]
@@ -130,7 +136,7 @@ def test_guesses_are_said_once_in_one_line(write, caplog):
     pairs = read_pairs(write("a.csv", spreadsheet(delimiter=";").encode("cp1252")))
     assert list(pairs) == list(pairs)
     (line,) = caplog.messages
-    assert all(word in line for word in ("a.csv", "--encoding", "--separator", "--no-header"))
+    assert all(word in line for word in ("a.csv", "`encoding=`", "`separator=`", "`header=False`"))
 
 
 def test_a_clean_file_needs_no_guess(write, caplog):
@@ -156,7 +162,7 @@ def test_options_override_the_guesses(write):
 )
 def test_other_legacy_encodings_are_guessed_aloud(write, caplog, encoding, row):
     assert list(read_pairs(write("a.tsv", tsv([row] * 9).encode(encoding)))) == [row] * 9
-    assert "--encoding" in caplog.text
+    assert "`encoding=`" in caplog.text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
@@ -171,16 +177,16 @@ def test_fields_by_name_or_number(write):
     assert list(read_pairs(path, x="THREE", y=1)) == [("c", "a"), ("f", "d")]
     (batch,) = read_pairs(path, x="2", y="three", weight="n").batches(9)
     assert (batch.xs, batch.weights.tolist()) == (["b", "e"], [2, 0.5])
-    with pytest.raises(InputError, match=r"'one', 'two', 'three'.*--x and --y"):
+    with pytest.raises(InputError, match=r"'one', 'two', 'three'.*`x=` and `y=`"):
         list(read_pairs(path))
-    with pytest.raises(InputError, match="no field 'four' for --x"):
+    with pytest.raises(InputError, match="no field 'four' for `x=`"):
         list(read_pairs(path, x="four", y=1))
-    with pytest.raises(InputError, match="no field 0 for --y"):
+    with pytest.raises(InputError, match="no field 0 for `y=`"):
         list(read_pairs(path, x=1, y=0))
 
 
 def test_a_rating_is_not_taken_for_a_missing_side(write):
-    with pytest.raises(InputError, match="--x and --y"):
+    with pytest.raises(InputError, match="`x=` and `y=`"):
         list(read_pairs(write("a.csv", "id,response,rating\n1,Yes,4\n2,No,5\n")))
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from phsic_torch import InputError, read_candidates, read_conllu, read_pairs, read_texts
 from phsic_torch.io import read_json_lines, write_scored, write_selected
-from phsic_torch.io.grid import Grid
+from phsic_torch.io.delimited import Grid
 
 from .samples import COMPRESSORS, FORMATS, PAIRS, json_lines, parquet, tsv
 from .test_structured import CHATS, SENTENCE, npy
@@ -112,6 +112,5 @@ def test_bulk_cutting_agrees_with_reading_row_by_row(write, monkeypatch, separat
     path = write("a", f'context{separator}response\n"a"{separator}b\n' + "".join(body))
     with warnings.catch_warnings(action="ignore"), monkeypatch.context() as patch:
         in_bulk = list(read_pairs(path, skip_bad_rows=True))
-        patch.setattr(Grid, "_inside_quotes", lambda *_: None)
-        patch.setattr(Grid, "_may_be_blank", lambda grid: np.ones(len(grid.lines), dtype=bool))
+        patch.setattr(Grid, "_may_be_blank", lambda grid: np.ones(len(grid.bounds) - 1, dtype=bool))
         assert list(read_pairs(path, skip_bad_rows=True)) == in_bulk

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from phsic_torch import InputError, read_pairs, read_texts
+from phsic_torch import InputError, read_candidates, read_conllu, read_pairs, read_texts
 from phsic_torch.io import read_json_lines
 
 from .samples import COMPRESSORS, FORMATS, PAIRS, json_lines, numbered, records, tsv, zipped
@@ -48,7 +48,7 @@ def test_a_bad_aligned_line_is_skipped_on_both_sides(write):
 
 
 def test_two_tables_are_not_taken_for_aligned_files(write):
-    with pytest.raises(InputError, match="--format text"):
+    with pytest.raises(InputError, match="`format='text'`"):
         list(read_pairs(write("a.tsv", tsv()), write("b.tsv", tsv())))
 
 
@@ -67,7 +67,7 @@ BAD_THIRD_LINE = {
 @pytest.mark.parametrize("name", BAD_THIRD_LINE)
 def test_a_bad_row_is_named_or_counted(write, name):
     path = write(name, BAD_THIRD_LINE[name])
-    with pytest.raises(InputError, match=rf"{name}, line 3: .*--skip-bad-rows"):
+    with pytest.raises(InputError, match=rf"{name}, line 3: .*`skip_bad_rows=True`"):
         list(read_pairs(path))
     with pytest.warns(UserWarning, match=rf"skipped 1 bad row; .*{name}, line 3"):
         assert list(read_pairs(path, skip_bad_rows=True)) == PAIRS
@@ -110,7 +110,7 @@ def test_an_empty_file_is_an_error(write, suffix, content):
         (zipped(b"", ["a", "b"]), "holds 2 files"),
         (pickle.dumps(PAIRS), "a pickle"),
         (bytes(range(256)) * 9, "not UTF-8 text"),
-        (b"Just some prose here.\nAnd more of it.\n", "--separator"),
+        (b"Just some prose here.\nAnd more of it.\n", "`separator=`"),
     ],
     ids=["workbook", "archive", "pickle", "binary", "prose"],
 )
@@ -129,15 +129,21 @@ def test_missing_files_fail_at_once(tmp_path):
     "option", [{"format": "xls"}, {"separator": "ab"}, {"encoding": "base64"}, {"max_record_mb": 0}]
 )
 def test_bad_options_are_named(write, option):
-    with pytest.raises(ValueError, match=f"{next(iter(option))} must be"):
+    with pytest.raises(ValueError, match=f"`{next(iter(option))}=` must be"):
         read_pairs(write("a.tsv", tsv()), **option)
+
+
+@pytest.mark.parametrize("read", [read_pairs, read_texts, read_candidates, read_conllu])
+def test_an_unknown_keyword_names_the_function(write, read):
+    with pytest.raises(TypeError, match=rf"^{read.__name__}\(\) .* 'history'.*skip_bad_rows"):
+        read(write("a.tsv", tsv()), history=3)
 
 
 @pytest.mark.parametrize("kind", ["tsv", "csv", "jsonl", "json"])
 def test_an_overlong_record_names_the_option(write, kind):
     rows = [*PAIRS, ("word,\n" * 400_000 if kind == "csv" else "word " * 500_000, "end")]
     path = write(f"a.{kind}", FORMATS[kind](rows))
-    with pytest.raises(InputError, match=r"longer than 1 MB.*--max-record-mb"):
+    with pytest.raises(InputError, match=r"longer than 1 MB.*`max_record_mb=`"):
         list(read_pairs(path, max_record_mb=1))
     assert list(read_pairs(path)) == rows
 
@@ -154,7 +160,7 @@ def test_nesting_is_limited_but_brackets_in_text_are_not(write, name):
 
 
 def test_too_many_columns_are_refused(write):
-    with pytest.raises(InputError, match=r"over 100,000 columns.*--separator"):
+    with pytest.raises(InputError, match=r"over 100,000 columns.*`separator=`"):
         list(read_pairs(write("a.csv", "a," * 100_001)))
 
 

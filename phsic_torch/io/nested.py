@@ -1,33 +1,31 @@
-"""Fields of nested records, as JSON and Parquet hold them, chat logs included."""
+"""The fields of nested records, as JSON and Parquet hold them."""
 
-import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from phsic_torch.io.chunks import Column, strings
-from phsic_torch.io.fields import kind_of, name_key, usual_pair
-from phsic_torch.io.json_values import Number
-from phsic_torch.io.reports import BadRows, RowError, excerpt
-from phsic_torch.io.settings import Settings
-from phsic_torch.io.table import Preview
+from phsic_torch.io.chunks import Chunk, Preview, strings
+from phsic_torch.io.fields import kind_of, name_key
+from phsic_torch.io.options import BadRows, RowError, excerpt
 
 FieldPath = tuple[str | int, ...]
-
-_CHAT_KEYS = ("message", "conversation", "dialog", "dialogue", "turn")
 _CONTENT_KEYS = ("content", "text", "value", "utterance", "message")
-_UNSPOKEN_ROLES = ("system", "developer", "tool", "function")
 _MAX_FIELD_DEPTH = 3
 
 
-class Shape:
+class Number(str):
+    """A JSON number in its own spelling, so that `1e5` and `1.50` survive."""
+
+    __slots__ = ()
+
+
+class NestedFields:
     """Where the fields of a file's records lie, judged by its first records."""
 
-    def __init__(self, sample: list[Any], settings: Settings, pairs: bool) -> None:
-        self._pairs = pairs
+    def __init__(self, sample: list[Any]) -> None:
         values: dict[FieldPath, list[Any]] = {}
         spellings: dict[FieldPath, FieldPath] = {}
         for record in sample:
@@ -41,82 +39,38 @@ class Shape:
         self._length = lengths.most_common(1)[0][0] if isinstance(sample[0], list) else None
         self.paths = list(values)[: self._length]
         columns = list(values.values())[: self._length]
-        self._widths = [_vector_width(column) for column in columns]
+        self.widths = [_vector_width(column) for column in columns]
         named = isinstance(sample[0], dict)
         names = [".".join(map(str, path)) for path in self.paths] if named else None
-        self.chat_key = self._find_chat(names or [], values, settings)
-        if self.chat_key is None:
-            self.preview = Preview(names, [_kind(column) for column in columns])
-        else:
-            chat_names = ["context", "response"] if pairs else ["text"]
-            self.preview = Preview(chat_names, ["text"] * len(chat_names))
-            self._widths = [None] * len(chat_names)
-
-    def _find_chat(
-        self, names: list[str], values: dict[FieldPath, list[Any]], settings: Settings
-    ) -> str | None:
-        chosen = (settings.x, settings.y, settings.field)
-        if any(field is not None for field in chosen) or usual_pair(names):
-            return None
-        for path, column in values.items():
-            is_chat = len(path) == 1 and name_key(str(path[0])) in _CHAT_KEYS
-            if is_chat and any(isinstance(value, list) for value in column):
-                return str(path[0])
-        return None
-
-    def vector_width(self, field: int) -> int | None:
-        return self._widths[field]
+        lists = (p for p in values if len(p) == 1 and any(isinstance(v, list) for v in values[p]))
+        kinds = [_kind(column) for column in columns]
+        self.preview = Preview(names, kinds, tuple(str(path[0]) for path in lists))
 
     def extract(
-        self,
-        records: Iterable[tuple[int, Any]],
-        fields: list[int],
-        bad: BadRows,
-        place: Callable[[int], str],
-    ) -> tuple[list[Column], list[tuple[int, Any]]]:
-        """The columns, and for each of their rows the index of its record and any replacement."""
-        rows: list[list[Any]] = []
-        origins: list[tuple[int, Any]] = []
-        for index, (number, record) in enumerate(records):
+        self, objects: Chunk, fields: list[int], bad: BadRows, place: Callable[[int], str]
+    ) -> Chunk:
+        """These fields of a chunk of Python values, less its bad rows."""
+        rows, good = [], []
+        for index, record in enumerate(objects.columns[0]):
             try:
                 if isinstance(record, list) and self._length not in (None, len(record)):
                     raise RowError(f"the list's length is {len(record)}, not {self._length}")
-                if self.chat_key is None:
-                    rows.append([self._cell(record, field) for field in fields])
-                    origins.append((index, None))
-                    continue
-                for texts, replacement in self._turns(record, self.chat_key):
-                    rows.append([utf8(texts[field]) for field in fields])
-                    origins.append((index, replacement))
+                rows.append([self._cell(record, field) for field in fields])
+                good.append(index)
             except RowError as error:
-                bad.report(place(number), error)
+                bad.report(place(objects.numbers[index]), error)
         columns = []
         for at, field in enumerate(fields):
-            cells = [row[at] for row in rows]
-            width = self._widths[field]
+            cells, width = [row[at] for row in rows], self.widths[field]
             columns.append(np.array(cells).reshape(-1, width) if width else strings(cells))
-        return columns, origins
+        return objects.derived(columns, good)
 
     def _cell(self, record: Any, field: int) -> Any:
-        path, width = self.paths[field], self._widths[field]
+        path, width = self.paths[field], self.widths[field]
         value = record
         for step in path:
-            value = _child(value, step)
+            value = child_of(value, step)
         return _vector(value, width) if width else utf8(text_of(value))
-
-    def _turns(self, record: Any, key: str) -> list[tuple[list[str], Any]]:
-        """Adjacent turns. Each pair of a longer chat becomes a record of those two messages."""
-        messages = _child(record, key)
-        if not isinstance(messages, list):
-            raise RowError(f"{key!r} is not a list")
-        spoken = [(message, text_of(message)) for message in messages if _is_spoken(message)]
-        if not self._pairs:
-            return [([text], None) for _, text in spoken]
-        whole = len(spoken) == 2
-        return [
-            ([x, y], None if whole else {**record, key: [first, second]})
-            for (first, x), (second, y) in itertools.pairwise(spoken)
-        ]
 
 
 def text_of(value: Any) -> str:
@@ -155,14 +109,6 @@ def _is_attachment(part: Any) -> bool:
     return isinstance(part, dict) and "type" in part and not part.keys() & set(_CONTENT_KEYS)
 
 
-def _is_spoken(message: Any) -> bool:
-    if not isinstance(message, dict):
-        return True
-    role = message.get("role") or message.get("from")
-    only_calls = message.get("tool_calls") and not message.get("content")
-    return str(role).lower() not in _UNSPOKEN_ROLES and not only_calls
-
-
 def _leaves(value: Any, path: FieldPath) -> Iterator[tuple[FieldPath, Any]]:
     if isinstance(value, dict) and len(path) < _MAX_FIELD_DEPTH and not (path and "role" in value):
         for key, child in value.items():
@@ -173,7 +119,7 @@ def _leaves(value: Any, path: FieldPath) -> Iterator[tuple[FieldPath, Any]]:
         yield path, value
 
 
-def _child(value: Any, step: str | int) -> Any:
+def child_of(value: Any, step: str | int) -> Any:
     if isinstance(step, int):
         if isinstance(value, list) and step < len(value):
             return value[step]

@@ -1,36 +1,84 @@
-"""The parts of an input: one file with its fields chosen, or two aligned files."""
+"""Opening an input: each file's format and fields, two aligned files as one, and shards."""
 
+import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from typing import Literal
 
 import numpy as np
 
 from phsic_torch.errors import InputError
-from phsic_torch.io.chunks import Chunk, Column
+from phsic_torch.io.chunks import Cells, Chunk, FileTable, Position, Preview
 from phsic_torch.io.fields import choose_pair, choose_text
-from phsic_torch.io.formats import Use, open_table
-from phsic_torch.io.lines import Position
-from phsic_torch.io.reports import BadRows, Notices, counted, excerpt
-from phsic_torch.io.settings import Settings
+from phsic_torch.io.json_files import JsonTable, json_kind
+from phsic_torch.io.layout import open_delimited
+from phsic_torch.io.lines import Blank, Lines, PlainText
+from phsic_torch.io.npy_files import NpyTable
+from phsic_torch.io.options import BadRows, Notices, ReadChoices, counted, excerpt
+from phsic_torch.io.shapes import RecordShape, find_shape, shaped_chunks
 from phsic_torch.io.sources import Pipe, Source
-from phsic_torch.io.table import FileTable
-from phsic_torch.io.vectors import Vectors
+
+Use = Literal["pairs", "texts", "side"]  # a side is one of two aligned files
+
+SUFFIX_FORMATS = {
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".csv": "csv",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".npy": "npy",
+}
+_SEPARATORS = {"tsv": b"\t", "csv": b","}
+
+
+def open_table(source: Source, choices: ReadChoices, use: Use) -> FileTable:
+    """The file in its format, which is told from its contents and its name."""
+    head = source.head()
+    pairs = use == "pairs"
+    named = choices.format or SUFFIX_FORMATS.get(source.suffix)
+    if head.startswith(b"\x93NUMPY") or (head and named == "npy"):
+        return NpyTable(source)
+    is_parquet = head.startswith(b"PAR1\x15") or (bool(head) and named == "parquet")
+    if use == "side" and (is_parquet or named not in (None, "text", "npy")):
+        raise InputError(
+            f"{source.name} is a table, but each of two aligned files holds one text a line, or "
+            "is a .npy file. Pass `format='text'` to read its lines whole, or give several tables "
+            "by a quoted glob"
+        )
+    if is_parquet:
+        from phsic_torch.io.parquet import Parquet
+
+        return Parquet(source)
+
+    lines = Lines(source, choices, head)
+    if use == "side" or (named == "text" and not pairs):
+        return PlainText(lines)
+    if kind := json_kind(lines, named):
+        return JsonTable(lines, kind)
+    if not pairs and not named and choices.field is None and choices.separator is None:
+        return PlainText(lines)
+    first = lines.head()
+    if not first.data:
+        return Blank(lines)
+    return open_delimited(lines, first, _SEPARATORS.get(named or ""), pairs)
 
 
 @dataclass
-class Side:
+class OpenedFile:
     """One file, opened on first use."""
 
     source: Source
-    settings: Settings
+    choices: ReadChoices
     use: Use
     notices: Notices
 
     @cached_property
     def table(self) -> FileTable:
-        return open_table(self.source, self.settings, self.use)
+        return open_table(self.source, self.choices, self.use)
 
     @cached_property
     def fields(self) -> list[int]:
@@ -38,15 +86,26 @@ class Side:
         if table.preview is None:
             return []
         choose = choose_pair if self.use == "pairs" else choose_text
-        fields, guesses = choose(self.source.name, table.preview, self.settings)
+        preview = table.preview
+        if self.shape():
+            names = ["context", "response"] if self.use == "pairs" else ["text"]
+            preview = Preview(names, ["text"] * len(names))
+        fields, guesses = choose(self.source.name, preview, self.choices)
         table.guesses += guesses
         return fields
+
+    def shape(self) -> RecordShape | None:
+        return None if self.use == "side" else find_shape(self.table.preview, self.choices)
 
     def chunks(self, bad: BadRows, start: Position | None, records: bool) -> Iterator[Chunk]:
         """The file's chunks, with unusable vectors and weights marked as skipped."""
         fields = self.fields
         self.notices.say(self.source.name, self.table.guesses)
-        for chunk in self.table.chunks(fields, bad, start, records):
+        if shape := self.shape():
+            chunks = shaped_chunks(self.table, shape, self.use == "pairs", bad, start, records)
+        else:
+            chunks = self.table.chunks(fields, bad, start, records)
+        for chunk in chunks:
             self.notices.say(self.source.name, self.table.guesses)
             for column in chunk.columns[:2]:
                 if isinstance(column, np.ndarray) and not np.isfinite(column).all():
@@ -59,7 +118,7 @@ class Side:
     def _parse_weights(self, chunk: Chunk, bad: BadRows) -> None:
         written = chunk.columns[2]
         if isinstance(written, np.ndarray):
-            raise InputError(f"{self.source.name}: --weight names a field of vectors")
+            raise InputError(f"{self.source.name}: `weight=` names a field of vectors")
         weights = chunk.columns[2] = _numbers(written)
         for row in np.flatnonzero(~(np.isfinite(weights) & (weights >= 0))).tolist():
             problem = f"the weight {excerpt(written[row].as_py())} is not a number of at least 0"
@@ -73,7 +132,7 @@ class Side:
             chunk.skipped[row] = True
 
 
-def _numbers(texts: Column) -> Column:
+def _numbers(texts: Cells) -> Cells:
     try:
         return np.array(texts.cast("float64").to_numpy())
     except ValueError:
@@ -91,7 +150,7 @@ def _number(text: str) -> float:
 class Stretch:
     """Some of a file's rows: `count` of them, after the first `skip` from `start`."""
 
-    side: Side
+    side: OpenedFile
     start: Position | None = None
     skip: int = 0
     count: int | None = None
@@ -113,10 +172,10 @@ class Part:
     """One file, or two that are read side by side."""
 
     stretches: list[Stretch]
-    _lengths_checked: bool = field(default=False, repr=False)
+    _lengths_checked: bool = False
 
     @property
-    def sides(self) -> list[Side]:
+    def sides(self) -> list[OpenedFile]:
         return [stretch.side for stretch in self.stretches]
 
     def chunks(self, bad: BadRows, records: bool) -> Iterator[Chunk]:
@@ -133,7 +192,7 @@ class Part:
         total = surveys[0][0]
         cuts = sorted({total * index // count for index in range(count + 1)})
         parts = []
-        for first, end in pairwise(cuts):
+        for first, end in itertools.pairwise(cuts):
             stretches = []
             for side, (_, starts) in zip(self.sides, surveys, strict=True):
                 row, start = next(entry for entry in reversed(starts) if entry[0] <= first)
@@ -168,16 +227,24 @@ class Part:
             raise InputError(f"{x} but {y}. Aligned files need one line for each pair")
 
 
-def _length(side: Side) -> int:
-    return side.table.shape[0] if isinstance(side.table, Vectors) else _survey(side)[0]
+def _length(side: OpenedFile) -> int:
+    return side.table.shape[0] if isinstance(side.table, NpyTable) else _survey(side)[0]
 
 
-def _survey(side: Side) -> tuple[int, list[tuple[int, Position | None]]]:
+def _survey(side: OpenedFile) -> tuple[int, list[tuple[int, Position | None]]]:
     """A file's number of rows, and the rows at which reading can start."""
     total = 0
     starts: list[tuple[int, Position | None]] = [(0, None)]
-    for chunk in side.chunks(BadRows(side.settings.skip_bad_rows), None, records=False):
+    for chunk in side.chunks(BadRows(side.choices.skip_bad_rows), None, records=False):
         if chunk.position is not None:
             starts.append((total, chunk.position))
         total += len(chunk)
     return total, starts
+
+
+def make_parts(sides: list[list[Source]], choices: ReadChoices, use: Use) -> list[Part]:
+    notices = Notices()
+    return [
+        Part([Stretch(OpenedFile(source, choices, use, notices)) for source in sources])
+        for sources in zip(*sides, strict=True)
+    ]

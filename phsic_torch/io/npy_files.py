@@ -1,4 +1,4 @@
-"""Vectors in a `.npy` file, memory-mapped."""
+"""NpyTable in a `.npy` file, memory-mapped."""
 
 import math
 import mmap
@@ -11,16 +11,14 @@ import numpy as np
 from numpy.lib import format as npy
 
 from phsic_torch.errors import InputError
-from phsic_torch.io.chunks import Chunk
-from phsic_torch.io.lines import START, Position
-from phsic_torch.io.reports import BadRows
+from phsic_torch.io.chunks import START, Chunk, FileTable, Position, Preview
+from phsic_torch.io.options import BadRows
 from phsic_torch.io.sources import Source
-from phsic_torch.io.table import FileTable, Preview
 
 _CHUNK_BYTES = 2**22
 
 
-class Vectors(FileTable):
+class NpyTable(FileTable):
     """Shape (n,) or (n, d) is one side. Shape (n, 2, d) is both."""
 
     format = "npy"

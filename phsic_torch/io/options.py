@@ -1,0 +1,164 @@
+"""What the caller says about a file, and what the reader says back: guesses and bad rows."""
+
+import codecs
+import logging
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from phsic_torch.errors import InputError
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike]
+Field = str | int | None
+
+FORMATS = ("tsv", "csv", "jsonl", "json", "parquet", "npy", "text")
+MAX_RECORD_MB = 128
+MAX_JSON_DEPTH = 100
+
+_SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
+_log = logging.getLogger("phsic_torch")
+
+
+class FileOptions(TypedDict, total=False):
+    """The keywords that every reader takes. None leaves the choice to the reader."""
+
+    format: str | None
+    header: bool | None
+    separator: str | None
+    encoding: str | None
+    skip_bad_rows: bool
+    max_record_mb: int
+
+
+@dataclass
+class ReadChoices:
+    """The caller's options, checked and in their normal form."""
+
+    x: Field = None
+    y: Field = None
+    weight: Field = None
+    field: Field = None
+    format: str | None = None
+    header: bool | None = None
+    separator: str | None = None
+    encoding: str | None = None
+    skip_bad_rows: bool = False
+    max_record_mb: int = MAX_RECORD_MB
+
+    def __post_init__(self) -> None:
+        if self.format is not None:
+            self.format = self.format.lower()
+            if self.format not in FORMATS:
+                raise ValueError(
+                    f"`format=` must be one of {', '.join(FORMATS)}, got {self.format!r}"
+                )
+        if self.separator is not None:
+            self.separator = _checked_separator(self.separator)
+        if self.encoding is not None:
+            self.encoding = _checked_encoding(self.encoding)
+        if self.max_record_mb < 1:
+            raise ValueError(f"`max_record_mb=` must be at least 1, got {self.max_record_mb}")
+
+    @property
+    def max_record_bytes(self) -> int:
+        return self.max_record_mb * 2**20
+
+    @property
+    def field_names(self) -> list[str]:
+        """The fields that were asked for by name rather than by number."""
+        fields = (self.x, self.y, self.weight, self.field)
+        return [field for field in fields if isinstance(field, str) and not field.isdecimal()]
+
+    @property
+    def too_long(self) -> str:
+        return (
+            f"the record is longer than {self.max_record_mb} MB. "
+            "If it is meant to be, raise `max_record_mb=`"
+        )
+
+
+def _checked_separator(given: str) -> str:
+    separator = _SEPARATOR_NAMES.get(given.lower(), given)
+    if len(separator) != 1 or not separator.isascii() or separator in '"\r\n':
+        raise ValueError(
+            f"`separator=` must be 'tab', 'space' or one ASCII character, got {given!r}"
+        )
+    return separator
+
+
+def _checked_encoding(given: str) -> str:
+    try:
+        "a".encode(given)  # unlike a look-up, this refuses codecs such as base64
+    except (LookupError, ValueError):
+        raise ValueError(
+            f"`encoding=` must be a name like utf-8 or cp1252, got {given!r}"
+        ) from None
+    return codecs.lookup(given).name.removesuffix("-sig")
+
+
+def checked_choices(caller: str, options: Mapping[str, Any], **fields: Field) -> ReadChoices:
+    """The keywords that were given to the public function `caller`."""
+    for name in options:
+        if name not in ReadChoices.__annotations__:
+            known = ", ".join([*fields, *FileOptions.__annotations__])
+            raise TypeError(
+                f"{caller}() got an unexpected keyword argument {name!r}. "
+                f"Its options for reading are {known}"
+            )
+    given: dict[str, Any] = {**fields, **options}
+    return ReadChoices(**given)
+
+
+class RowError(Exception):
+    """One record is unreadable. Whoever catches this knows the file and the line."""
+
+
+class BadRows:
+    """Stops at the first bad row, or counts the rows that were skipped."""
+
+    def __init__(self, skip: bool) -> None:
+        self._skip = skip
+        self._count = 0
+        self._first = ""
+
+    def report(self, place: str, problem: object) -> None:
+        if not self._skip:
+            raise InputError(f"{place}: {problem}. Mend it, or pass `skip_bad_rows=True`")
+        self._count += 1
+        self._first = self._first or f"{place}: {problem}"
+
+    @property
+    def summary(self) -> str:
+        if not self._count:
+            return ""
+        return f"skipped {counted(self._count, 'bad row')}; the first is {self._first}"
+
+    def warn(self) -> None:
+        if self._count:
+            warnings.warn(self.summary, stacklevel=2)
+
+
+class Notices:
+    """Says each guess once, however many files of a set it holds for."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def say(self, name: str, guesses: list[str]) -> None:
+        new = [guess for guess in guesses if guess not in self._said]
+        if new:
+            self._said.update(new)
+            _log.warning("%s: %s", name, "; ".join(new))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def excerpt(value: object) -> str:
+    """A value from a file, short enough for a message."""
+    text = str(value)
+    return repr(text if len(text) <= 40 else text[:40] + "...")
