@@ -188,16 +188,16 @@ class Grid:
         opens = (before == ord(dialect.separator)) | (before == _LINE_FEED)
         if dialect.bare_quotes and all_whole:
             # Only a doubled quote, or one that may run into the next block, can be more than text.
-            telling = np.append(quotes[before == _QUOTE], quotes[-1])
-            return np.searchsorted(self.bounds, telling, side="right") - 1
-        if not dialect.padded:
+            opens = np.append(before[:-1] == _QUOTE, True)
+        elif not dialect.padded:
             at = np.flatnonzero(opens)
             ends = self._marks[np.searchsorted(self._marks, quotes[at])]
             ends -= (raw[ends] == _LINE_FEED) & (raw[ends - 1] == _RETURN)
             opens[at] = np.append(quotes, -2)[at + 1] != ends - 1
         if not dialect.quotes_can_be_text:
             opens |= before == _SPACE
-        return np.searchsorted(self.bounds, quotes[opens], side="right") - 1
+        lines: Indices = np.searchsorted(self.bounds, quotes[opens], side="right") - 1
+        return lines
 
 
 class Delimited(FileTable):

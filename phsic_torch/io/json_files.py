@@ -103,7 +103,7 @@ class JsonTable(FileTable):
         self.source = lines.source
         self.guesses = lines.guesses
         chunks = self.objects(None, BadRows(lines.choices.skip_bad_rows), None, records=False)
-        sample = next((chunk.columns[0][:PREVIEW_ROWS] for chunk in chunks if len(chunk)), [])
+        sample: list[Any] = next((c.columns[0][:PREVIEW_ROWS] for c in chunks if len(c)), [])
         self._fields = NestedFields(sample) if sample else None
         self.preview = self._fields.preview if self._fields else None
         self.keys = {key for value in sample if isinstance(value, dict) for key in value}
