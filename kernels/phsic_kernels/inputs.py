@@ -44,7 +44,7 @@ class Inputs:
                 "pass vectors, or give the kernel the encoder that made them"
             )
         if encoder._source not in self._encoded:
-            encoded = encoder._encode(self.values, self.side, self.device)
+            encoded = encoder._encode_side(self.values, self.side, self.device)
             self._encoded[encoder._source] = encoded
             self.leave_out(~encoded.usable)
             self.truncated = max(self.truncated, encoded.truncated)

@@ -12,6 +12,7 @@ PROBE_TEXTS = [
     "The quick answer is yes, and we can talk about it at 9 in the café.",
     "Was ist das? Je ne sais pas. No lo sé. Я не знаю. 我不知道。 a b c 1 2 3",
 ]
+CLASS_PROBE_TEXTS = [*PROBE_TEXTS, "Oh, no! I'm NOT going; are you?", "hello"]
 _PROJECTIONS = 16
 
 

@@ -1,23 +1,41 @@
 """Kernels and encoders from their saved settings."""
 
 import json
-import os
+import pkgutil
 from collections.abc import Callable
+from importlib import import_module
+from inspect import isabstract
 from typing import Any
 
-from phsic_kernels.encoders.base import Encoder, FunctionEncoder, Side
-from phsic_kernels.encoders.hashed import HashedNgrams
-from phsic_kernels.encoders.sentence import Folder, SentenceEncoder, is_sentence_transformer
-from phsic_kernels.encoders.word_vectors import WordVectors
-from phsic_kernels.kernels.base import Kernel, WeightedSum
-from phsic_kernels.kernels.custom import CustomKernel
-from phsic_kernels.kernels.delta import Delta
-from phsic_kernels.kernels.gaussian import Gaussian
-from phsic_kernels.kernels.laplacian import Laplacian
-from phsic_kernels.kernels.linear import Cosine, Linear
+import torch
+import xxhash
+from torch import Tensor
 
+from phsic_kernels import encoders, kernels
+from phsic_kernels.encoders.base import Encoder, Side
+from phsic_kernels.kernels.base import Kernel
+from phsic_kernels.subclasses import (
+    USERS_KIND,
+    Given,
+    defined_classes,
+    is_ours,
+    owner,
+    restore_users,
+)
+
+# Defining a class makes it known, so a new file in either folder needs no entry here.
+for _package in (encoders, kernels):
+    for _module in pkgutil.iter_modules(_package.__path__, f"{_package.__name__}."):
+        import_module(_module.name)
+
+
+def _our_classes(role: str) -> dict[str, Any]:
+    return {c._kind: c for c in defined_classes(role) if is_ours(c) and not isabstract(c)}
+
+
+# By name, the kernels that are made from an encoder and settings alone.
 VECTOR_KERNELS: dict[str, Callable[..., Kernel]] = {
-    kernel._kind: kernel for kernel in (Linear, Cosine, Gaussian, Laplacian)
+    kind: cls for kind, cls in _our_classes("kernel").items() if owner(cls, "_from_state") is Kernel
 }
 
 
@@ -28,60 +46,36 @@ class Restorer:
     one for both sides, a pair, or a dict by name.
     """
 
-    def __init__(self, encoder: Any = None, similarity: Any = None, cache: Folder = None) -> None:
+    def __init__(self, encoder: Any = None, similarity: Any = None, cache: Any = None) -> None:
         self._given_encoder, self._given_similarity, self._cache = encoder, similarity, cache
         self._encoders: dict[tuple[str, int], Encoder] = {}
 
     def kernel(self, state: dict[str, Any], side: Side) -> Kernel:
-        kind = state["kind"]
-        if kind == WeightedSum._kind:
-            return WeightedSum([(w, self.kernel(term, side)) for w, term in state["terms"]])
-        if kind == Delta._kind:
-            return Delta()
-        encoder = None if state["encoder"] is None else self.encoder(state["encoder"], side)
-        if kind != CustomKernel._kind:
-            return VECTOR_KERNELS[kind](encoder, **state["settings"])
-        similarity = _chosen(self._given_similarity, side, state["similarity"])
-        if similarity is None:
-            raise ValueError(_hand_back("similarity", state["similarity"]))
-        return CustomKernel(similarity, encoder, **state["settings"])
+        kernel: Kernel = self._new("kernel", state, side)
+        return kernel
 
     def encoder(self, state: dict[str, Any], side: Side) -> Encoder:
-        given = _chosen(self._given_encoder, side, state.get("name"))
-        key = (json.dumps(state | {"inner_layer": False}, sort_keys=True), id(given))
+        settings = json.dumps(state | {"inner_layer": False}, sort_keys=True, default=_digest)
+        key = (settings, id(_chosen(self._given_encoder, side, state.get("name"))))
         if key not in self._encoders:
-            self._encoders[key] = self._new_encoder(state, given)
-        encoder = self._encoders[key]
-        if isinstance(encoder, SentenceEncoder):
-            return encoder._variant(inner_layer=bool(state["inner_layer"]))
-        return encoder
+            self._encoders[key] = self._new("encoder", state, side)
+        if "inner_layer" in state:
+            return self._encoders[key]._variant(inner_layer=bool(state["inner_layer"]))
+        return self._encoders[key]
 
-    def _new_encoder(self, state: dict[str, Any], given: Any) -> Encoder:
-        """In a sum over several encoders, `given` replaces only those of its own kind."""
-        is_place = isinstance(given, str | os.PathLike)
-        match state["kind"]:
-            case "hashed":
-                settings = {name: state[name] for name in ("words", "chars", "style")}
-                return HashedNgrams(state["width"], **settings)
-            case "sentence":
-                fits = (
-                    is_place or isinstance(given, SentenceEncoder) or is_sentence_transformer(given)
-                )
-                return SentenceEncoder._from_state(state, given if fits else None, self._cache)
-            case "word-vectors":
-                fits = is_place or isinstance(given, WordVectors)
-                return WordVectors._from_state(state, given if fits else None)
-            case "function":
-                if not callable(given):
-                    raise ValueError(_hand_back("encoder", state["name"]))
-                encoder = FunctionEncoder(given)
-                if not encoder._matches(state["probe"]):
-                    raise ValueError(
-                        f"the encoder given does not behave like {state['name']}, "
-                        "with which it was fitted"
-                    )
-                return encoder
-        raise ValueError(f"unknown encoder {state['kind']!r}")
+    def _new(self, role: str, state: dict[str, Any], side: Side) -> Any:
+        given = Given(
+            _chosen(self._given_encoder, side, state.get("name")),
+            _chosen(self._given_similarity, side, state.get("similarity")),
+            self._cache,
+            lambda role, part: (self.kernel if role == "kernel" else self.encoder)(part, side),
+        )
+        kind, ours = state["kind"], _our_classes(role)
+        if kind == USERS_KIND:
+            return restore_users(role, state, given)
+        if kind not in ours:
+            raise ValueError(f"unknown {role} {kind!r}: install a newer phsic-torch")
+        return ours[kind]._from_state(state, given)
 
 
 def _chosen(given: Any, side: Side, name: str | None) -> Any:
@@ -90,8 +84,6 @@ def _chosen(given: Any, side: Side, name: str | None) -> Any:
     return given["xy".index(side)] if isinstance(given, tuple) else given
 
 
-def _hand_back(argument: str, name: str) -> str:
-    return (
-        f"it was fitted with your own function {name}, which a file cannot hold: "
-        f"pass it as load(..., {argument}={name})"
-    )
+def _digest(tensor: Tensor) -> str:
+    data = tensor.cpu().flatten().view(torch.uint8).numpy().data if tensor.numel() else b""
+    return f"{tensor.dtype} {tensor.shape} {xxhash.xxh3_128_hexdigest(data)}"

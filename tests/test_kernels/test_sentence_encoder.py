@@ -11,7 +11,6 @@ import torch
 from phsic_kernels.encoders.cache import EmbeddingCache
 from phsic_kernels.encoders.sentence_model import SentenceModel
 from phsic_torch import PHSIC, InputError, KernelPMI, SentenceEncoder, filter_pairs, load, save
-from phsic_torch.scoring.space import Tally
 from tests.tiny_models import save_transformer, static_model
 
 XS = ["a b", "c", "d e f g", "a b", "h i", "café j"]
@@ -197,11 +196,9 @@ def test_threads_score_alike(folder, device):
 
 
 def test_a_worker_loads_the_model_once_for_all_its_tasks(folder, encoded):
-    form = KernelPMI(SentenceEncoder(folder)).fit(XS, YS)._form()
-    first, second = (pickle.loads(pickle.dumps(form)) for _ in range(2))
+    model = KernelPMI(SentenceEncoder(folder)).fit(XS, YS)
+    first, second = (pickle.loads(pickle.dumps(model)) for _ in range(2))
     encoded.clear()
     for received in (first, second):
-        torch.testing.assert_close(
-            received.score([0], ["a"], ["z"], Tally()), form.score([0], ["a"], ["z"], Tally())
-        )
+        torch.testing.assert_close(received.score(["a"], ["z"]), model.score(["a"], ["z"]))
     assert sorted(encoded) == ["a", "a", "z", "z"]  # once here, and once for both tasks

@@ -1,4 +1,6 @@
+import bz2
 import gzip
+import lzma
 
 import numpy as np
 import pytest
@@ -25,8 +27,12 @@ def test_the_last_fields_are_the_vector(tmp_path):
     assert list(encoder._load()[0]) == ["york", "new york"]
 
 
-def test_limit_and_compression(tmp_path):
-    encoder = vectors_from(tmp_path, gzip.compress(b"a 1 1\nb 2 2\n"), "v.txt.gz", limit=1)
+@pytest.mark.parametrize(("suffix", "codec"), [("gz", gzip), ("BZ2", bz2), ("xz", lzma)])
+def test_limit_and_compression(tmp_path, suffix, codec):
+    content, name = codec.compress(b"a 1 1\nb 2 2\n"), f"v[1].txt.{suffix}"
+    with pytest.raises(ValueError, match="cannot be read"):
+        vectors_from(tmp_path, content[:-12], name)("a")
+    encoder = vectors_from(tmp_path, content, name, limit=1)
     assert encoder(["a", "b"]).tolist() == [[1, 1], [0, 0]]
 
 

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from phsic_kernels.checks import MAX_WIDTH, whole_number
 from phsic_kernels.encoders.base import Encoded, Encoder, Side, composed
+from phsic_kernels.subclasses import Given
 
 _CHUNK_CHARACTERS = 2**17  # small enough for the working tensors to stay in the CPU's cache
 _LONGEST_NGRAM = 16
@@ -31,12 +32,33 @@ class _Run(NamedTuple):
 
 
 class HashedNgrams(Encoder):
-    """Lower-cased word and character n-grams of any script, with no model to download.
+    """Encodes a text of any script by its words and runs of characters, with no model to download.
 
-    `words` and `chars` list the n-gram lengths. A Chinese character or a punctuation mark is a
-    word. `style` adds the first and last word, the length, and the pattern of capitals, digits
-    and punctuation. Vectors have length 1 and are the same in every process.
+    Each lower-cased n-gram is hashed to a column and a sign. A vector holds the signs of the
+    columns' sums, scaled to length 1, and is the same in every process.
+
+    Args:
+        width: The number of columns, from 1 to 16,384. With more, fewer n-grams collide.
+        words: The lengths of the word n-grams, each from 1 to 16, such as (1, 2). A Chinese
+            character or a punctuation mark is a word.
+        chars: The lengths of the character n-grams. Either this or `words` may be empty.
+        style: Whether to add the first and last word, the length, and the pattern of capitals,
+            digits and punctuation.
+
+    Example:
+        >>> from phsic_torch import HashedNgrams
+        >>> cat, cats, other = HashedNgrams(512)(["The cat sat.", "The cats sit.", "Wie bitte?"])
+        >>> cat.shape, bool(cat @ cats > cat @ other)
+        (torch.Size([512]), True)
     """
+
+    _kind = "hashed"
+
+    # For a subclass that does not call `__init__`.
+    width: int = 2048
+    words: tuple[int, ...] = (1,)
+    chars: tuple[int, ...] = (3,)
+    style: bool = True
 
     def __init__(
         self,
@@ -56,11 +78,26 @@ class HashedNgrams(Encoder):
         settings = f"words={self.words}, chars={self.chars}, style={self.style}"
         return f"HashedNgrams({self.width}, {settings})"
 
+    def encode(self, texts: list[str]) -> Tensor:
+        """Hash the n-grams of each text into a vector of length 1.
+
+        Args:
+            texts: A list of texts.
+
+        Returns:
+            A float32 tensor on the CPU, one row a text, with zeros where nothing can be encoded.
+        """
+        return self._encode_as(HashedNgrams, texts)
+
     def _to_state(self) -> dict[str, Any]:
         lengths = {"words": list(self.words), "chars": list(self.chars)}
-        return {"kind": "hashed", "width": self.width, **lengths, "style": self.style}
+        return {"kind": self._kind, "width": self.width, **lengths, "style": self.style}
 
-    def _encode(self, texts: list[str], side: Side, device: torch.device) -> Encoded:
+    @classmethod
+    def _from_state(cls, state: dict[str, Any], given: Given) -> Self:
+        return cls(state["width"], words=state["words"], chars=state["chars"], style=state["style"])
+
+    def _encode_side(self, texts: list[str], side: Side, device: torch.device) -> Encoded:
         stripped = [text.strip() for text in composed(texts)]
         vectors = torch.zeros(len(texts), self.width, device=device)
         sizes = np.fromiter(map(len, stripped), dtype=np.int64, count=len(texts))

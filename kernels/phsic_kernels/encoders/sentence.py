@@ -4,10 +4,9 @@ import functools
 import json
 import os
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -20,6 +19,7 @@ from phsic_kernels.encoders.base import Encoded, Encoder, Side, composed, is_bla
 from phsic_kernels.encoders.cache import EmbeddingCache
 from phsic_kernels.encoders.sentence_model import SentenceModel, load_model
 from phsic_kernels.probe import probes_agree
+from phsic_kernels.subclasses import Given, pickled_on_base
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 Folder = str | os.PathLike[str] | None
@@ -40,14 +40,32 @@ class _Shared:
 
 
 class SentenceEncoder(Encoder):
-    """A sentence-transformers model, by name, folder or object. It is loaded on first use.
+    """Encodes the meaning of a text with a sentence-transformers model.
 
-    `prompt_x` and `prompt_y` go before each side's texts; by default the model's own query and
-    document prompts. `keep` is the end of an over-long text that survives: "start" or "end".
-    `precision` may be "bfloat16" or "float16" for speed. `inner_layer` appends the mean of the
-    middle layer, which holds the syntax and style that the last layer has learnt to drop.
-    Each distinct text is encoded once; a `cache` folder (or PHSIC_CACHE) makes that last.
+    The model is loaded on first use, and downloaded if it must be. Each distinct text goes through
+    it once.
+
+    Args:
+        model: A model's name on the Hugging Face hub, a folder, or a `SentenceTransformer`. By
+            default all-MiniLM-L6-v2, which reads English.
+        prompt_x: Text to put before each x. By default the model's own query prompt, if any.
+        prompt_y: Text to put before each y. By default the model's own document prompt, if any.
+        keep: What survives of a text that is too long for the model: "start" or "end".
+        precision: "float32", or for speed "bfloat16" (on CPUs that have it) or "float16" (on GPUs).
+        inner_layer: Whether to append the mean of the middle layer, which holds the syntax and
+            style that the last layer has learnt to drop.
+        cache: A folder that keeps embeddings between runs. By default the one that PHSIC_CACHE
+            names, or else a temporary file.
+
+    Example:
+        >>> from phsic_torch import SentenceEncoder
+        >>> rain, wet, tax = SentenceEncoder()(["It is raining.", "Wet weather.", "Pay the tax."])
+        >>> rain.shape, bool(rain @ wet > rain @ tax)
+        (torch.Size([384]), True)
     """
+
+    _kind = "sentence"
+    _resources = ("_shared", "name", "cache")
 
     def __init__(
         self,
@@ -83,11 +101,22 @@ class SentenceEncoder(Encoder):
     def __repr__(self) -> str:
         return f"SentenceEncoder({self.name!r}{', inner_layer=True' if self.inner_layer else ''})"
 
+    def encode(self, texts: list[str]) -> Tensor:
+        """Embed each text, with the prompt of the side that a model is encoding, or else x's.
+
+        Args:
+            texts: A list of texts.
+
+        Returns:
+            A float32 tensor on the CPU, one row a text, with zeros where nothing can be encoded.
+        """
+        return self._encode_as(SentenceEncoder, texts)
+
     @property
     def _source(self) -> object:
         return self._shared
 
-    def _variant(self, *, inner_layer: bool) -> "SentenceEncoder":
+    def _variant(self, *, inner_layer: bool) -> Self:
         variant = object.__new__(type(self))
         variant.__dict__.update(self.__dict__, inner_layer=inner_layer)
         return variant
@@ -118,7 +147,7 @@ class SentenceEncoder(Encoder):
                 shared.identity, shared.loaded = shared.identity or identity, loaded
             return shared.loaded
 
-    def _encode(self, texts: list[str], side: Side, device: torch.device) -> Encoded:
+    def _encode_side(self, texts: list[str], side: Side, device: torch.device) -> Encoded:
         model = self._load()
         prompt = self._shared.prompts[side] or ""
         route = side if model.is_routed else ""
@@ -149,7 +178,7 @@ class SentenceEncoder(Encoder):
 
     def _to_state(self) -> dict[str, Any]:
         return {
-            "kind": "sentence",
+            "kind": self._kind,
             "name": self.name,
             "prompt_x": self._shared.prompts["x"],
             "prompt_y": self._shared.prompts["y"],
@@ -160,8 +189,12 @@ class SentenceEncoder(Encoder):
         }
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any], model: Any, cache: Folder) -> "SentenceEncoder":
-        """`model` stands in for the saved name, where it is not None."""
+    def _from_state(cls, state: dict[str, Any], given: Given) -> Self:
+        """A given model stands in for the saved name. Any other encoder is for another term."""
+        model, cache = given.encoder, given.cache
+        is_named = isinstance(model, str | os.PathLike | SentenceEncoder)
+        if not (is_named or is_sentence_transformer(model)):
+            model = None
         if isinstance(model, SentenceEncoder):
             cache = cache or model.cache
             model = model.name if model._shared.given_model is None else model._shared.given_model
@@ -180,6 +213,8 @@ class SentenceEncoder(Encoder):
         return encoder
 
     def _same_as(self, other: Encoder) -> bool:
+        if type(other) is not type(self):
+            return False
         mine, theirs = self._to_state(), other._to_state()
         if mine["identity"] and theirs.get("identity"):
             if not _same_identity(mine["identity"], theirs["identity"]):
@@ -189,8 +224,10 @@ class SentenceEncoder(Encoder):
             ignored = {"identity"} | {k for k in ("prompt_x", "prompt_y") if mine[k] is None}
         return all(mine[key] == theirs.get(key) for key in mine.keys() - ignored)
 
-    def __reduce__(self) -> tuple[Callable[..., "SentenceEncoder"], tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         """Travel to a worker as settings, so that each worker loads the weights once."""
+        if type(self) is not SentenceEncoder:
+            return pickled_on_base(self)
         state = json.dumps(self._to_state() | {"inner_layer": False})
         return _received, (state, self._shared.given_model, self.cache, self.inner_layer)
 
@@ -201,7 +238,7 @@ def _received(state: str, model: Any, cache: Path | None, inner_layer: bool) -> 
 
 @functools.lru_cache(maxsize=4)
 def _worker_encoder(state: str, model: Any, cache: Path | None) -> SentenceEncoder:
-    return SentenceEncoder._from_state(json.loads(state), model, cache)
+    return SentenceEncoder._from_state(json.loads(state), Given(model, cache=cache))
 
 
 def default_encoder() -> SentenceEncoder:

@@ -1,17 +1,16 @@
 """A text as the sum or mean of its words' vectors, from a word2vec, GloVe or fastText file."""
 
-import bz2
 import functools
-import gzip
 import itertools
 import lzma
 import os
 import re
 import struct
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Self
 
 import numpy as np
 import regex
@@ -22,16 +21,33 @@ from torch import Tensor
 
 from phsic_kernels.checks import one_of, whole_number
 from phsic_kernels.encoders.base import Encoded, Encoder, Side, composed
+from phsic_kernels.subclasses import Given, pickled_on_base
 
 _PIECES = regex.compile(r"\p{Han}|[^\W\p{Han}]+")
 
 
 class WordVectors(Encoder):
-    """Word vectors from a word2vec, GloVe or fastText file, text or binary.
+    r"""Encodes a text as the mean or sum of its words' vectors, which it reads from a file.
 
-    `pooling` is "sum" or "mean"; `limit` keeps only the file's first words. A text is split at
-    spaces. Each part is looked up as written, then in lower case, then without its punctuation.
+    A text is split at spaces. Each part is looked up as written, then in lower case, then without
+    its punctuation. A text with no known word is unscorable. The file is read on first use.
+
+    Args:
+        path: A word2vec, GloVe or fastText file, perhaps compressed as .gz, .bz2 or .xz. It may be
+            text, or binary with the `vectors` extra installed.
+        pooling: "mean" or "sum".
+        limit: How many of the file's first words to keep. By default all.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from phsic_torch import WordVectors
+        >>> _ = Path("vectors.txt").write_text("cat 1 2\ndog 3 6\n")
+        >>> WordVectors("vectors.txt")(["Cat and dog!", "unknown"]).tolist()
+        [[2.0, 4.0], [0.0, 0.0]]
     """
+
+    _kind = "word-vectors"
+    _resources = ("path", "_digest", "_table")
 
     def __init__(
         self, path: str | os.PathLike[str], *, pooling: str = "mean", limit: int | None = None
@@ -44,6 +60,17 @@ class WordVectors(Encoder):
 
     def __repr__(self) -> str:
         return f"WordVectors({str(self.path)!r}, pooling={self.pooling!r}, limit={self.limit})"
+
+    def encode(self, texts: list[str]) -> Tensor:
+        """Pool the vectors of each text's known words.
+
+        Args:
+            texts: A list of texts.
+
+        Returns:
+            A float32 tensor on the CPU, one row a text, with zeros where nothing can be encoded.
+        """
+        return self._encode_as(WordVectors, texts)
 
     def _load(self) -> tuple[dict[str, int], Tensor]:
         if self._table is None:
@@ -62,7 +89,7 @@ class WordVectors(Encoder):
             self._digest, self._table = digest.hexdigest(), (rows, torch.from_numpy(vectors))
         return self._table
 
-    def _encode(self, texts: list[str], side: Side, device: torch.device) -> Encoded:
+    def _encode_side(self, texts: list[str], side: Side, device: torch.device) -> Encoded:
         rows, table = self._load()
         table = table.to(device)
         self._table = rows, table
@@ -84,35 +111,39 @@ class WordVectors(Encoder):
 
     def _to_state(self) -> dict[str, Any]:
         settings = {"path": str(self.path), "pooling": self.pooling, "limit": self.limit}
-        return {"kind": "word-vectors", **settings, "digest": self._digest}
+        return {"kind": self._kind, **settings, "digest": self._digest}
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any], moved_to: Any) -> "WordVectors":
-        path = moved_to.path if isinstance(moved_to, WordVectors) else moved_to or state["path"]
+    def _from_state(cls, state: dict[str, Any], given: Given) -> Self:
+        """A given file stands in for the saved path. Any other encoder is for another term."""
+        moved = given.encoder.path if isinstance(given.encoder, WordVectors) else given.encoder
+        path = moved if isinstance(moved, str | os.PathLike) and moved else state["path"]
         encoder = cls(path, pooling=state["pooling"], limit=state["limit"])
         encoder._digest = state["digest"]
         return encoder
 
     def _same_as(self, other: Encoder) -> bool:
-        if not isinstance(other, WordVectors) or self.pooling != other.pooling:
+        if type(other) is not WordVectors or self.pooling != other.pooling:
             return False
         if self._digest and other._digest:
             return self._digest == other._digest
         return (self.path, self.limit) == (other.path, other.limit)
 
-    def __reduce__(self) -> tuple[Callable[..., "WordVectors"], tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         """Travel to a worker as settings, so that each worker reads the file once."""
+        if type(self) is not WordVectors:
+            return pickled_on_base(self)
         return _worker_encoder, (tuple(self._to_state().items()),)
 
 
 @functools.lru_cache(maxsize=4)
 def _worker_encoder(state: tuple[tuple[str, Any], ...]) -> WordVectors:
-    return WordVectors._from_state(dict(state), None)
+    return WordVectors._from_state(dict(state), Given())
 
 
 Vectors = tuple[list[str], NDArray[np.float32]]
 
-_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}  # under fsspec's names
 _FASTTEXT_MAGIC = struct.pack("<i", 793712314)
 _HEADER = re.compile(rb"(\d+) (\d+)\s*")
 _CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x1f]")
@@ -122,17 +153,16 @@ _LINES_PER_BLOCK = 4096
 
 def read_vectors(path: Path, limit: int | None) -> Vectors:
     """The first `limit` words and their vectors. The format is told from the content."""
-    opener = _OPENERS.get(path.suffix.lower(), open)
     try:
-        with opener(path, "rb") as file:
+        with _opened(path) as file:
             start = file.read(4096)
-            file.seek(0)
-            first_line, _, rest = start.partition(b"\n")
-            if start.startswith(_FASTTEXT_MAGIC):
-                words, vectors = _read_fasttext(path, limit)
-            elif _HEADER.fullmatch(first_line) and _CONTROL_BYTES.search(rest):
-                words, vectors = _read_word2vec(path, limit)
-            else:
+        first_line, _, rest = start.partition(b"\n")
+        if start.startswith(_FASTTEXT_MAGIC):
+            words, vectors = _read_fasttext(path, limit)
+        elif _HEADER.fullmatch(first_line) and _CONTROL_BYTES.search(rest):
+            words, vectors = _read_word2vec(path, limit)
+        else:
+            with _opened(path) as file:
                 words, vectors = _read_text(file, limit)
         if not np.isfinite(vectors).all():
             word = words[int(np.argmin(np.isfinite(vectors).all(axis=1)))]
@@ -149,6 +179,16 @@ def read_vectors(path: Path, limit: int | None) -> Vectors:
             f"{path} cannot be read as word2vec, GloVe or fastText vectors: {error}"
         ) from error
     return words, vectors
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[IO[bytes]]:
+    from fsspec.compression import compr
+
+    # Not fsspec.open, which would read a name with * or :: in it as a pattern or a URL.
+    decompress = compr[_COMPRESSIONS.get(path.suffix.lower())]
+    with path.open("rb") as raw, decompress(raw, mode="rb") as file:
+        yield file
 
 
 def _gensim_models() -> Any:

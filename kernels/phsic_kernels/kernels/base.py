@@ -1,12 +1,16 @@
 """What every kernel does, and weighted sums of kernels."""
 
 import copy
+import functools
 import os
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
-from phsic_kernels.checks import positive_number
+import torch
+from torch import Tensor
+
+from phsic_kernels.checks import MAX_WIDTH, one_of, positive_number, whole_number
 from phsic_kernels.encoders.base import Encoder, FunctionEncoder
 from phsic_kernels.encoders.hashed import HashedNgrams
 from phsic_kernels.encoders.sentence import (
@@ -16,6 +20,19 @@ from phsic_kernels.encoders.sentence import (
 )
 from phsic_kernels.features import FeatureMap, StackedMap
 from phsic_kernels.inputs import Inputs
+from phsic_kernels.kernels.landmarks import (
+    LandmarkMap,
+    SimilarityTo,
+    greedy_pivots,
+    random_pivots,
+    whitening_for,
+)
+from phsic_kernels.subclasses import Given, Pluggable, attributes_of, changed, is_ours
+
+DEFAULT_RANK = 512
+_ICD_ROWS = 100_000
+_LEAST_SAMPLE = 2048
+_DIAGONAL_BLOCK = 128
 
 EncoderLike = Encoder | Callable[[list[str]], Any] | str | os.PathLike[str]
 
@@ -38,12 +55,82 @@ def as_encoder(encoder: EncoderLike) -> Encoder:
     )
 
 
-class Kernel(ABC):
-    """A measure of similarity. Kernels combine as `Gaussian() + 0.4 * Cosine(HashedNgrams())`."""
+class Kernel(Pluggable):
+    """Says how alike two vectors are. Subclass it and write `similarity` to make your own.
 
-    _kind: ClassVar[str]
+    Kernels combine as `Gaussian() + 0.4 * Cosine(HashedNgrams())`. A subclass works wherever ours
+    do. It may have any `__init__`. `save` stores its attributes, and `load` finds the class again
+    by name in a program that has defined it.
+
+    Args:
+        encoder: What turns texts into vectors: an `Encoder`, a function, "hashed" or the name of
+            a sentence model. By default a small English one. Given vectors bypass it.
+        rank: The most features, from 1 to 16,384. More is closer to the exact kernel, and slower.
+        method: How the rows that features are built on are chosen: "landmarks" (at random, as far
+            as they are unexplained) or "icd" (greedily, as in the PHSIC paper).
+
+    Example:
+        >>> import torch
+        >>> from phsic_torch import PHSIC, Kernel, read_pairs, sample_path
+        >>> class Cauchy(Kernel):
+        ...     def similarity(self, a, b):
+        ...         return 1 / (1 + torch.cdist(a, b) ** 2)
+        >>> model = PHSIC(Cauchy("hashed", rank=20)).fit(read_pairs(sample_path()))
+        >>> model.score(["Is it raining?"], ["Yes, take an umbrella."]).shape
+        torch.Size([1])
+    """
+
+    _role = "kernel"
+    _kind = "kernel"
+    _method_to_write = "similarity"
+    _shortcuts: ClassVar[tuple[str, ...]] = (
+        *("_methods", "_is_exact", "_takes_vectors", "_grows"),
+        *("_fit", "_restore", "_sample_size", "_similarity_to", "_diagonal", "_refined"),
+    )
+    _methods: ClassVar[tuple[str, ...]] = ("landmarks", "icd")
+    _is_exact = False  # whether its features are known outright, with no `rank` or `method`
+    _takes_vectors = True  # or else it reads texts as they are
     _grows = False  # whether its map must first be shown every training value
+
+    # For a subclass that does not call `__init__`.
     encoder: Encoder | None = None
+    rank: int = DEFAULT_RANK
+    method: str = "landmarks"
+
+    def __init__(
+        self,
+        encoder: EncoderLike | None = None,
+        *,
+        rank: int = DEFAULT_RANK,
+        method: str = "landmarks",
+    ) -> None:
+        self.encoder = None if encoder is None else as_encoder(encoder)
+        self.rank, self.method = rank, method
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Checked here, since a subclass may set these itself.
+        if name == "encoder" and value is not None:
+            value = as_encoder(value)
+        elif name == "rank":
+            value = whole_number("rank", value, most=MAX_WIDTH)
+        elif name == "method":
+            value = one_of("method", value, self._methods)
+        super().__setattr__(name, value)
+
+    @abstractmethod
+    def similarity(self, a: Tensor, b: Tensor) -> Tensor:
+        """Compare every row of `a` with every row of `b`: the one method that a subclass writes.
+
+        It should be symmetric and positive definite; any negative part is dropped. While a model
+        calls it, the kernel's own floating-point tensors have the dtype and device of `a`.
+
+        Args:
+            a: An (n, d) tensor, float32 or float64. Do not change it in place.
+            b: An (m, d) tensor of the same dtype, on the same device.
+
+        Returns:
+            The (n, m) tensor of k(a[i], b[j]).
+        """
 
     def __add__(self, other: "Kernel") -> "Kernel":
         if not isinstance(other, Kernel):
@@ -61,57 +148,121 @@ class Kernel(ABC):
         arguments = [repr(self.encoder), *settings] if self.encoder else settings
         return f"{type(self).__name__}({', '.join(arguments)})"
 
-    @abstractmethod
     def _fit(self, sample: Inputs, seed: int) -> FeatureMap:
         """The map for data like `sample`, whose rows are in random order."""
+        vectors = self._usable_vectors(sample)
+        bandwidth = self._bandwidth_for(vectors)
+        similarity_to = self._bound(bandwidth)
+        diagonal = self._diagonal(similarity_to, vectors)
+        if self.method == "icd":
+            landmarks = greedy_pivots(similarity_to, vectors, diagonal, self.rank)
+        else:
+            generator = torch.Generator().manual_seed(seed)
+            landmarks = random_pivots(similarity_to, vectors, diagonal, self.rank, generator)
+            landmarks = self._refined(landmarks, vectors)
+        whitening = whitening_for(similarity_to, landmarks)
+        return LandmarkMap(self.encoder, similarity_to, landmarks, whitening, bandwidth)
 
-    @abstractmethod
     def _restore(self, state: dict[str, Any]) -> FeatureMap:
         """The map whose `to_state()` gave `state`."""
+        has_bandwidth = "bandwidth" in self._settings()
+        bandwidth = positive_number("bandwidth", state["bandwidth"]) if has_bandwidth else None
+        restored = LandmarkMap(
+            self.encoder, self._bound(bandwidth), state["landmarks"], state["whitening"], bandwidth
+        )
+        if (complaint := self._if_changed()) and not restored.is_whitened():
+            raise ValueError(complaint)
+        return restored
+
+    def _if_changed(self) -> str | None:
+        """What to say if `similarity` is not what was fitted. None if it cannot have changed."""
+        return None if is_ours(type(self)) else changed(type(self).__name__)
 
     def _sample_size(self) -> int:
         """How many rows `_fit` should see. With 0, any row will do, for its width."""
-        return 0
+        if self._is_exact:
+            return 0
+        return _ICD_ROWS if self.method == "icd" else max(_LEAST_SAMPLE, 3 * self.rank)
+
+    def _usable_vectors(self, sample: Inputs) -> Tensor:
+        vectors = sample.vectors(self.encoder).detach()[sample.usable][: self._sample_size()]
+        if not len(vectors):
+            raise ValueError(f"every {sample.side} is blank or has no known word: nothing to fit")
+        return vectors
+
+    def _bandwidth_for(self, vectors: Tensor) -> float | None:
+        return None
+
+    def _bound(self, bandwidth: float | None) -> SimilarityTo:
+        return functools.partial(self._similarity_to, bandwidth=bandwidth)
+
+    def _similarity_to(self, landmarks: Tensor, bandwidth: Any) -> Callable[[Tensor], Tensor]:
+        """The function from (n, d) vectors to k(vectors, landmarks)."""
+        kernel = _converted(self, landmarks)
+        if bandwidth is not None:
+            kernel = _replaced(kernel, bandwidth=bandwidth, bandwidth_scale=1.0)
+        return functools.partial(_checked_similarity, kernel, landmarks)
+
+    def _diagonal(self, similarity_to: SimilarityTo, vectors: Tensor) -> Tensor:
+        blocks = torch.split(vectors, _DIAGONAL_BLOCK)
+        diagonal = torch.cat([similarity_to(block)(block).diagonal() for block in blocks])
+        if diagonal.min() < 0 or diagonal.max() <= 0:
+            raise ValueError(
+                "the similarity of a vector to itself must be positive: "
+                "for a distance, pass something like exp(-distance)"
+            )
+        return diagonal
+
+    def _refined(self, landmarks: Tensor, vectors: Tensor) -> Tensor:
+        return landmarks
 
     def _settings(self) -> dict[str, Any]:
         """The constructor's keyword arguments, as JSON values."""
-        return {}
+        return {} if self._is_exact else {"rank": self.rank, "method": self.method}
 
     def _terms(self) -> list[tuple[float, "Kernel"]]:
         return [(1.0, self)]
 
     def _for_text(self) -> Self:
         """This kernel, with the default encoder wherever it needs one and has none."""
-        return self
+        if not self._takes_vectors:
+            return self
+        encoder = default_encoder() if self.encoder is None else as_encoder(self.encoder)
+        kernel: Self = _replaced(self, encoder=encoder)
+        return kernel
 
     def _to_state(self) -> dict[str, Any]:
-        encoder = self.encoder._to_state() if self.encoder else None
+        encoder = None if self.encoder is None else self.encoder._to_state()
         return {"kind": self._kind, "encoder": encoder, "settings": self._settings()}
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any], given: Given) -> Self:
+        encoder = None if state["encoder"] is None else given.part("encoder", state["encoder"])
+        return cls(encoder, **state["settings"])
 
     def _same_as(self, other: "Kernel") -> bool:
         if type(self) is not type(other) or self._settings() != other._settings():
             return False
-        if self.encoder and other.encoder:
-            return self.encoder._same_as(other.encoder)
-        return self.encoder is other.encoder
+        if self.encoder is None or other.encoder is None:
+            return self.encoder is other.encoder
+        return self.encoder._same_as(other.encoder)
 
 
-class VectorKernel(Kernel):
-    """A kernel on vectors. Texts go through `encoder`, by default a small sentence model."""
+class _TakesVectors(type):
+    def __instancecheck__(cls, kernel: Any) -> bool:
+        return isinstance(kernel, Kernel) and kernel._takes_vectors
 
-    def __init__(self, encoder: EncoderLike | None = None) -> None:
-        self.encoder = None if encoder is None else as_encoder(encoder)
 
-    def _for_text(self) -> Self:
-        kernel = copy.copy(self)
-        kernel.encoder = self.encoder or default_encoder()
-        return kernel
+class VectorKernel(metaclass=_TakesVectors):
+    """For `isinstance`: any kernel that compares vectors."""
 
 
 class WeightedSum(Kernel):
     """k = w1 k1 + w2 k2 + ..., as `+` and `*` make it."""
 
     _kind = "sum"
+    _is_exact = True
+    _takes_vectors = False  # that is for each term to say
 
     def __init__(self, terms: Sequence[tuple[float, Kernel]]) -> None:
         if not terms:
@@ -122,6 +273,10 @@ class WeightedSum(Kernel):
 
     def __repr__(self) -> str:
         return " + ".join(repr(k) if w == 1 else f"{w:g} * {k!r}" for w, k in self._terms())
+
+    def similarity(self, a: Tensor, b: Tensor) -> Tensor:
+        first, *others = (weight * kernel.similarity(a, b) for weight, kernel in self._terms())
+        return sum(others, first)
 
     def _terms(self) -> list[tuple[float, Kernel]]:
         return list(zip(self.weights, self.kernels, strict=True))
@@ -143,9 +298,58 @@ class WeightedSum(Kernel):
     def _to_state(self) -> dict[str, Any]:
         return {"kind": self._kind, "terms": [[w, k._to_state()] for w, k in self._terms()]}
 
+    @classmethod
+    def _from_state(cls, state: dict[str, Any], given: Given) -> Self:
+        return cls([(weight, given.part("kernel", term)) for weight, term in state["terms"]])
+
     def _same_as(self, other: Kernel) -> bool:
         return (
             isinstance(other, WeightedSum)
             and self.weights == other.weights
             and all(a._same_as(b) for a, b in zip(self.kernels, other.kernels, strict=True))
         )
+
+
+def _checked_similarity(kernel: Kernel, landmarks: Tensor, vectors: Tensor) -> Tensor:
+    result = kernel.similarity(vectors, landmarks)
+    name = f"the similarity function of {type(kernel).__name__}"
+    if result is None:
+        raise ValueError(f"{name} returned None, not a tensor")
+    values = torch.as_tensor(result, dtype=vectors.dtype, device=vectors.device)
+    shape = (len(vectors), len(landmarks))
+    if values.shape != shape:
+        raise ValueError(
+            f"{name} must compare every row with every row: expected shape {shape}, "
+            f"got {tuple(values.shape)}"
+        )
+    # Unscorable texts arrive as zeros, on which the function need not be defined.
+    values = values.masked_fill(~vectors.any(dim=1, keepdim=True) & ~values.isfinite(), 0)
+    if not values.isfinite().all():
+        raise ValueError(f"{name} returned a NaN or an infinite value")
+    return values
+
+
+def _replaced(kernel: Kernel, /, **attributes: Any) -> Any:
+    replaced = copy.copy(kernel)
+    for name, value in attributes.items():
+        object.__setattr__(replaced, name, value)  # past the guard of a frozen dataclass
+    return replaced
+
+
+def _converted(value: Any, like: Tensor) -> Any:
+    """`value` with its tensors converted, or itself if none needs it.
+
+    Fitting calls `similarity` in float64 as well, which a float32 matrix could not multiply.
+    """
+    if isinstance(value, Tensor):
+        return value.detach().to(like.device, like.dtype if value.is_floating_point() else None)
+    if isinstance(value, Kernel):
+        held = attributes_of(value)
+        return value if (new := _converted(held, like)) is held else _replaced(value, **new)
+    if type(value) not in (list, tuple, dict):
+        return value
+    old = list(value.values()) if isinstance(value, dict) else value
+    items = [_converted(item, like) for item in old]
+    if all(item is before for item, before in zip(items, old, strict=True)):
+        return value
+    return dict(zip(value, items, strict=True)) if isinstance(value, dict) else type(value)(items)

@@ -1,28 +1,45 @@
 """A user's own similarity function as a kernel."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
-import torch
 from torch import Tensor
 
-from phsic_kernels.encoders.base import name_of
-from phsic_kernels.features import FeatureMap
-from phsic_kernels.kernels.base import EncoderLike, Kernel
-from phsic_kernels.kernels.landmarks import LandmarkMap
-from phsic_kernels.kernels.nonlinear import DEFAULT_RANK, NonlinearKernel
-
-_DIAGONAL_BLOCK = 128
+from phsic_kernels.encoders.base import hand_back, name_of
+from phsic_kernels.kernels.base import DEFAULT_RANK, EncoderLike, Kernel
+from phsic_kernels.subclasses import Given
 
 
-class CustomKernel(NonlinearKernel):
-    """k(u, v) = similarity(u, v), for a function from (n, d) and (m, d) tensors to (n, m).
+class CustomKernel(Kernel):
+    """Makes a kernel of a function of your own.
 
-    It should be symmetric and positive definite; any negative part is dropped.
-    `method` is "landmarks" or "icd".
+        k(u, v) = similarity(u, v)
+
+    A file cannot hold the function, so hand it back as `load(..., similarity=)`. A subclass of
+    `Kernel` needs no such step.
+
+    Args:
+        similarity: A function from (n, d) and (m, d) tensors to their (n, m) similarities. It
+            should be symmetric and positive definite; any negative part is dropped.
+        encoder: What turns texts into vectors: an `Encoder`, a function, "hashed" or the name of
+            a sentence model. By default a small English one. Given vectors bypass it.
+        rank: The most features, from 1 to 16,384. More is closer to the exact kernel, and slower.
+        method: How the rows that features are built on are chosen: "landmarks" (at random, as far
+            as they are unexplained) or "icd" (greedily, as in the PHSIC paper).
+
+    Example:
+        >>> from phsic_torch import PHSIC, CustomKernel, load, read_pairs, sample_path, save
+        >>> def quadratic(a, b):
+        ...     return (a @ b.T + 1) ** 2
+        >>> kernel = CustomKernel(quadratic, "hashed", rank=20)
+        >>> model = PHSIC(kernel).fit(read_pairs(sample_path()))
+        >>> save(model, "quadratic.phsic")
+        >>> load("quadratic.phsic", similarity=quadratic).n_pairs == model.n_pairs
+        True
     """
 
     _kind = "custom"
+    _resources = ("_function",)
 
     def __init__(
         self,
@@ -34,51 +51,38 @@ class CustomKernel(NonlinearKernel):
     ) -> None:
         if not callable(similarity):
             raise TypeError(f"similarity must be a function of two tensors, got {similarity!r}")
-        super().__init__(encoder, rank, method)
-        self.similarity = similarity
+        super().__init__(encoder, rank=rank, method=method)
+        self._function = similarity
 
-    def _similarity_to(self, landmarks: Tensor, bandwidth: None) -> Callable[[Tensor], Tensor]:
-        def similarity(vectors: Tensor) -> Tensor:
-            result = self.similarity(vectors, landmarks)
-            values = torch.as_tensor(result, dtype=vectors.dtype, device=vectors.device)
-            shape = (len(vectors), len(landmarks))
-            if values.shape != shape:
-                raise ValueError(
-                    f"the similarity function must compare every row with every row: expected "
-                    f"shape {shape}, got {tuple(values.shape)}"
-                )
-            # Unscorable texts arrive as zeros, on which the function need not be defined.
-            values = values.masked_fill(~vectors.any(dim=1, keepdim=True) & ~values.isfinite(), 0)
-            if not values.isfinite().all():
-                raise ValueError("the similarity function returned a NaN or an infinite value")
-            return values
+    def similarity(self, a: Tensor, b: Tensor) -> Tensor:
+        """Call the function that the kernel was given.
 
-        return similarity
+        Args:
+            a: An (n, d) tensor.
+            b: An (m, d) tensor.
 
-    def _diagonal(self, vectors: Tensor) -> Tensor:
-        blocks = torch.split(vectors, _DIAGONAL_BLOCK)
-        diagonal = torch.cat([self._similarity_to(b, None)(b).diagonal() for b in blocks])
-        if diagonal.min() < 0 or diagonal.max() <= 0:
-            raise ValueError(
-                "the similarity of a vector to itself must be positive: "
-                "for a distance, pass something like exp(-distance)"
-            )
-        return diagonal
+        Returns:
+            The (n, m) tensor of k(a[i], b[j]).
+        """
+        values: Tensor = self._function(a, b)
+        return values
 
-    def _restore(self, state: dict[str, Any]) -> FeatureMap:
-        restored = super()._restore(state)
-        assert isinstance(restored, LandmarkMap)
-        # The function that was fitted turns the landmarks' Gram matrix into the identity.
-        landmarks, whitening = restored.landmarks.double(), restored.whitening[-4:].double()
-        lengths = (whitening @ self._similarity_to(landmarks, None)(landmarks) * whitening).sum(1)
-        if (lengths - 1).abs().max() > 0.01:
-            raise ValueError("the similarity function given is not the one that was fitted")
-        return restored
+    def _if_changed(self) -> str:
+        return "the similarity function given is not the one that was fitted"
 
     def _to_state(self) -> dict[str, Any]:
-        return super()._to_state() | {"similarity": name_of(self.similarity)}
+        return super()._to_state() | {"similarity": name_of(self._function)}
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any], given: Given) -> Self:
+        encoder = None if state["encoder"] is None else given.part("encoder", state["encoder"])
+        if given.similarity is None:
+            raise ValueError(hand_back("similarity", state["similarity"]))
+        return cls(given.similarity, encoder, **state["settings"])
 
     def _same_as(self, other: Kernel) -> bool:
-        return super()._same_as(other) and (
-            self._to_state()["similarity"] == other._to_state()["similarity"]
+        return (
+            isinstance(other, CustomKernel)
+            and super()._same_as(other)
+            and name_of(self._function) == name_of(other._function)
         )

@@ -11,13 +11,48 @@ from phsic_kernels.encoders.base import composed, is_blank
 from phsic_kernels.features import FeatureMap
 from phsic_kernels.inputs import Inputs
 from phsic_kernels.kernels.base import Kernel
+from phsic_kernels.subclasses import Given
 
 
 class Delta(Kernel):
-    """k(u, v) = 1 if u equals v, else 0: for labels, words or ids, up to 8,192 of them."""
+    """Compares labels, words or ids, which are either the same or not.
+
+        k(u, v) = 1 if u equals v, else 0
+
+    It takes no arguments and no encoder. It keeps one exact feature for each distinct value, up to
+    8,192 of them, and fitting reads the pairs twice. For more values, use `StreamingPMI`.
+
+    Example:
+        >>> from phsic_torch import PHSIC, Delta
+        >>> model = PHSIC(Delta()).fit(["cat", "cat", "dog", "dog"], ["mew", "mew", "woof", "woof"])
+        >>> model.score(["cat", "cat"], ["mew", "woof"]).tolist()
+        [0.25, -0.25]
+    """
 
     _kind = "delta"
+    _is_exact = True
+    _takes_vectors = False
     _grows = True
+
+    def __init__(self) -> None:
+        """It has no settings."""
+
+    def similarity(self, a: Tensor, b: Tensor) -> Tensor:
+        """Tell which rows of `a` equal which rows of `b`.
+
+        Args:
+            a: An (n, d) tensor.
+            b: An (m, d) tensor.
+
+        Returns:
+            The (n, m) tensor of k(a[i], b[j]).
+        """
+        rows: Tensor = torch.unique(torch.cat([a, b]).detach(), dim=0, return_inverse=True)[1]
+        return (rows[: len(a), None] == rows[len(a) :]).to(a.dtype)
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any], given: Given) -> Self:
+        return cls()
 
     def _fit(self, sample: Inputs, seed: int) -> "CategoryMap":
         return CategoryMap(torch.zeros(0, dtype=torch.long, device=sample.device))

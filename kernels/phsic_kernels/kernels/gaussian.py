@@ -12,14 +12,46 @@ _LEAST_EXPONENT = -40.0  # further down, products become subnormal numbers, whic
 
 
 class Gaussian(StationaryKernel):
-    """k(u, v) = exp(-|u - v|^2 / (2 bandwidth^2)).
+    """Compares vectors by their Euclidean distance, and so finds relations that are not linear.
 
-    `bandwidth` is a number, "median", "scott" or "silverman", times `bandwidth_scale`.
-    `rank` is the most features. `method` is "landmarks", "icd" (the paper's) or "fourier".
+        k(u, v) = exp(-|u - v|^2 / (2 bandwidth^2))
+
+    It is also called the RBF kernel. A model approximates it with up to `rank` features.
+
+    Args:
+        encoder: What turns texts into vectors: an `Encoder`, a function, "hashed" or the name of
+            a sentence model. By default a small English one. Given vectors bypass it.
+        bandwidth: The distance over which similarity fades: a positive number, or a rule that
+            finds one from the training data. "median" is the median distance between rows;
+            "scott" and "silverman" are the rules of density estimation.
+        bandwidth_scale: A positive factor on the bandwidth.
+        rank: The most features, from 1 to 16,384. More is closer to the exact kernel, and slower.
+        method: How the features are made: "landmarks" (from rows drawn as far as they are
+            unexplained), "icd" (from rows chosen greedily, as in the PHSIC paper) or "fourier"
+            (random Fourier features, which are less accurate at equal rank).
+
+    Example:
+        >>> import torch
+        >>> from phsic_torch import PHSIC, Gaussian, read_pairs, sample_path
+        >>> Gaussian(bandwidth=5).similarity(torch.zeros(1, 2), torch.tensor([[3.0, 4.0]]))
+        tensor([[0.6065]])
+        >>> model = PHSIC(Gaussian("hashed", rank=20)).fit(read_pairs(sample_path()))
     """
 
     _kind = "gaussian"
     _norm = 2
+
+    def similarity(self, a: Tensor, b: Tensor) -> Tensor:
+        """Compute the exact kernel between every row of `a` and every row of `b`.
+
+        Args:
+            a: An (n, d) tensor.
+            b: An (m, d) tensor. If `bandwidth` is a rule, it is applied to these rows.
+
+        Returns:
+            The (n, m) tensor of k(a[i], b[j]).
+        """
+        return Gaussian._similarity_to(self, b, self._bandwidth_for(b.detach()))(a)
 
     def _similarity_to(self, landmarks: Tensor, bandwidth: float) -> Callable[[Tensor], Tensor]:
         # Expanding the square gives one matrix product, accurate only near the origin.

@@ -60,6 +60,12 @@ class LandmarkMap(VectorMap):
             self._similarities(inputs), rows(inputs.dtype), bias(inputs.dtype)
         )
 
+    def is_whitened(self) -> bool:
+        """Whether the whitening still turns the landmarks' Gram matrix into the identity."""
+        landmarks, whitening = self.landmarks.double(), self.whitening[-4:].double()
+        lengths = (whitening @ self.similarity_to(landmarks)(landmarks) * whitening).sum(1)
+        return bool((lengths - 1).abs().max() <= 0.01)
+
     def _similarities(self, inputs: Inputs) -> Tensor:
         if inputs.dtype not in self._prepared:
             self._prepared[inputs.dtype] = self.similarity_to(self.landmarks.to(inputs.dtype))

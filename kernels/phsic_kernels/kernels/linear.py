@@ -5,12 +5,13 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from phsic_kernels.checks import whole_number
 from phsic_kernels.encoders.base import Encoder
 from phsic_kernels.features import VectorMap
 from phsic_kernels.inputs import Inputs
-from phsic_kernels.kernels.base import VectorKernel
+from phsic_kernels.kernels.base import EncoderLike, Kernel, as_encoder
 
 
 class IdentityMap(VectorMap):
@@ -34,8 +35,13 @@ class UnitMap(IdentityMap):
         return unit
 
 
-class _ExactKernel(VectorKernel):
+class _ExactKernel(Kernel):
+    _kind = "exact"
+    _is_exact = True
     _map: ClassVar[type[IdentityMap]]
+
+    def __init__(self, encoder: EncoderLike | None = None) -> None:
+        self.encoder = None if encoder is None else as_encoder(encoder)
 
     def _fit(self, sample: Inputs, seed: int) -> IdentityMap:
         return self._map(self.encoder, sample.vectors(self.encoder).shape[1])
@@ -45,17 +51,72 @@ class _ExactKernel(VectorKernel):
 
 
 class Linear(_ExactKernel):
-    """k(u, v) = u . v"""
+    """Compares vectors by their inner product, so that their lengths count.
+
+        k(u, v) = u . v
+
+    Its features are the vectors themselves, so it is exact.
+
+    Args:
+        encoder: What turns texts into vectors: an `Encoder`, a function, "hashed" or the name of
+            a sentence model. By default a small English one. Given vectors bypass it.
+
+    Example:
+        >>> import torch
+        >>> from phsic_torch import Linear
+        >>> Linear().similarity(torch.tensor([[1.0, 2.0]]), torch.tensor([[3.0, 4.0]]))
+        tensor([[11.]])
+    """
 
     _kind = "linear"
     _map = IdentityMap
 
+    def similarity(self, a: Tensor, b: Tensor) -> Tensor:
+        """Take the inner product of every row of `a` with every row of `b`.
+
+        Args:
+            a: An (n, d) tensor.
+            b: An (m, d) tensor.
+
+        Returns:
+            The (n, m) tensor of k(a[i], b[j]).
+        """
+        return a @ b.T
+
 
 class Cosine(_ExactKernel):
-    """k(u, v) = u . v / (|u| |v|). A zero vector has no direction, and is unscorable."""
+    """Compares vectors by their directions alone: the usual choice for embeddings.
+
+        k(u, v) = u . v / (|u| |v|)
+
+    Its features are the vectors at length 1, so it is exact. A zero vector has no direction, and
+    is unscorable.
+
+    Args:
+        encoder: What turns texts into vectors: an `Encoder`, a function, "hashed" or the name of
+            a sentence model. By default a small English one. Given vectors bypass it.
+
+    Example:
+        >>> import torch
+        >>> from phsic_torch import Cosine
+        >>> Cosine().similarity(torch.tensor([[2.0, 0.0]]), torch.tensor([[3.0, 4.0]]))
+        tensor([[0.6000]])
+    """
 
     _kind = "cosine"
     _map = UnitMap
+
+    def similarity(self, a: Tensor, b: Tensor) -> Tensor:
+        """Take the cosine of every row of `a` with every row of `b`. A zero row gives 0.
+
+        Args:
+            a: An (n, d) tensor.
+            b: An (m, d) tensor.
+
+        Returns:
+            The (n, m) tensor of k(a[i], b[j]).
+        """
+        return normalize(a, dim=1) @ normalize(b, dim=1).T
 
     def _fit(self, sample: Inputs, seed: int) -> IdentityMap:
         fitted = super()._fit(sample, seed)

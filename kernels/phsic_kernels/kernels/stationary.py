@@ -11,18 +11,22 @@ from phsic_kernels.checks import one_of, positive_number, saved_floats
 from phsic_kernels.encoders.base import Encoder
 from phsic_kernels.features import FeatureMap, VectorMap
 from phsic_kernels.inputs import Inputs
-from phsic_kernels.kernels.base import EncoderLike
-from phsic_kernels.kernels.nonlinear import DEFAULT_RANK, NonlinearKernel
+from phsic_kernels.kernels.base import DEFAULT_RANK, EncoderLike, Kernel
+from phsic_kernels.kernels.landmarks import SimilarityTo
 from phsic_kernels.products import inner_products
 
 _MEDIAN_ROWS = 512  # 130,000 distances
 
 
-class StationaryKernel(NonlinearKernel):
+class StationaryKernel(Kernel):
     """A kernel that falls with the distance between two vectors."""
 
+    _kind = "stationary"
     _methods = ("landmarks", "icd", "fourier")
     _norm: ClassVar[int]
+
+    bandwidth: float | str = "median"
+    bandwidth_scale: float = 1.0
 
     def __init__(
         self,
@@ -33,9 +37,9 @@ class StationaryKernel(NonlinearKernel):
         rank: int = DEFAULT_RANK,
         method: str = "landmarks",
     ) -> None:
-        super().__init__(encoder, rank, method)
+        super().__init__(encoder, rank=rank, method=method)
         self.bandwidth_scale = positive_number("bandwidth_scale", bandwidth_scale)
-        self.bandwidth: float | str = (
+        self.bandwidth = (
             one_of("bandwidth, if not a number,", bandwidth, ("median", "scott", "silverman"))
             if isinstance(bandwidth, str)
             else positive_number("bandwidth", bandwidth)
@@ -52,6 +56,9 @@ class StationaryKernel(NonlinearKernel):
     def _sample_size(self) -> int:
         needs_none = self.method == "fourier" and not isinstance(self.bandwidth, str)
         return 0 if needs_none else super()._sample_size()
+
+    def _diagonal(self, similarity_to: SimilarityTo, vectors: Tensor) -> Tensor:
+        return vectors.new_ones(len(vectors))
 
     def _bandwidth_for(self, vectors: Tensor) -> float:
         return self.bandwidth_scale * self._unscaled_bandwidth(vectors)

@@ -1,1 +1,0 @@
-"""Feature maps: fitted kernels, whose inner products give the kernel."""

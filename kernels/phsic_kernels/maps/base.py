@@ -1,1 +1,0 @@
-from phsic_kernels.features import Projection, VectorMap  # noqa: F401

@@ -1,1 +1,0 @@
-from phsic_kernels.features import StackedMap  # noqa: F401
