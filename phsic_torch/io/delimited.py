@@ -1,12 +1,19 @@
-"""CSV and TSV. Rows that are split at every separator go in bulk, the rest through `csv.reader`."""
+"""CSV and TSV.
+
+A line without quoted cells is split at every separator. One with well-formed quotes goes to
+`pyarrow.csv`. Both happen in bulk. The few other records are read one by one, by `csv.reader`.
+"""
 
 import csv
 import io
+import operator
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from phsic_torch.errors import InputError
 from phsic_torch.io.chunks import (
@@ -18,6 +25,7 @@ from phsic_torch.io.chunks import (
     Position,
     Preview,
     concatenated,
+    joined,
     spans,
     strings,
     take,
@@ -62,12 +70,13 @@ class Cutter:
     def __init__(self, data: bytes, dialect: Dialect) -> None:
         self._dialect = dialect
         self._text = data.decode("latin-1")
-        self._tap = io.StringIO(self._text, newline="\n")
+        self._tap = io.BytesIO(data)
+        lines = map(operator.methodcaller("decode", "latin-1"), self._tap)
         self._quotes_rule = not dialect.quotes_can_be_text
         self._gap = dialect.separator + " "
         self._may_be_spaced = self._quotes_rule and ' "' in self._text
         self._readers = [
-            csv.reader(self._tap, delimiter=dialect.separator, strict=True, skipinitialspace=skip)
+            csv.reader(lines, delimiter=dialect.separator, strict=True, skipinitialspace=skip)
             for skip in (False, True)
         ]
 
@@ -141,24 +150,43 @@ def _is_blank(cells: list[str]) -> bool:
 
 
 class Grid:
-    """Where some lines and their cells lie. Lines that are not `plain` need a `Cutter`."""
+    """The lines that are cut in bulk, which `bulk` marks. The others need a `Cutter`."""
 
-    def __init__(self, data: bytes, dialect: Dialect) -> None:
-        self._data, self._dialect = data, dialect
+    def __init__(self, data: bytes, dialect: Dialect, fields: list[int]) -> None:
+        self._data, self._dialect, self._fields = data, dialect, fields
         self._raw = raw = np.frombuffer(data, np.uint8)
         self._marks = np.flatnonzero((raw == ord(dialect.separator)) | (raw == _LINE_FEED))
         self._feeds = np.flatnonzero(raw[self._marks] == _LINE_FEED)  # as indices of marks
         self.bounds = np.append(0, self._marks[self._feeds] + 1)
-        whole = np.diff(self._feeds, prepend=-1) == dialect.width
-        self._unwrap = b'"' in data and not dialect.bare_quotes
-        self.plain: Mask = whole & ~self._may_be_blank()
-        if b'"' in data:
-            self.plain[self._quoted_lines(bool(whole.all()))] = False
         self.undecodable = undecodable_lines(data)
-        self.plain[self.undecodable] = False
+        whole = np.diff(self._feeds, prepend=-1) == dialect.width
+        sound = ~self._may_be_blank()
+        sound[self.undecodable] = False
+        self.bulk: Mask = whole & sound
+        self._quoted = self._feeds[:0]
+        self._parsed: Any = None
+        if b'"' in data:
+            opened = self._with_opening_quote(bool(whole.all()))
+            self.bulk &= ~opened
+            if not dialect.bare_quotes and not dialect.padded:
+                self._parse(np.flatnonzero(opened & sound))
 
-    def column(self, lines: Indices, index: int) -> Cells:
-        """One cell of each of these plain lines."""
+    def cut(self) -> list[tuple[Indices, list[Cells]]]:
+        """The lines that are still marked `bulk`, in groups, each with its columns."""
+        plain = self.bulk.copy()
+        plain[self._quoted] = False
+        lines = np.flatnonzero(plain)
+        groups = []
+        if len(left := np.flatnonzero(self.bulk[self._quoted])):
+            cells = [self._parsed[str(index)].combine_chunks() for index in self._fields]
+            if len(left) < len(self._quoted):
+                cells = [take(column, left) for column in cells]
+            groups.append((self._quoted[left], cells))
+        if len(lines) or not groups:
+            groups.append((lines, [self._column(lines, index) for index in self._fields]))
+        return groups
+
+    def _column(self, lines: Indices, index: int) -> Cells:
         raw, last = self._raw, self._dialect.width - 1
         after = self._feeds[lines] - (last - index)
         starts = self._marks[after - 1] + 1 if index else self.bounds[lines]
@@ -167,37 +195,53 @@ class Grid:
             ends -= (raw[ends - 1] == _RETURN) & (ends > starts)
         if index and self._dialect.padded:
             starts += (raw[starts] == _SPACE) & (ends > starts)
-        if self._unwrap:
-            wrapped = raw[starts] == _QUOTE
-            starts, ends = starts + wrapped, ends - wrapped
         return spans(self._data, starts, ends)
 
     def _may_be_blank(self) -> Mask:
         first = self._raw[self.bounds[:-1]]
-        if self._unwrap:
+        if not self._dialect.bare_quotes and b'"' in self._data:
             first = self._raw[self.bounds[:-1] + (first == _QUOTE)]
             first[first == _QUOTE] = _SPACE
         blank: Mask = (first <= _SPACE) | (first == ord(self._dialect.separator))
         return blank
 
-    def _quoted_lines(self, all_whole: bool) -> Indices:
-        """The lines where a quote opens a cell, unless the next quote simply ends that cell."""
-        raw, dialect = self._raw, self._dialect
-        quotes = np.flatnonzero(raw == _QUOTE)
-        before = raw[quotes - 1]
-        opens = (before == ord(dialect.separator)) | (before == _LINE_FEED)
-        if dialect.bare_quotes and all_whole:
-            # Only a doubled quote, or one that may run into the next block, can be more than text.
-            opens = np.append(before[:-1] == _QUOTE, True)
-        elif not dialect.padded:
-            at = np.flatnonzero(opens)
-            ends = self._marks[np.searchsorted(self._marks, quotes[at])]
-            ends -= (raw[ends] == _LINE_FEED) & (raw[ends - 1] == _RETURN)
-            opens[at] = np.append(quotes, -2)[at + 1] != ends - 1
-        if not dialect.quotes_can_be_text:
+    def _with_opening_quote(self, all_whole: bool) -> Mask:
+        quotes = np.flatnonzero(self._raw == _QUOTE)
+        before = self._raw[quotes - 1]
+        opens = (before == ord(self._dialect.separator)) | (before == _LINE_FEED)
+        if not self._dialect.quotes_can_be_text:
             opens |= before == _SPACE
-        lines: Indices = np.searchsorted(self.bounds, quotes[opens], side="right") - 1
+        if self._dialect.bare_quotes and all_whole and b'""' not in self._data:
+            opens[:-1] = False  # they are text, unless the last runs into the next block
+        lines = np.zeros(len(self._feeds), dtype=bool)
+        lines[np.searchsorted(self.bounds, quotes[opens], side="right") - 1] = True
         return lines
+
+    def _parse(self, lines: Indices) -> None:
+        """Hand Arrow those of these lines that it is sure to read as a `Cutter` would."""
+        import pyarrow.compute as pc
+        from pyarrow import csv as arrow_csv
+
+        dialect, mark = self._dialect, f"\\x{ord(self._dialect.separator):02x}"
+        inner = mark if dialect.quotes_can_be_text else ""
+        cell = rf'(?:"(?:[^"\r\n{inner}]|"")*"|[^"\r\n{mark}]*)'
+        texts = spans(self._data, self.bounds[lines], self.bounds[lines + 1])
+        formed = pc.match_substring_regex(
+            texts.view(pa.large_binary()), rf"^{cell}(?:{mark}{cell})*\r?\n$"
+        )
+        data = b"\n" + joined(texts.filter(formed))  # or Arrow would drop a leading U+FEFF
+        names = [str(index) for index in range(dialect.width)]
+        try:
+            self._parsed = arrow_csv.read_csv(
+                pa.py_buffer(data),
+                arrow_csv.ReadOptions(column_names=names, use_threads=False),
+                arrow_csv.ParseOptions(delimiter=dialect.separator),
+                arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+            )
+        except pa.ArrowInvalid:  # a row of another width, which a Cutter will name
+            return
+        self._quoted = lines[np.from_dlpack(pc.indices_nonzero(formed))]
+        self.bulk[self._quoted] = True
 
 
 class Delimited(FileTable):
@@ -240,32 +284,34 @@ class Delimited(FileTable):
         self, run: LineRun, fields: list[int], bad: BadRows, records: bool, final: bool
     ) -> tuple[Chunk, int]:
         """The records of these lines, and how many of their bytes they take."""
-        grid = Grid(run.data, self.dialect)
+        grid = Grid(run.data, self.dialect, fields)
         odd, used = self._read_odd(run, grid, bad, final)
-        lines = np.flatnonzero(grid.plain)
-        columns = [grid.column(lines, index) for index in fields]
-        ends = grid.bounds[lines + 1]
+        groups, ends = grid.cut(), grid.bounds[1:]
         if odd:
             odd_lines, odd_ends, rows = zip(*odd, strict=True)
-            lines = np.concatenate([lines, odd_lines])
+            ends = ends.copy()
+            ends[list(odd_lines)] = odd_ends
+            cells = ([r[i].encode("latin-1") if i < len(r) else b"" for r in rows] for i in fields)
+            groups.append((np.array(odd_lines), [strings(column) for column in cells]))
+        lines, columns = groups[0]
+        if len(groups) > 1:
+            lines = np.concatenate([lines for lines, _ in groups])
             order = np.argsort(lines, kind="stable")
-            lines, ends = lines[order], np.concatenate([ends, odd_ends])[order]
-            for at, index in enumerate(fields):
-                cells = [row[index].encode("latin-1") if index < len(row) else b"" for row in rows]
-                columns[at] = take(concatenated([columns[at], strings(cells)]), order)
-        kept = [spans(run.data, grid.bounds[lines], ends)] if records else []
+            by_field = zip(*(columns for _, columns in groups), strict=True)
+            lines, columns = lines[order], [take(concatenated(parts), order) for parts in by_field]
+        kept = [spans(run.data, grid.bounds[lines], ends[lines])] if records else []
         return Chunk(columns, lines + run.position.line, kept, run.position), used
 
     def _read_odd(
         self, run: LineRun, grid: Grid, bad: BadRows, final: bool
     ) -> tuple[list[tuple[int, int, list[str]]], int]:
-        """The line, end and cells of each record that is not plain, and the bytes used.
+        """The line, end and cells of each record not cut in bulk, and the bytes used.
 
-        Lines that such a record runs into are no longer plain.
+        Lines that such a record runs into lose their mark.
         """
         data, dialect, end = run.data, self.dialect, 0
         odd: list[tuple[int, int, list[str]]] = []
-        lines = np.flatnonzero(~grid.plain)
+        lines = np.flatnonzero(~grid.bulk)
         if not len(lines):
             return odd, len(data)
         cutter = Cutter(data, dialect)
@@ -280,7 +326,7 @@ class Delimited(FileTable):
             try:
                 cells, end = cutter.record(start, final or start < text_before)
                 if end > line_end:
-                    grid.plain[line : np.searchsorted(grid.bounds, end)] = False
+                    grid.bulk[line : np.searchsorted(grid.bounds, end)] = False
                 if _is_blank(cells):
                     continue
                 if grid.undecodable and not is_utf8(data[start:end]):
@@ -294,7 +340,7 @@ class Delimited(FileTable):
                         f"{self.place(run.position.line + line)}: a quote is never closed, "
                         f"or {self.lines.choices.too_long}"
                     ) from None
-                grid.plain[line:] = False
+                grid.bulk[line:] = False
                 return odd, start
             except RowError as error:
                 bad.report(self.place(run.position.line + line), error)
