@@ -128,7 +128,9 @@ def hashed(device):
         for batch in batches:
             encode(batch)
 
-    our_seconds = timed(lambda: through(lambda b: ours._encode(b, "x", torch.device(device))), 3)[0]
+    our_seconds = timed(
+        lambda: through(lambda b: ours._encode_side(b, "x", torch.device(device))), 3
+    )[0]
     peer_seconds = timed(lambda: through(peer.transform))[0]
     # The hashes differ, so it is the similarities between texts that must agree.
     a, b = ours(texts[:2000]), peer.transform([f" {text} " for text in texts[:2000]]).toarray()

@@ -10,6 +10,9 @@ from phsic_kernels.kernels.delta import Delta
 from phsic_kernels.kernels.gaussian import Gaussian
 from phsic_kernels.kernels.laplacian import Laplacian
 from phsic_kernels.kernels.linear import Cosine, Linear
+from phsic_streaming.health import CountHealth
+from phsic_streaming.measures import PairCounts
+from phsic_streaming.queries import Associate, MutualInformation, WordPair
 from phsic_torch.counting.streaming_pmi import StreamingPMI
 from phsic_torch.errors import InputError
 from phsic_torch.evaluation import evaluate
@@ -35,8 +38,10 @@ from phsic_torch.scoring.phsic import PHSIC
 
 __all__ = [
     "PHSIC",
+    "Associate",
     "CandidateFile",
     "Cosine",
+    "CountHealth",
     "CustomKernel",
     "Delta",
     "Encoder",
@@ -50,11 +55,14 @@ __all__ = [
     "KernelPMI",
     "Laplacian",
     "Linear",
+    "MutualInformation",
+    "PairCounts",
     "PairFile",
     "SentenceEncoder",
     "StreamingPMI",
     "Table",
     "TextFile",
+    "WordPair",
     "WordVectors",
     "evaluate",
     "filter_pairs",

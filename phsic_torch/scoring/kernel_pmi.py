@@ -10,7 +10,7 @@ from phsic_kernels.checks import positive_number, whole_number
 from phsic_kernels.encoders.base import Encoder, Side
 from phsic_kernels.encoders.hashed import HashedNgrams
 from phsic_kernels.encoders.sentence import SentenceEncoder, default_encoder
-from phsic_kernels.kernels.base import Kernel, VectorKernel
+from phsic_kernels.kernels.base import Kernel
 from phsic_kernels.kernels.gaussian import Gaussian
 from phsic_kernels.kernels.linear import Cosine
 from phsic_torch.data.columns import Texts
@@ -191,7 +191,7 @@ def _default_recipes(
         raise ValueError("cosine_weight needs both sides to share an encoder, or a vector width")
     # Under another kernel, given vectors need not be embeddings, whose angles mean something.
     expects_angles = is_text["x"] or all(
-        not isinstance(choice, Kernel) or isinstance(choice, Cosine) for choice in choices.values()
+        not isinstance(choice, Kernel) or _is_cosine(choice) for choice in choices.values()
     )
     has_cosine = comparable and expects_angles if cosine_weight is None else cosine_weight > 0
 
@@ -202,9 +202,14 @@ def _default_recipes(
         if is_text[side] and (by_default if lexical_weight is None else lexical_weight):
             lexical = Cosine(HashedNgrams(_LEXICAL_WIDTH, chars=()))
         if has_cosine:
-            cosine = main if isinstance(main, Cosine) else Cosine(_plain_encoder(main))
+            cosine = main if _is_cosine(main) else Cosine(_plain_encoder(main))
         recipes[side] = Recipe(main, lexical, cosine)
     return recipes
+
+
+def _is_cosine(kernel: Kernel) -> bool:
+    """A subclass with a similarity of its own has landmark features, not unit vectors."""
+    return isinstance(kernel, Cosine) and kernel._is_exact
 
 
 def _main_kernel(choice: Choice, is_text: bool) -> Kernel:
@@ -219,14 +224,14 @@ def _main_kernel(choice: Choice, is_text: bool) -> Kernel:
 
 def _plain_encoder(kernel: Kernel) -> Encoder | None:
     encoder = kernel._terms()[0][1].encoder
-    if isinstance(encoder, SentenceEncoder) and not isinstance(kernel, Cosine):
+    if isinstance(encoder, SentenceEncoder) and not _is_cosine(kernel):
         return encoder._variant(inner_layer=False)
     return encoder
 
 
 def _are_comparable(mains: dict[Side, Kernel], first: Batch) -> bool:
     """Whether x and y lie in one vector space."""
-    if not all(isinstance(main._terms()[0][1], VectorKernel) for main in mains.values()):
+    if not all(main._terms()[0][1]._takes_vectors for main in mains.values()):
         return False
     x, y = (column.values for column in first)
     if isinstance(x, Tensor) or isinstance(y, Tensor):
