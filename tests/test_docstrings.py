@@ -8,6 +8,7 @@ import matplotlib.pyplot as plt
 import pytest
 
 import phsic_torch
+from phsic_torch.io import FileOptions
 
 # Users are handed these, and never call the class.
 NOT_CONSTRUCTED = {
@@ -19,6 +20,7 @@ NOT_CONSTRUCTED = {
     "PairFile",
     "TextFile",
 }
+FILE_OPTIONS = list(FileOptions.__annotations__)
 
 public = pytest.mark.parametrize("name", phsic_torch.__all__)
 
@@ -36,7 +38,10 @@ def members(value):
 def arguments(value):
     if value.__name__ in NOT_CONSTRUCTED or (inspect.isclass(value) and issubclass(value, tuple)):
         return []
-    return [name for name in inspect.signature(value).parameters if name not in ("self", "cls")]
+    names = [name for name in inspect.signature(value).parameters if name not in ("self", "cls")]
+    return [name for name in names if name != "options"] + FILE_OPTIONS * (
+        "options" in names and value is phsic_torch.read_pairs
+    )
 
 
 @public

@@ -248,15 +248,6 @@ class Kernel(Pluggable):
         return self.encoder._same_as(other.encoder)
 
 
-class _TakesVectors(type):
-    def __instancecheck__(cls, kernel: Any) -> bool:
-        return isinstance(kernel, Kernel) and kernel._takes_vectors
-
-
-class VectorKernel(metaclass=_TakesVectors):
-    """For `isinstance`: any kernel that compares vectors."""
-
-
 class WeightedSum(Kernel):
     """k = w1 k1 + w2 k2 + ..., as `+` and `*` make it."""
 
