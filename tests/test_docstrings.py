@@ -8,7 +8,6 @@ import matplotlib.pyplot as plt
 import pytest
 
 import phsic_torch
-from phsic_torch.io import FileOptions
 
 # Users are handed these, and never call the class.
 NOT_CONSTRUCTED = {
@@ -20,7 +19,6 @@ NOT_CONSTRUCTED = {
     "PairFile",
     "TextFile",
 }
-FILE_OPTIONS = list(FileOptions.__annotations__)
 
 public = pytest.mark.parametrize("name", phsic_torch.__all__)
 
@@ -39,9 +37,9 @@ def arguments(value):
     if value.__name__ in NOT_CONSTRUCTED or (inspect.isclass(value) and issubclass(value, tuple)):
         return []
     names = [name for name in inspect.signature(value).parameters if name not in ("self", "cls")]
-    return [name for name in names if name != "options"] + FILE_OPTIONS * (
-        "options" in names and value is phsic_torch.read_pairs
-    )
+    if value.__name__.startswith("read_"):  # their **options are explained one by one
+        return [*names[:-1], "encoding", "skip_bad_rows", "max_record_mb"]
+    return names
 
 
 @public
