@@ -240,7 +240,7 @@ class Grid:
             )
         except pa.ArrowInvalid:  # a row of another width, which a Cutter will name
             return
-        self._quoted = lines[np.from_dlpack(pc.indices_nonzero(formed))]
+        self._quoted = lines[np.from_dlpack(pc.indices_nonzero(formed)).astype(np.intp)]
         self.bulk[self._quoted] = True
 
 
