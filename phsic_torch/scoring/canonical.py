@@ -1,5 +1,6 @@
 """Regularised canonical correlation analysis from covariances."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,12 @@ class Canonical(NamedTuple):
     y: Tensor
     correlations: Tensor
 
+    def pmi_terms(self) -> tuple[Tensor, Tensor, float]:
+        """The Gaussian PMI in bits is sum(gains a b + penalties (a^2 + b^2)) + information."""
+        s = self.correlations
+        gains = s / (1 - s**2) / math.log(2)
+        return gains, -s * gains / 2, -float(torch.log2(1 - s**2).sum()) / 2
+
 
 def canonical_directions(
     xx: Tensor, yy: Tensor, xy: Tensor, rank: int | None, seed: int
@@ -32,10 +39,10 @@ def canonical_directions(
     whitened = torch.linalg.solve_triangular(root_x, xy, upper=False)
     whitened = torch.linalg.solve_triangular(root_y.T, whitened, upper=True, left=False)
     wanted = rank or _USUAL_RANK
-    left, values, right = _leading_svd(whitened, wanted, seed)
+    left, values, right = leading_svd(whitened, wanted, seed)
     while rank is None and len(values) < min(xy.shape) and values[-1] > _STRONG:
         wanted *= 2
-        left, values, right = _leading_svd(whitened, wanted, seed)
+        left, values, right = leading_svd(whitened, wanted, seed)
     if rank is None:
         usual = min(_USUAL_RANK, int((values > _NEGLIGIBLE).sum()))
         rank = max(1, usual, int((values > _STRONG).sum()))
@@ -58,7 +65,7 @@ def _cholesky(covariance: Tensor) -> Tensor:
     return result
 
 
-def _leading_svd(matrix: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
+def leading_svd(matrix: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
     """At least `count` singular triples, by subspace iteration where the matrix is large."""
     size = count + _OVERSAMPLING
     if min(matrix.shape) <= max(_EXACT_WIDTH, 2 * size):

@@ -91,7 +91,7 @@ class KernelPMI(Scorer):
 
     def _recipes(self, first: Batch) -> dict[Side, Recipe]:
         choices = {side: self._choice(side) for side in SIDES}
-        return _default_recipes(choices, first, self._lexical_weight, self._cosine_weight)
+        return default_recipes(choices, first, self._lexical_weight, self._cosine_weight)
 
     def _feature_weights(self, space: Space, moments: Moments, side: Side) -> Tensor:
         """The weight of the kernel to which each feature belongs."""
@@ -100,19 +100,17 @@ class KernelPMI(Scorer):
         if space.recipes[side].lexical:
             lexical = space.columns(side, "lexical")
             main, words = float(variances[: lexical.start].sum()), float(variances[lexical].sum())
-            by_rule = _LEXICAL_SHARE * main / words if main > 0 and words > 0 else 1.0
-            weights[lexical] = self._lexical_weight or by_rule
+            weights[lexical] = self._lexical_weight or usual_lexical_weight(main, words)
         return weights
 
     def _solve(self, space: Space, moments: Moments) -> Form:
         covariances = {name: moments.covariance(name) for name in self._comoments}
         widths = {side: space.kernel_width(side) for side in SIDES}
-        ridge_pairs = max(_LEAST_RIDGE_PAIRS, _RIDGE_PAIRS_PER_ROOT * math.sqrt(moments.count))
         ridged, chosen = {}, {}
         for side, width in widths.items():
             ridged[side] = covariances[side * 2][:width, :width].clone()
             variance = float(ridged[side].diagonal()[space.columns(side, "main")].sum())
-            by_rule = ridge_pairs * variance / moments.count if variance > 0 else 1.0
+            by_rule = usual_ridge(variance, moments.count)
             ridge = chosen[f"ridge_{side}"] = by_rule if self._ridge is None else self._ridge
             # Weighting a kernel's features up is the same as weighting their ridge down.
             weights = self._feature_weights(space, moments, side)
@@ -122,18 +120,16 @@ class KernelPMI(Scorer):
         cross = covariances["xy"][: widths["x"], : widths["y"]]
         canonical = canonical_directions(ridged["x"], ridged["y"], cross, self._rank, self._seed)
         weight, deviation, mean_cosine = self._plain_cosine(space, moments, covariances, canonical)
-        s = canonical.correlations
-        gains = s / (1 - s**2) / _NATS_PER_BIT
-        information = -float(torch.log2(1 - s**2).sum()) / 2
+        gains, penalties, information = canonical.pmi_terms()
         return Form(
             space,
             {side: moments.means[side][:width] for side, width in widths.items()},
             {"x": canonical.x, "y": canonical.y},
             gains,
-            -s * gains / 2,
+            penalties,
             weight / deviation,
             information - weight / deviation * mean_cosine,
-            chosen | {"rank": len(s), "cosine_weight": weight},
+            chosen | {"rank": len(gains), "cosine_weight": weight},
         )
 
     def _plain_cosine(
@@ -171,11 +167,22 @@ class KernelPMI(Scorer):
         }
 
 
+def usual_ridge(variance: float, count: int) -> float:
+    """For features whose main kernel has this total variance over `count` pairs."""
+    pairs = max(_LEAST_RIDGE_PAIRS, _RIDGE_PAIRS_PER_ROOT * math.sqrt(count))
+    return pairs * variance / count if variance > 0 else 1.0
+
+
+def usual_lexical_weight(main: float, lexical: float) -> float:
+    """From the total variances of the two kernels' features."""
+    return _LEXICAL_SHARE * main / lexical if main > 0 and lexical > 0 else 1.0
+
+
 def _optional_weight(name: str, value: float | None) -> float | None:
     return None if value is None else positive_number(name, value, or_zero=True)
 
 
-def _default_recipes(
+def default_recipes(
     choices: dict[Side, Choice],
     first: Batch,
     lexical_weight: float | None,

@@ -1,0 +1,151 @@
+"""A small network that weighs the signals of a pair, learnt from true pairs and wrong ones."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, silu, softplus
+
+from phsic_kernels.checks import saved_floats
+
+_STEPS, _GROUPS_PER_STEP, _LEARNING_RATE = 600, 128, 0.02
+_WIDEST = 8.0  # standard deviations; beyond what it has seen, a signal says no more
+_PATH_POINTS = 64
+_ALONE = 0.3  # the weight of judging pairs one by one, against picking the true one of a group
+
+
+@dataclass(frozen=True)
+class Judge:
+    """log-odds = direct . z + output . silu(hidden z + offsets) + bias, for standardised signals z.
+
+    A judge never changes once it is made.
+    """
+
+    names: tuple[str, ...]
+    centre: Tensor
+    spread: Tensor
+    direct: Tensor
+    hidden: Tensor
+    offsets: Tensor
+    output: Tensor
+    bias: Tensor
+
+    @classmethod
+    def fit(
+        cls,
+        names: Sequence[str],
+        signals: Tensor,
+        weights: Tensor,
+        *,
+        units: int,
+        seed: int,
+        prior: float = 1.0,
+    ) -> "Judge":
+        """Learn from n groups, each of one true pair followed by wrong ones made from it.
+
+        Args:
+            names: The k signals.
+            signals: (n, m, k). Those of a pair must come from fits that have not seen it, or the
+                judge learns to trust them too much.
+            weights: (n, m): how much each pair counts. 0 marks a place that is not filled.
+            units: The number of hidden units. With 0 the judge is linear.
+            seed: For the first weights and the order of the groups.
+            prior: How strongly the weights are pulled to zero, which counts most with few groups.
+        """
+        generator = torch.Generator().manual_seed(seed)
+        present = signals[weights > 0]
+        centre, spread = present.mean(dim=0), present.std(dim=0, correction=0)
+        spread = spread.masked_fill(spread < 1e-6, math.inf)  # a constant signal says nothing
+        hidden = torch.randn(
+            units, len(names), generator=generator, dtype=signals.dtype, device="cpu"
+        )
+        hidden = hidden.to(signals.device) / math.sqrt(len(names))
+        zeros = signals.new_zeros
+        learnt = [zeros(len(names)), hidden, zeros(units), zeros(units), zeros(())]
+        judge = cls(tuple(names), centre, spread.clamp(max=1e30), *learnt)
+        standard = judge._standardised(signals)
+        draws = torch.randint(
+            len(signals), (_STEPS, _GROUPS_PER_STEP), generator=generator, device="cpu"
+        )
+        optimiser = torch.optim.Adam([tensor.requires_grad_() for tensor in learnt])
+        with torch.enable_grad():
+            for step, rows in enumerate(draws.to(signals.device)):
+                optimiser.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / _STEPS)
+                loss = _loss(judge._logits(standard[rows]), weights[rows])
+                size = (
+                    torch.cat([judge.direct, judge.hidden.flatten(), judge.output]).square().sum()
+                )
+                optimiser.zero_grad()
+                (loss + prior * size / len(signals)).backward()
+                optimiser.step()
+        return cls(judge.names, judge.centre, judge.spread, *(tensor.detach() for tensor in learnt))
+
+    def calibrated(self, true: Tensor, wrong: Tensor) -> "Judge":
+        """This judge, shifted and scaled to give the odds of two equally likely kinds of pair.
+
+        `true` and `wrong` are their signals. The order of any pairs stays as it was.
+        """
+        logits = torch.cat([self.logits(true), self.logits(wrong)]).double()
+        is_true = (torch.arange(len(logits), device=logits.device) < len(true)).double()
+        weights = is_true + (1 - is_true) * len(true) / len(wrong)
+        # Platt's targets, short of 0 and 1, keep the scale finite where the kinds never overlap.
+        targets = (is_true * len(true) + 1) / (len(true) + 2)
+        design = torch.stack([logits, torch.ones_like(logits)], dim=1)
+        line = design.new_zeros(2)
+        for _ in range(25):
+            odds = (design @ line).sigmoid()
+            curvature = design.T * (weights * odds * (1 - odds)) @ design
+            curvature.diagonal().add_(1e-3)
+            line += torch.linalg.solve(curvature, design.T @ (weights * (targets - odds)))
+        scale, shift = max(float(line[0]), 0.01), float(line[1])
+        direct, output = self.direct * scale, self.output * scale
+        return replace(self, direct=direct, output=output, bias=self.bias * scale + shift)
+
+    def logits(self, signals: Tensor) -> Tensor:
+        """The log-odds that each pair is true, from (..., k) signals."""
+        return self._logits(self._standardised(signals))
+
+    def effects(self, signals: Tensor) -> tuple[Tensor, Tensor]:
+        """What each of (..., k) signals adds to the log-odds, and the log-odds without any.
+
+        A signal's effect is its gradient, summed along the line from an average pair to this one.
+        """
+        standard = self._standardised(signals)
+        shares = (torch.arange(_PATH_POINTS).to(standard) + 0.5) / _PATH_POINTS
+        inner = linear(standard, self.hidden)[..., None] * shares + self.offsets[:, None]
+        slopes = (inner.sigmoid() * (1 + inner * (-inner).sigmoid())).mean(dim=-1)
+        gradient = self.direct + (slopes * self.output) @ self.hidden
+        return standard * gradient, self._logits(torch.zeros_like(self.centre))
+
+    def _standardised(self, signals: Tensor) -> Tensor:
+        return ((signals - self.centre) / self.spread).clamp_(-_WIDEST, _WIDEST)
+
+    def _logits(self, standard: Tensor) -> Tensor:
+        units = silu(linear(standard, self.hidden, self.offsets))
+        return standard @ self.direct + units @ self.output + self.bias
+
+    def to_state(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Judge":
+        count, units = len(state["names"]), len(state["output"])
+        shapes = {
+            **dict.fromkeys(("centre", "spread", "direct"), (count,)),
+            **dict.fromkeys(("offsets", "output"), (units,)),
+            "hidden": (units, count),
+            "bias": (),
+        }
+        tensors = {n: saved_floats(n, state[n], *shape).float() for n, shape in shapes.items()}
+        return cls(tuple(map(str, state["names"])), **tensors)
+
+
+def _loss(logits: Tensor, weights: Tensor) -> Tensor:
+    """Picking the true pair of a group orders pairs; judging each alone makes groups comparable."""
+    true, wrong = logits[:, 0], logits[:, 1:] + weights[:, 1:].clamp(min=1e-30).log()
+    picking = weights[:, 0] * softplus(wrong.logsumexp(dim=1) - true)
+    alone = weights[:, 0] * softplus(-true) + (weights[:, 1:] * softplus(logits[:, 1:])).sum(dim=1)
+    return (picking + _ALONE * alone).mean()
