@@ -1,11 +1,10 @@
 """Where and how torch computes: the device asked for, and none of the caller's modes."""
 
-import functools
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
+
+from phsic_kernels.modes import in_plain_mode as in_plain_mode
 
 DeviceLike = str | torch.device | None
 
@@ -27,27 +26,6 @@ def resolve_device(device: DeviceLike) -> torch.device:
             f"{count} CUDA devices. Use device 'cpu', or install a CUDA build of torch"
         )
     return resolved
-
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
-
-def in_plain_mode(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Autocast would cost scores their accuracy, and inference tensors would spoil later calls."""
-
-    @functools.wraps(function)
-    def plain(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        with ExitStack() as stack:
-            if torch.is_inference_mode_enabled():
-                stack.enter_context(torch.inference_mode(False))
-                stack.enter_context(torch.no_grad())
-            for kind in ("cpu", "cuda"):
-                if torch.is_autocast_enabled(kind):
-                    stack.enter_context(torch.autocast(kind, enabled=False))
-            return function(*arguments, **keywords)
-
-    return plain
 
 
 def on_device(state: Any, device: Any) -> Any:

@@ -5,6 +5,8 @@ from torch import Tensor
 from torch.nn.grad import conv2d_weight
 from torch.overrides import TorchFunctionMode
 
+from phsic_kernels.modes import products_are_rounded
+
 # torch sends float32 products to MKL, which leaves AVX-512 unused on AMD; oneDNN uses it.
 _HAS_ONEDNN = (
     torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -51,6 +53,7 @@ def _suits_onednn(rows: Tensor, others: Tensor) -> bool:
         and rows.dtype == others.dtype == torch.float32
         and rows.numel() * len(others) >= _LEAST_MULTIPLICATIONS
         and not (torch.is_grad_enabled() and (rows.requires_grad or others.requires_grad))
+        and not products_are_rounded()
     )
 
 

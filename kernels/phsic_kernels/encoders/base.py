@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from phsic_kernels.modes import in_plain_mode
 from phsic_kernels.probe import CLASS_PROBE_TEXTS, PROBE_TEXTS, probe_values, probes_agree
 from phsic_kernels.subclasses import Given, Pluggable
 
@@ -72,6 +73,7 @@ class Encoder(Pluggable):
             or a list of lists. A row depends on its text alone. All zeros means unscorable.
         """
 
+    @in_plain_mode
     def __call__(self, texts: str | Iterable[str], side: Side = "x") -> Tensor:
         """Encode texts as a model would, blank ones included.
 
@@ -100,6 +102,7 @@ class Encoder(Pluggable):
         vectors = spread_rows(vectors, rows, len(texts))
         return Encoded(vectors, vectors.any(dim=1), request.truncated)
 
+    @in_plain_mode
     def _encode_as(self, ours: Any, texts: list[str]) -> Tensor:
         """The `encode` of the class `ours`, whose shortcuts a user's subclass does not have."""
         if isinstance(texts, str):

@@ -1,11 +1,12 @@
 """Embeddings on disk, keyed by content, in one SQLite file that processes can share."""
 
 import sqlite3
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 import xxhash
+
+from phsic_kernels.checks import warn
 
 _KEYS_PER_QUERY = 500
 _TEMPORARY_BYTES = 8 * 2**30
@@ -41,10 +42,9 @@ class EmbeddingCache:
     def put(self, values: dict[bytes, bytes]) -> None:
         self._written += sum(map(len, values.values()))
         if self._path is None and self._written > _TEMPORARY_BYTES:
-            warnings.warn(
+            warn(
                 "8 GB of embeddings were held in a temporary file, which now starts afresh, so "
-                "some texts may be encoded again: name a cache folder to keep them all",
-                stacklevel=2,
+                "some texts may be encoded again: name a cache folder to keep them all"
             )
             self._close()
             self._written = 0
@@ -61,12 +61,12 @@ class EmbeddingCache:
             self._close()
             reason = getattr(error, "sqlite_errorname", "SQLITE_CORRUPT")
             if self._path and not isinstance(error, OSError) and reason.startswith(_DAMAGED):
-                warnings.warn(f"the cache {self._path} is damaged: rebuilding it", stacklevel=2)
+                warn(f"the cache {self._path} is damaged: rebuilding it")
                 for suffix in ("", "-journal"):
                     Path(f"{self._path}{suffix}").unlink(missing_ok=True)
             else:
                 where = self._path or "in the temporary folder"
-                warnings.warn(f"cannot use the cache {where}: {error}", stacklevel=2)
+                warn(f"cannot use the cache {where}: {error}")
 
     def _connect(self) -> sqlite3.Connection:
         if self._path:

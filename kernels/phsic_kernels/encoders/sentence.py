@@ -17,7 +17,7 @@ from torch.nn.functional import normalize
 from phsic_kernels.checks import one_of
 from phsic_kernels.encoders.base import Encoded, Encoder, Side, composed, is_blank
 from phsic_kernels.encoders.cache import EmbeddingCache
-from phsic_kernels.encoders.sentence_model import SentenceModel, load_model
+from phsic_kernels.encoders.sentence_model import SentenceModel, load_model, resolved_precision
 from phsic_kernels.probe import probes_agree
 from phsic_kernels.subclasses import Given, pickled_on_base
 
@@ -79,7 +79,7 @@ class SentenceEncoder(Encoder):
         cache: Folder = None,
     ) -> None:
         self.keep = one_of("keep", keep, ("start", "end"))
-        self.precision = one_of("precision", precision, ("float32", "bfloat16", "float16"))
+        self.precision = one_of("precision", precision, ("float32", "auto", "bfloat16", "float16"))
         self.inner_layer = bool(inner_layer)
         folder = cache or os.environ.get("PHSIC_CACHE")
         self.cache = Path(folder).expanduser().absolute() if folder else None
@@ -134,7 +134,8 @@ class SentenceEncoder(Encoder):
                 movable = shared.given_model is None
                 with torch.device("cpu"):
                     model = load_model(self.name or "") if movable else shared.given_model
-                loaded = SentenceModel(model, self.name, self.precision, movable=movable)
+                precision = resolved_precision(self.precision, torch.device("cpu"))
+                loaded = SentenceModel(model, self.name, precision, movable=movable)
                 identity = {"digest": loaded.digest, "probe": loaded.probe}
                 if shared.identity and not _same_identity(shared.identity, identity):
                     raise ValueError(
@@ -151,7 +152,8 @@ class SentenceEncoder(Encoder):
         model = self._load()
         prompt = self._shared.prompts[side] or ""
         route = side if model.is_routed else ""
-        settings = (model.digest, model.configuration(), self.keep, self.precision, prompt, route)
+        precision = resolved_precision(self.precision, torch.device("cpu"))
+        settings = (model.digest, model.configuration(), self.keep, precision, prompt, route)
         prefix = xxhash.xxh3_128_digest(repr(settings).encode())
         # A lone surrogate has no UTF-8 form, and tokenizers refuse it.
         encoded = [text.encode(errors="replace") for text in composed(texts)]

@@ -186,3 +186,15 @@ def _middle_layer(first_module: Any) -> Any:
         return None
     lists = (m for m in transformer.modules() if isinstance(m, torch.nn.ModuleList))
     return next((blocks[depth // 2 - 1] for blocks in lists if len(blocks) == depth), None)
+
+
+def resolved_precision(precision: str, device: torch.device) -> str:
+    """What "auto" stands for: a half type only where the hardware has instructions for it."""
+    if precision != "auto":
+        return precision
+    if device.type == "cuda":
+        return "float16" if torch.cuda.get_device_capability(device) >= (7, 0) else "float32"
+    has_instructions = torch.cpu._is_avx512_bf16_supported()
+    backends: Any = torch.backends
+    is_used = backends.mkldnn.is_available() and backends.mkldnn.enabled
+    return "bfloat16" if has_instructions and is_used else "float32"

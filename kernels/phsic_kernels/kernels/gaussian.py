@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.kernels.stationary import StationaryKernel
+from phsic_kernels.modes import in_plain_mode
 from phsic_kernels.products import inner_products
 
 _LEAST_EXPONENT = -40.0  # further down, products become subnormal numbers, which are very slow
@@ -41,6 +42,7 @@ class Gaussian(StationaryKernel):
     _kind = "gaussian"
     _norm = 2
 
+    @in_plain_mode
     def similarity(self, a: Tensor, b: Tensor) -> Tensor:
         """Compute the exact kernel between every row of `a` and every row of `b`.
 

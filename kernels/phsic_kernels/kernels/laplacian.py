@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.kernels.stationary import StationaryKernel
+from phsic_kernels.modes import in_plain_mode
 
 
 class Laplacian(StationaryKernel):
@@ -39,6 +40,7 @@ class Laplacian(StationaryKernel):
     _kind = "laplacian"
     _norm = 1
 
+    @in_plain_mode
     def similarity(self, a: Tensor, b: Tensor) -> Tensor:
         """Compute the exact kernel between every row of `a` and every row of `b`.
 

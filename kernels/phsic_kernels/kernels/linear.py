@@ -1,17 +1,17 @@
 """The two kernels whose features are the vectors themselves."""
 
-import warnings
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from phsic_kernels.checks import whole_number
+from phsic_kernels.checks import warn, whole_number
 from phsic_kernels.encoders.base import Encoder
 from phsic_kernels.features import VectorMap
 from phsic_kernels.inputs import Inputs
 from phsic_kernels.kernels.base import EncoderLike, Kernel, as_encoder
+from phsic_kernels.modes import in_plain_mode
 
 
 class IdentityMap(VectorMap):
@@ -71,6 +71,7 @@ class Linear(_ExactKernel):
     _kind = "linear"
     _map = IdentityMap
 
+    @in_plain_mode
     def similarity(self, a: Tensor, b: Tensor) -> Tensor:
         """Take the inner product of every row of `a` with every row of `b`.
 
@@ -106,6 +107,7 @@ class Cosine(_ExactKernel):
     _kind = "cosine"
     _map = UnitMap
 
+    @in_plain_mode
     def similarity(self, a: Tensor, b: Tensor) -> Tensor:
         """Take the cosine of every row of `a` with every row of `b`. A zero row gives 0.
 
@@ -121,9 +123,8 @@ class Cosine(_ExactKernel):
     def _fit(self, sample: Inputs, seed: int) -> IdentityMap:
         fitted = super()._fit(sample, seed)
         if fitted.width == 1:
-            warnings.warn(
+            warn(
                 f"{sample.side} has one number a row, of which Cosine keeps only the sign: "
-                "use Linear() or Gaussian() for numbers, or Delta() for labels",
-                stacklevel=2,
+                "use Linear() or Gaussian() for numbers, or Delta() for labels"
             )
         return fitted

@@ -1,0 +1,111 @@
+import contextlib
+import warnings
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from phsic_kernels.checks import require_memory
+from phsic_torch import (
+    PHSIC,
+    Cosine,
+    CustomKernel,
+    Gaussian,
+    HashedNgrams,
+    KernelPMI,
+    Laplacian,
+    read_pairs,
+    sample_path,
+)
+
+aten = torch.ops.aten
+
+
+class Tf32Hardware(TorchDispatchMode):
+    """Keeps ten bits of each factor of a float32 product, when the caller allows that."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        products = (aten.mm, aten.addmm, aten.bmm, aten.mv, aten.addmv, aten._euclidean_dist)
+        if func.overloadpacket in products and torch.backends.cuda.matmul.allow_tf32:
+            args = [
+                (a.view(torch.int32) & -8192).view(a.dtype) if a.dtype == torch.float32 else a
+                for a in args
+            ]
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def tf32():
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        with Tf32Hardware():
+            assert (torch.tensor([[1.0001]]) @ torch.ones(1, 1)).item() == 1
+            yield
+            assert torch.backends.cuda.matmul.allow_tf32
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
+
+
+@contextlib.contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+        assert torch.get_default_dtype() == dtype
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+SETTINGS = {
+    "tf32": tf32,
+    "float64": lambda: default_dtype(torch.float64),
+    "bfloat16": lambda: default_dtype(torch.bfloat16),
+    "device": lambda: torch.device("meta"),
+    "autocast": lambda: torch.autocast("cpu"),
+    "inference": torch.inference_mode,
+}
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_the_callers_settings_change_no_result(setting):
+    xs, ys = map(list, zip(*read_pairs(sample_path()), strict=True))
+    a, b = torch.randn(2, 100, 6, generator=torch.Generator().manual_seed(0))
+
+    def results():
+        words = KernelPMI(HashedNgrams(64)).fit(xs, ys)
+        kernel = Laplacian(rank=20) + Gaussian(rank=20, method="fourier") + Cosine()
+        found = words.index(ys).search(xs[:1], 3)[0]
+        return [
+            HashedNgrams(64)(xs),
+            Gaussian().similarity(a, b),
+            words.score_matrix(xs[:9], ys[:9]),
+            KernelPMI().fit(a, a + b).score(a, b),
+            PHSIC(kernel).fit(a, a + b).score(a, b),
+            torch.tensor([hit["score"] for hit in found], dtype=torch.float32, device="cpu"),
+        ]
+
+    with SETTINGS[setting]():
+        changed = results()
+    for got, usual in zip(changed, results(), strict=True):
+        torch.testing.assert_close(got, usual, rtol=0, atol=1e-4 * float(usual.abs().max()))
+
+
+def test_the_users_own_code_keeps_its_default_dtype():
+    with default_dtype(torch.float64):
+        a = torch.randn(30, 3, generator=torch.Generator().manual_seed(0))
+        own = PHSIC(CustomKernel(lambda u, v: u @ torch.eye(3) @ v.T)).fit(a, a).score(a, a)
+    centred = a - a.mean(dim=0)
+    torch.testing.assert_close(own, (centred @ (centred.T @ centred / 30) * centred).sum(dim=1))
+
+
+def test_a_warning_from_deep_down_points_at_the_caller():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        PHSIC(Cosine()).fit([[1.0], [-2.0]], [[1.0], [-1.0]])
+    assert {warning.filename for warning in caught} == {__file__}
+
+
+def test_memory_that_cannot_be_had_is_refused_with_its_size():
+    require_memory(2**27, torch.device("cpu"), "the table", "ask for less")
+    with pytest.raises(ValueError, match=r"the table would take 1,048,576\.0 GB.*ask for less"):
+        require_memory(2**50, torch.device("cpu"), "the table", "ask for less")
