@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
-    from phsic_torch.io import CandidateFile, FileOptions, PairFile, PathLike, TextFile
+    from phsic_torch.io import (
+        CandidateFile,
+        ConversationFile,
+        FileOptions,
+        PairFile,
+        PathLike,
+        TextFile,
+    )
 
 
 def _option(*names: str, help: str, metavar: str | None = None) -> Any:
@@ -26,6 +33,10 @@ class ReadOptions:
     field: Annotated[
         str | None,
         _option(metavar="FIELD", help="The field to read where single texts are needed."),
+    ] = None
+    label: Annotated[
+        str | None,
+        _option(metavar="FIELD", help="The field in which 0 or false marks a false pair, or none."),
     ] = None
     format: Annotated[
         str | None, _option(metavar="NAME", help="tsv, csv, jsonl, json, parquet, npy or text.")
@@ -55,7 +66,18 @@ class ReadOptions:
     ) -> "PairFile":
         from phsic_torch.io import read_pairs
 
-        return read_pairs(path, y_path, x=self.x, y=self.y, weight=weight, **self.file_options)
+        return read_pairs(
+            path, y_path, x=self.x, y=self.y, weight=weight, label=self.label, **self.file_options
+        )
+
+    def conversations(
+        self, path: "PathLike | Sequence[PathLike]", y_path: "PathLike | None" = None
+    ) -> "ConversationFile":
+        from phsic_torch.io import read_conversations
+
+        return read_conversations(
+            path, y_path, x=self.x, y=self.y, label=self.label, **self.file_options
+        )
 
     def texts(self, paths: "PathLike | Sequence[PathLike]") -> "TextFile":
         from phsic_torch.io import read_texts
@@ -63,11 +85,19 @@ class ReadOptions:
         return read_texts(paths, field=self.field, **self.file_options)
 
     def test_file(
-        self, path: "PathLike", y_path: "PathLike | None" = None
+        self, path: "PathLike", y_path: "PathLike | None" = None, conversations: bool = False
     ) -> "PairFile | CandidateFile":
         from phsic_torch.io import read_test_file
 
-        return read_test_file(path, y_path, x=self.x, y=self.y, **self.file_options)
+        return read_test_file(
+            path,
+            y_path,
+            x=self.x,
+            y=self.y,
+            label=self.label,
+            conversations=conversations,
+            **self.file_options,
+        )
 
     @property
     def file_options(self) -> "FileOptions":

@@ -11,19 +11,26 @@ from phsic_torch.io.chunks import joined, strings
 from phsic_torch.io.conllu import read_conllu
 from phsic_torch.io.options import FileOptions, PathLike, Paths, counted
 from phsic_torch.io.readers import (
+    ConversationFile,
+    LabelledBatch,
     PairBatch,
     PairFile,
     TextFile,
+    read_conversations,
     read_json_lines,
     read_pairs,
     read_texts,
 )
 from phsic_torch.io.sources import expand_globs, format_suffix
+from phsic_torch.io.turns import MAX_HISTORY, spoken_turns
 from phsic_torch.io.writers import score_text, tsv_cell, write_scored, write_selected
 
 __all__ = [
+    "MAX_HISTORY",
     "CandidateFile",
+    "ConversationFile",
     "FileOptions",
+    "LabelledBatch",
     "PairBatch",
     "PairFile",
     "PathLike",
@@ -38,11 +45,13 @@ __all__ = [
     "joined",
     "read_candidates",
     "read_conllu",
+    "read_conversations",
     "read_json_lines",
     "read_pairs",
     "read_test_file",
     "read_texts",
     "score_text",
+    "spoken_turns",
     "strings",
     "tsv_cell",
     "write_scored",

@@ -19,12 +19,15 @@ from phsic_torch.io.options import (
     checked_choices,
     excerpt,
 )
-from phsic_torch.io.readers import PairFile, read_pairs
+from phsic_torch.io.readers import ConversationFile, PairFile, pair_parts
+from phsic_torch.io.shapes import CHAT_NAMES
 from phsic_torch.io.sources import open_sources
+from phsic_torch.io.turns import context_text, context_turns, without_end_marks
 
 _LIST_NAMES = ["candidate", "option", "choice"]
 _INDEX_NAMES = ["label", "index", "answerindex", "correctindex", "correct", "gold"]
 _RIGHT_NAMES = ["groundtruthutterance", "groundtruth", "trueresponse", *Y_NAMES]
+_CONTEXT_NAMES = [*X_NAMES, "history", *CHAT_NAMES]
 _DISTRACTOR = re.compile(r"(distractor|negative)(response)?\d*")
 
 
@@ -56,6 +59,14 @@ class CandidateFile:
         self.paths = [side.source.path for side in sides]
 
     def __iter__(self) -> Iterator[Question]:
+        return (question for question, _ in self._questions())
+
+    def _with_turns(self) -> Iterator[tuple[list[str], list[str], int]]:
+        """As iterating, but with each context as a list of turns, oldest first."""
+        for (_, candidates, answer), turns in self._questions():
+            yield turns, list(map(without_end_marks, candidates)), answer
+
+    def _questions(self) -> Iterator[tuple[Question, list[str]]]:
         choices = self._sides[0].choices
         bad = BadRows(choices.skip_bad_rows)
         found = False
@@ -117,23 +128,31 @@ def read_test_file(
     *,
     x: Field = None,
     y: Field = None,
+    label: Field = None,
+    conversations: bool = False,
     **options: Unpack[FileOptions],
 ) -> PairFile | CandidateFile:
-    """As `read_candidates` where the file has candidates or distractors, else as `read_pairs`."""
-    pairs = read_pairs(path, y_path, x=x, y=y, **options)
-    sides = [part.sides[0] for part in pairs._parts]
-    preview = None if sides[0].shape() else sides[0].table.preview
-    keys = map(name_key, (preview and preview.names) or [])
-    if any(key in _LIST_NAMES or _DISTRACTOR.fullmatch(key) for key in keys):
+    """As `read_candidates` where the file has candidates or distractors, else as `read_pairs`.
+
+    With `conversations`, a file of pairs is opened as `read_conversations` would.
+    """
+    choices = checked_choices("read_test_file", options, x=x, y=y, label=label)
+    parts = pair_parts(path, y_path, choices)
+    sides = [part.sides[0] for part in parts]
+    preview = sides[0].table.preview
+    keys = {name_key(name) for name in (preview and preview.names) or []}
+    has_others = any(key in _LIST_NAMES or _DISTRACTOR.fullmatch(key) for key in keys)
+    is_plain_chat = keys & set(CHAT_NAMES) and not keys & {*X_NAMES, *_INDEX_NAMES, *_RIGHT_NAMES}
+    if has_others and not is_plain_chat:
         return CandidateFile(sides)
-    return pairs
+    return ConversationFile(parts) if conversations else PairFile(parts)
 
 
-def _question(record: Any, choices: ReadChoices) -> Question:
+def _question(record: Any, choices: ReadChoices) -> tuple[Question, list[str]]:
     if not isinstance(record, dict):
         raise RowError("the record has no named fields")
     fields = {name_key(key): value for key, value in record.items()}
-    context = _text(_pick(record, fields, choices.x, X_NAMES, "context (`x=` names it)"))
+    context = _pick(record, fields, choices.x, _CONTEXT_NAMES, "context (`x=` names it)")
     listed = next((fields[name] for name in _LIST_NAMES if name in fields), None)
     wanted = _RIGHT_NAMES if listed is None else _INDEX_NAMES + _RIGHT_NAMES
     right = _pick(record, fields, choices.y, wanted, "right answer (`y=` names it)")
@@ -149,7 +168,7 @@ def _question(record: Any, choices: ReadChoices) -> Question:
         raise RowError("the candidates are not a list")
     if len(candidates) < 2:
         raise RowError("the record has fewer than two candidates or no distractor")
-    return Question(context, candidates, answer)
+    return Question(context_text(context), candidates, answer), context_turns(context)
 
 
 def _pick(

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from phsic_torch.io.sources import Source
 Cells = Any  # one entry a record: Arrow large strings, numpy rows, or a list of Python values
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
+FieldPath = tuple[str | int, ...]
+Changes = dict[str | None, Any] | None  # new values of a record's fields; under None, of all of it
 
 MAX_BATCH_TEXT_BYTES = 2**26
 PREVIEW_ROWS = 200
@@ -40,7 +43,49 @@ class Preview:
 
     names: list[str] | None
     kinds: list[str]  # of each field in the first rows: "text", "number", "vector" or "empty"
-    lists: tuple[str, ...] = ()  # the names of the fields that hold lists
+    paths: list[FieldPath] = field(default_factory=list)  # where each field lies in a record
+    rows: list[Any] = field(default_factory=list)  # the first records, as `objects` gives them
+
+    @classmethod
+    def flat(cls, names: list[str] | None, kinds: list[str], rows: list[list[str]]) -> "Preview":
+        """Of a table of cells, whose records are keyed by name or else by number."""
+        keys = list(names or [""] * len(kinds))
+        seen = {""}
+        for index, key in enumerate(keys):
+            keys[index] = f"{key} {index + 1}".lstrip() if key in seen else key
+            seen.add(key)
+        records = [dict(zip(keys, row, strict=False)) for row in rows]
+        return cls(names, kinds, [(key,) for key in keys], records)
+
+    @cached_property
+    def top_names(self) -> list[str]:
+        """The names of the fields that lie directly in a record."""
+        return list(dict.fromkeys(str(path[0]) for path in self.paths if path))
+
+    def top_name(self, index: int) -> str:
+        return str(self.paths[index][0]) if self.paths and self.paths[index] else ""
+
+    def top_values(self, name: str) -> list[Any]:
+        return [row.get(name) for row in self.rows if isinstance(row, dict)]
+
+    def values(self, index: int) -> list[Any]:
+        """A field in the first records. None where one lacks it."""
+        values = self.rows
+        for step in self.paths[index] if self.paths else ():
+            values = [_child(value, step) for value in values]
+        return values
+
+    def holds_numbers(self, name: str) -> bool:
+        return (name,) in self.paths and self.kinds[self.paths.index((name,))] in (
+            "number",
+            "vector",
+        )
+
+
+def _child(value: Any, step: str | int) -> Any:
+    if isinstance(value, list):
+        return value[step] if isinstance(step, int) and step < len(value) else None
+    return value.get(step) if isinstance(value, dict) else None
 
 
 @dataclass
@@ -52,6 +97,8 @@ class Chunk:
     records: list[Any]  # one entry a file: Arrow bytes, Arrow rows or numpy rows
     position: Position | None = None  # where reading can start, to get this chunk first
     skipped: Mask | None = None  # bad rows, left in place until both sides can drop them
+    is_true: Mask | None = None  # where the pairs are labelled
+    examples: NDArray[np.object_] | None = None  # the pairs that a record shape made
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -61,14 +108,18 @@ class Chunk:
             [column[rows] for column in self.columns],
             self.numbers[rows],
             [records[rows] for records in self.records],
-            skipped=None if self.skipped is None else self.skipped[rows],
+            None,
+            *(None if a is None else a[rows] for a in (self.skipped, self.is_true, self.examples)),
         )
 
     def without(self, dropped: Mask | None) -> "Chunk":
         if dropped is None or not dropped.any():
             return self
         rows = np.flatnonzero(~dropped)
-        return self.derived([take(column, rows) for column in self.columns], rows)
+        chunk = self.derived([take(column, rows) for column in self.columns], rows)
+        chunk.is_true = None if self.is_true is None else self.is_true[rows]
+        chunk.examples = None if self.examples is None else self.examples[rows]
+        return chunk
 
     def derived(self, columns: list[Cells], origins: Sequence[int] | Indices) -> "Chunk":
         """A chunk of these columns, whose rows come from the rows `origins` of this one."""
@@ -105,15 +156,36 @@ class FileTable(ABC):
         if self.preview is None:
             return
         fields = list(range(len(self.preview.kinds)))
-        names = self.preview.names or [str(field + 1) for field in fields]
+        names = self.preview.top_names or [str(field + 1) for field in fields]
         for chunk in self.chunks(fields, bad, start, records):
+            chunk = chunk.without(chunk.skipped)
             rows = zip(*(column.tolist() for column in chunk.columns), strict=True)
             chunk.columns = [[dict(zip(names, row, strict=True)) for row in rows]]
             yield chunk
 
-    def replaced(self, records: Any, values: list[Any]) -> Any:
-        """A chunk's `records`, with each value that is not None written in place of its own."""
+    def rewritten(self, objects: Chunk, origins: Indices, changes: list[Changes]) -> Any:
+        """The records at `origins` of a chunk from `objects`, each with its changes made."""
+        if not any(changes):
+            return take(objects.records[0], origins)
+        values, written = objects.columns[0], objects.records[0].to_pylist()
+        return strings(
+            [
+                (self.composed(changed(values[at], new)) if new else written[at]).encode()
+                for at, new in zip(origins.tolist(), changes, strict=True)
+            ]
+        )
+
+    def composed(self, record: Any) -> str:
+        """A record from `objects` as the file would have it."""
         raise NotImplementedError(f"the records of {self.format} cannot be rewritten")
+
+
+def changed(record: Any, changes: Changes) -> Any:
+    if not changes:
+        return record
+    if None in changes:
+        return changes[None]
+    return {**record, **{key: new for key, new in changes.items() if new or key in record}}
 
 
 def take(values: Any, rows: Indices) -> Any:
@@ -158,14 +230,14 @@ def concatenated(parts: Sequence[Cells]) -> Cells:
     return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else pa.concat_arrays(parts)
 
 
-def rebatched(chunks: Iterable[Chunk | None], size: int) -> Iterator[list[Cells]]:
+def rebatched(chunks: Iterable[list[Cells] | None], size: int) -> Iterator[list[Cells]]:
     """The columns in batches of `size` rows. None, or a great deal of text, ends a batch early."""
     held: list[list[Cells]] = []
     rows = text_bytes = 0
     for chunk in chunks:
         start = 0
-        while chunk is not None and start < len(chunk):
-            part = [column[start : start + size - rows] for column in chunk.columns]
+        while chunk is not None and start < len(chunk[0]):
+            part = [column[start : start + size - rows] for column in chunk]
             held.append(part)
             start += len(part[0])
             rows += len(part[0])

@@ -280,6 +280,11 @@ class Delimited(FileTable):
         if held:
             yield self._cut(LineRun(b"".join(held), position), fields, bad, records, final=True)[0]
 
+    def composed(self, record: Any) -> str:
+        row = io.StringIO()
+        csv.writer(row, delimiter=self.dialect.separator).writerow(record.values())
+        return row.getvalue()
+
     def _cut(
         self, run: LineRun, fields: list[int], bad: BadRows, records: bool, final: bool
     ) -> tuple[Chunk, int]:

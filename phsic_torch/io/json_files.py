@@ -20,6 +20,7 @@ from phsic_torch.io.lines import HEAD_BYTES, LineRun, Lines
 from phsic_torch.io.nested import NestedFields, Number
 from phsic_torch.io.options import MAX_JSON_DEPTH, BadRows, RowError
 from phsic_torch.io.sources import BrokenStream
+from phsic_torch.io.turns import is_conversation, is_message
 
 _RUN_RECORDS = 2048
 _RUN_CHARACTERS = 2**20
@@ -124,10 +125,8 @@ class JsonTable(FileTable):
             kept = [strings([record.text.encode() for record in run])] if records else []
             yield Chunk([[record.value for record in run]], numbers, kept, position)
 
-    def replaced(self, records: Any, values: list[Any]) -> Any:
-        end = "\n" if self.format == "jsonl" else ""
-        both = zip(records.to_pylist(), values, strict=True)
-        return strings([(old if new is None else compose(new) + end).encode() for old, new in both])
+    def composed(self, record: Any) -> str:
+        return compose(record) + ("\n" if self.format == "jsonl" else "")
 
     def _line_runs(self, bad: BadRows, start: Position | None) -> Iterator[Run]:
         for block in self.lines.blocks(bad, start or START):
@@ -238,6 +237,9 @@ def _unwrapped(document: Any) -> list[Any] | None:
     if not isinstance(document, dict):
         return None
     values = list(document.values())
+    replies = [v for key, v in document.items() if key != "data"]
+    if any(is_message(v) or (isinstance(v, list) and is_conversation(v)) for v in replies):
+        return None
     if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
         names, rows = list(map(str, document["columns"])), document["data"]
         if all(isinstance(row, list) and len(row) == len(names) for row in rows):

@@ -10,7 +10,16 @@ from typing import NamedTuple
 from phsic_torch.errors import InputError
 from phsic_torch.io.chunks import PREVIEW_ROWS, Preview
 from phsic_torch.io.delimited import Cutter, Delimited, Dialect, OpenQuote, decoded
-from phsic_torch.io.fields import TEXT_NAMES, X_NAMES, is_number, kind_of, name_key, usual_pair
+from phsic_torch.io.fields import (
+    CONVERSATION_NAME,
+    ID_NAME,
+    TEXT_NAMES,
+    X_NAMES,
+    is_number,
+    kind_of,
+    name_key,
+    usual_pair,
+)
 from phsic_torch.io.lines import LineRun, Lines
 from phsic_torch.io.options import ReadChoices, RowError, counted
 
@@ -23,6 +32,7 @@ _OTHER_NAMES = """id index label score weight count text sentence word title tra
     spanish italian portuguese russian chinese japanese korean arabic dutch
     frage antwort kontext contexte réponse pregunta respuesta pergunta resposta
     вопрос ответ 问题 回答
+    speaker role sender author content turn conversation dialogue rejected timestamp
     en de fr es it pt ru zh ja ko ar nl cs pl tr sv fi eng deu fra spa"""
 _NAME_KEYS = {*map(name_key, _OTHER_NAMES.split()), *X_NAMES, *TEXT_NAMES}
 _NUMBER_NAMES = ("", "id", "index", "label", "score", "count", "weight")
@@ -89,7 +99,8 @@ def open_delimited(lines: Lines, head: LineRun, expected: bytes | None, pairs: b
         least -= 1
     padded = separator != b"\t" and _is_padded(sample, rows[header or 0 :], separator)
     dialect = dataclasses.replace(dialect, least_width=least, padded=padded)
-    return Delimited(lines, dialect, Preview(names, kinds), LineRun(sample[:start], head.position))
+    preview = Preview.flat(names, kinds, body)
+    return Delimited(lines, dialect, preview, LineRun(sample[:start], head.position))
 
 
 def _guess_separator(
@@ -220,17 +231,23 @@ def _is_prose(rows: list[Row]) -> bool:
 
 def _looks_like_header(cells: list[str], below: list[list[str]]) -> bool:
     names = [cell.strip() for cell in cells]
-    if not below or not all(map(_could_be_name, names)):
+    if not below:
         return False
     columns = list(zip(*below, strict=True))
+    for name, column in zip(names, columns, strict=True):
+        numbering = ID_NAME.fullmatch(name) and kind_of(column) == "number"  # such as "No."
+        if not (_could_be_name(name) or numbering):
+            return False
     if any(name and name in column for name, column in zip(names, columns, strict=True)):
         return False
     telling = len(below) >= (2 if len(names) > 2 else 10)  # a few numbers may be chance
     for name, column in zip(names, columns, strict=True):
-        if kind_of(column) == "number" and (telling or name.lower() in _NUMBER_NAMES):
+        if kind_of(column) == "number" and (
+            telling or name.lower() in _NUMBER_NAMES or ID_NAME.fullmatch(name)
+        ):
             return True
     keys = [name_key(name) for name in names if name]
-    known = [key in _NAME_KEYS for key in keys]
+    known = [key in _NAME_KEYS or bool(CONVERSATION_NAME.fullmatch(key)) for key in keys]
     coded = [bool(_IDENTIFIER.fullmatch(name)) for name in names if name]
     if not _is_prose([Row(row, 0, 0) for row in below]):
         return all(known) and any(len(key) > 1 for key in keys)

@@ -4,12 +4,12 @@ import codecs
 import itertools
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from phsic_torch.errors import InputError
-from phsic_torch.io.chunks import START, Chunk, FileTable, Position, Preview, spans
+from phsic_torch.io.chunks import PREVIEW_ROWS, START, Chunk, FileTable, Position, Preview, spans
 from phsic_torch.io.options import BadRows, ReadChoices
 from phsic_torch.io.sources import BrokenStream, Source, without_first
 
@@ -226,6 +226,18 @@ class PlainText(FileTable):
             numbers = np.arange(len(feeds)) + position.line
             kept = [spans(data, starts, feeds + 1)] if records else []
             yield Chunk([spans(data, starts, ends)], numbers, kept, position, skipped)
+
+
+class MarkedDialogues(PlainText):
+    """A conversation a line, with `__eou__` after each turn."""
+
+    def __init__(self, lines: Lines) -> None:
+        super().__init__(lines)
+        first = lines.head().data.decode("utf-8", "replace").split("\n")[:PREVIEW_ROWS]
+        self.preview = Preview.flat(["dialogue"], ["text"], [[line] for line in first])
+
+    def composed(self, record: Any) -> str:
+        return f"{record['dialogue']}\n"
 
 
 class Blank(PlainText):

@@ -2,16 +2,15 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from phsic_torch.io.chunks import Chunk, Preview, strings
+from phsic_torch.io.chunks import Chunk, FieldPath, Preview, strings
 from phsic_torch.io.fields import kind_of, name_key
 from phsic_torch.io.options import BadRows, RowError, excerpt
 
-FieldPath = tuple[str | int, ...]
 _CONTENT_KEYS = ("content", "text", "value", "utterance", "message")
 _MAX_FIELD_DEPTH = 3
 
@@ -42,9 +41,7 @@ class NestedFields:
         self.widths = [_vector_width(column) for column in columns]
         named = isinstance(sample[0], dict)
         names = [".".join(map(str, path)) for path in self.paths] if named else None
-        lists = (p for p in values if len(p) == 1 and any(isinstance(v, list) for v in values[p]))
-        kinds = [_kind(column) for column in columns]
-        self.preview = Preview(names, kinds, tuple(str(path[0]) for path in lists))
+        self.preview = Preview(names, [_kind(column) for column in columns], self.paths, sample)
 
     def extract(
         self, objects: Chunk, fields: list[int], bad: BadRows, place: Callable[[int], str]
@@ -66,10 +63,7 @@ class NestedFields:
         return objects.derived(columns, good)
 
     def _cell(self, record: Any, field: int) -> Any:
-        path, width = self.paths[field], self.widths[field]
-        value = record
-        for step in path:
-            value = child_of(value, step)
+        value, width = value_at(record, self.paths[field]), self.widths[field]
         return _vector(value, width) if width else utf8(text_of(value))
 
 
@@ -110,13 +104,35 @@ def _is_attachment(part: Any) -> bool:
 
 
 def _leaves(value: Any, path: FieldPath) -> Iterator[tuple[FieldPath, Any]]:
-    if isinstance(value, dict) and len(path) < _MAX_FIELD_DEPTH and not (path and "role" in value):
+    if (
+        isinstance(value, dict)
+        and len(path) < _MAX_FIELD_DEPTH
+        and not (path and _is_message(value))
+    ):
         for key, child in value.items():
             yield from _leaves(child, (*path, key))
     elif isinstance(value, list) and not path:
         yield from (((index,), child) for index, child in enumerate(value))
     else:
         yield path, value
+
+
+def _is_message(value: dict[str, Any]) -> bool:
+    return "role" in value or {"from", "value"} <= value.keys()
+
+
+def value_at(record: Any, path: Iterable[str | int]) -> Any:
+    for step in path:
+        record = child_of(record, step)
+    return record
+
+
+def optional(record: Any, *path: str | int) -> Any:
+    """A field that a record may lack, which gives None."""
+    try:
+        return value_at(record, path)
+    except RowError:
+        return None
 
 
 def child_of(value: Any, step: str | int) -> Any:

@@ -9,14 +9,15 @@ from typing import Literal
 import numpy as np
 
 from phsic_torch.errors import InputError
-from phsic_torch.io.chunks import Cells, Chunk, FileTable, Position, Preview
+from phsic_torch.io.chunks import Cells, Chunk, FileTable, Position
+from phsic_torch.io.examples import RecordShape, Sample
 from phsic_torch.io.fields import choose_pair, choose_text
 from phsic_torch.io.json_files import JsonTable, json_kind
 from phsic_torch.io.layout import open_delimited
-from phsic_torch.io.lines import Blank, Lines, PlainText
+from phsic_torch.io.lines import Blank, Lines, MarkedDialogues, PlainText
 from phsic_torch.io.npy_files import NpyTable
 from phsic_torch.io.options import BadRows, Notices, ReadChoices, counted, excerpt
-from phsic_torch.io.shapes import RecordShape, find_shape, shaped_chunks
+from phsic_torch.io.shapes import find_shape
 from phsic_torch.io.sources import Pipe, Source
 
 Use = Literal["pairs", "texts", "side"]  # a side is one of two aligned files
@@ -59,12 +60,19 @@ def open_table(source: Source, choices: ReadChoices, use: Use) -> FileTable:
         return PlainText(lines)
     if kind := json_kind(lines, named):
         return JsonTable(lines, kind)
+    if named in (None, "text") and choices.separator is None and _is_marked_dialogue(lines, head):
+        return MarkedDialogues(lines)
     if not pairs and not named and choices.field is None and choices.separator is None:
         return PlainText(lines)
     first = lines.head()
     if not first.data:
         return Blank(lines)
     return open_delimited(lines, first, _SEPARATORS.get(named or ""), pairs)
+
+
+def _is_marked_dialogue(lines: Lines, head: bytes) -> bool:
+    first = head.replace(b"\0", b"").lstrip().partition(b"\n")[0]
+    return b"__eou__" in first and b"\t" not in first and lines.choices.field is None
 
 
 @dataclass
@@ -86,25 +94,25 @@ class OpenedFile:
         if table.preview is None:
             return []
         choose = choose_pair if self.use == "pairs" else choose_text
-        preview = table.preview
-        if self.shape():
-            names = ["context", "response"] if self.use == "pairs" else ["text"]
-            preview = Preview(names, ["text"] * len(names))
-        fields, guesses = choose(self.source.name, preview, self.choices)
+        fields, guesses = choose(self.source.name, table.preview, self.choices)
         table.guesses += guesses
         return fields
 
+    @cached_property
     def shape(self) -> RecordShape | None:
-        return None if self.use == "side" else find_shape(self.table.preview, self.choices)
+        table = self.table
+        if self.use == "side" or table.preview is None:
+            return None
+        sample = Sample(self.source.name, table.preview, self.choices, table.guesses)
+        return find_shape(sample, self.use == "pairs")
 
     def chunks(self, bad: BadRows, start: Position | None, records: bool) -> Iterator[Chunk]:
         """The file's chunks, with unusable vectors and weights marked as skipped."""
-        fields = self.fields
-        self.notices.say(self.source.name, self.table.guesses)
-        if shape := self.shape():
-            chunks = shaped_chunks(self.table, shape, self.use == "pairs", bad, start, records)
+        if self.shape:
+            chunks = self.shape.chunks(self.table, bad, start, records, self.use == "pairs")
         else:
-            chunks = self.table.chunks(fields, bad, start, records)
+            chunks = self.table.chunks(self.fields, bad, start, records)
+        self.notices.say(self.source.name, self.table.guesses)
         for chunk in chunks:
             self.notices.say(self.source.name, self.table.guesses)
             for column in chunk.columns[:2]:

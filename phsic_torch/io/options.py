@@ -40,6 +40,7 @@ class ReadChoices:
     x: Field = None
     y: Field = None
     weight: Field = None
+    label: Field = None
     field: Field = None
     format: str | None = None
     header: bool | None = None
@@ -69,7 +70,8 @@ class ReadChoices:
     @property
     def field_names(self) -> list[str]:
         """The fields that were asked for by name rather than by number."""
-        fields = (self.x, self.y, self.weight, self.field)
+        label = None if self.label == "none" else self.label
+        fields = (self.x, self.y, self.weight, label, self.field)
         return [field for field in fields if isinstance(field, str) and not field.isdecimal()]
 
     @property

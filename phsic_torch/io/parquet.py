@@ -10,7 +10,18 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from phsic_torch.errors import InputError
-from phsic_torch.io.chunks import PREVIEW_ROWS, START, Cells, Chunk, FileTable, Position
+from phsic_torch.io.chunks import (
+    PREVIEW_ROWS,
+    START,
+    Cells,
+    Changes,
+    Chunk,
+    FileTable,
+    Indices,
+    Position,
+    changed,
+    take,
+)
 from phsic_torch.io.nested import NestedFields
 from phsic_torch.io.options import BadRows
 from phsic_torch.io.sources import Source
@@ -58,10 +69,13 @@ class Parquet(FileTable):
                 chunk.columns = [batch.to_pylist()]
             yield chunk
 
-    def replaced(self, records: Any, values: list[Any]) -> Any:
+    def rewritten(self, objects: Chunk, origins: Indices, changes: list[Changes]) -> Any:
+        if not any(changes):
+            return take(objects.records[0], origins)
+        both = zip(origins.tolist(), changes, strict=True)
         with self._refusing():
-            rows = [new or old for old, new in zip(records.to_pylist(), values, strict=True)]
-            return pa.RecordBatch.from_pylist(rows, schema=records.schema)
+            rows = [changed(objects.columns[0][at], new) for at, new in both]
+            return pa.RecordBatch.from_pylist(rows, schema=objects.records[0].schema)
 
     def _batches(
         self, needed: list[str] | None, start: Position | None, records: bool

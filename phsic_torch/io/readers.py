@@ -1,6 +1,7 @@
 """The readers of pairs, texts and requests that users and commands call."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self, Unpack
 
 import numpy as np
@@ -10,10 +11,20 @@ from phsic_torch.io.chunks import START, Cells, Chunk, rebatched
 from phsic_torch.io.json_files import NATIVE, parsed_lines
 from phsic_torch.io.lines import Lines
 from phsic_torch.io.opener import Part, make_parts
-from phsic_torch.io.options import BadRows, Field, FileOptions, Notices, Paths, checked_choices
+from phsic_torch.io.options import (
+    BadRows,
+    Field,
+    FileOptions,
+    Notices,
+    Paths,
+    ReadChoices,
+    checked_choices,
+)
 from phsic_torch.io.sources import Pipe, open_sources
+from phsic_torch.io.turns import context_turns, without_end_marks
 
 _ITERATION_ROWS = 4096
+_log = logging.getLogger("phsic_torch")
 
 
 class PairBatch(NamedTuple):
@@ -24,6 +35,15 @@ class PairBatch(NamedTuple):
     weights: Any = None
 
 
+class LabelledBatch(NamedTuple):
+    """Pairs with what their records say of wrong replies."""
+
+    xs: Any
+    ys: Any
+    is_true: Any  # a bool array, or None if no pair of the batch is labelled false
+    negatives: list[list[str]] | None  # None if no pair of the batch has any
+
+
 class RecordFile:
     """What files of pairs and of texts share."""
 
@@ -31,6 +51,7 @@ class RecordFile:
         self._parts = parts
         self._is_shard = is_shard
         self._warned = False
+        self._told_of_labels = False
 
     @property
     def paths(self) -> list[str]:
@@ -83,17 +104,18 @@ class RecordFile:
             self._warned = True
             bad.warn()
 
-    def _batches(self, size: int, once: bool, arrow: bool) -> Iterator[list[Any]]:
+    def _batches(
+        self, size: int, once: bool, columns_of: Callable[[Chunk], list[Cells]]
+    ) -> Iterator[list[Cells]]:
+        def columns_and_pauses() -> Iterator[list[Cells] | None]:
+            for part, chunk in self._chunks(once=once):
+                yield columns_of(chunk)
+                if once and any(side.source.stalled for side in part.sides):
+                    yield None
+
         if size < 1:
             raise ValueError(f"size must be at least 1, got {size}")
-        for columns in rebatched(self._chunks_and_pauses(once), size):
-            yield columns if arrow else [_as_python(column) for column in columns]
-
-    def _chunks_and_pauses(self, once: bool) -> Iterator[Chunk | None]:
-        for part, chunk in self._chunks(once=once):
-            yield chunk
-            if once and any(side.source.stalled for side in part.sides):
-                yield None
+        yield from rebatched(columns_and_pauses(), size)
 
     def _empty(self, skipped: str) -> InputError:
         name = self._parts[0].sides[0].source.name
@@ -139,7 +161,66 @@ class PairFile(RecordFile):
             An iterator of `(xs, ys, weights)`. Each side is a list of texts or a float array of
             shape (n, d). `weights` is a float64 array, or None if no `weight` field was named.
         """
-        return (PairBatch(*columns) for columns in self._batches(size, once, arrow))
+        for *columns, examples in self._batches(size, once, self._columns_of_all):
+            yield self._batch(columns, examples, arrow)
+
+    def _labelled_batches(self, size: int) -> Iterator[LabelledBatch]:
+        """Every pair, false ones too, for callers that heed the labels."""
+
+        def columns_of(chunk: Chunk) -> list[Cells]:
+            if len(chunk.columns) > 2:
+                raise ValueError("only StreamingPMI takes weights: read the pairs without weight=")
+            is_true = np.ones(len(chunk), bool) if chunk.is_true is None else chunk.is_true
+            return [*chunk.columns, is_true, _examples(chunk)]
+
+        for *columns, is_true, examples in self._batches(size, False, columns_of):
+            xs, ys, _ = self._batch(columns, examples)
+            negatives = None
+            if any(one.negatives for one in filter(None, examples)):
+                negatives = [list(one.negatives) if one else [] for one in examples]
+            yield LabelledBatch(xs, ys, None if is_true.all() else is_true, negatives)
+
+    def _batch_of(self, chunk: Chunk) -> PairBatch:
+        return self._batch(chunk.columns, _examples(chunk))
+
+    def _batch(self, columns: list[Cells], examples: Any, arrow: bool = False) -> PairBatch:
+        return PairBatch(*(columns if arrow else map(_as_python, columns)))
+
+    def _columns_of_all(self, chunk: Chunk) -> list[Cells]:
+        if chunk.is_true is not None and not self._told_of_labels and not chunk.is_true.all():
+            self._told_of_labels = True
+            _log.warning(
+                "%s: pairs that are labelled false are among those given here. To fit without "
+                "them, pass the file itself rather than its pairs",
+                self._parts[0].sides[0].source.name,
+            )
+        return [*chunk.columns, _examples(chunk)]
+
+
+class ConversationFile(PairFile):
+    """Replies with the turns before them, which `read_conversations` returns, for a `Reranker`.
+
+    Iterating gives `(turns, reply)`, where `turns` lists the newest 64 turns at most, oldest
+    first. In `batches`, `xs` is a list of such lists. Every pass reads the files afresh.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from phsic_torch.io import read_conversations
+        >>> _ = Path("chats.jsonl").write_text('{"turns": ["Tea?", "Please.", "Sugar?"]}')
+        >>> next(read_conversations("chats.jsonl").batches(2)).xs
+        [['Tea?'], ['Tea?', 'Please.']]
+    """
+
+    def _batch(self, columns: list[Cells], examples: Any, arrow: bool = False) -> PairBatch:
+        if any(isinstance(column, np.ndarray) for column in columns):
+            raise InputError(f"{self.paths[0]} holds vectors, but a conversation is made of texts")
+        both = zip(columns[0].to_pylist(), examples, strict=True)
+        contexts = [one.context() if one else context_turns(x) for x, one in both]
+        return PairBatch(contexts, list(map(without_end_marks, columns[1].to_pylist())))
+
+
+def _examples(chunk: Chunk) -> Any:
+    return np.empty(len(chunk), object) if chunk.examples is None else chunk.examples
 
 
 class TextFile(RecordFile):
@@ -172,7 +253,8 @@ class TextFile(RecordFile):
         Returns:
             An iterator of lists of texts, or of float arrays of shape (n, d).
         """
-        return (columns[0] for columns in self._batches(size, once, arrow))
+        for (texts,) in self._batches(size, once, lambda chunk: chunk.columns):
+            yield texts if arrow else _as_python(texts)
 
 
 def read_pairs(
@@ -182,6 +264,7 @@ def read_pairs(
     x: Field = None,
     y: Field = None,
     weight: Field = None,
+    label: Field = None,
     **options: Unpack[FileOptions],
 ) -> PairFile:
     """Open the pairs in a table, a chat log, or two aligned files of lines or `.npy` vectors.
@@ -195,6 +278,8 @@ def read_pairs(
         x: The field that holds x. By default it is found by its name or its contents.
         y: The field that holds y.
         weight: A field of numbers of at least 0 that weigh the pairs.
+        label: The field in which 0 or false marks a false pair, or `"none"`. By default, a field
+            named `label` that holds nothing but 0 and 1. Fitting leaves false pairs out.
         format: `"tsv"`, `"csv"`, `"jsonl"`, `"json"`, `"parquet"`, `"npy"` or `"text"`.
         header: Whether the first row names the columns.
         separator: What stands between cells: one ASCII character, `"tab"` or `"space"`.
@@ -212,20 +297,65 @@ def read_pairs(
         >>> list(read_pairs("faq.csv", x="ask", y="reply"))
         [('Tea?', 'Yes, please.')]
     """
-    choices = checked_choices("read_pairs", options, x=x, y=y, weight=weight)
+    choices = checked_choices("read_pairs", options, x=x, y=y, weight=weight, label=label)
+    return PairFile(pair_parts(path, y_path, choices))
+
+
+def read_conversations(
+    path: Paths,
+    y_path: Paths | None = None,
+    *,
+    x: Field = None,
+    y: Field = None,
+    label: Field = None,
+    **options: Unpack[FileOptions],
+) -> ConversationFile:
+    """Open chats as replies, each with the turns that came before it.
+
+    It reads what `read_pairs` reads. In a file of plain pairs, each context is one turn.
+
+    Args:
+        path: A file, a glob, a list of them, or `"-"` for standard input. It may be compressed.
+        y_path: A second file, whose line n is the reply to line n of `path`.
+        x: The field of the context. By default it is found by its name or its contents.
+        y: The field of the reply.
+        label: The field in which 0 or false marks a wrong reply, or `"none"`. By default, a field
+            named `label` that holds nothing but 0 and 1.
+        format: `"tsv"`, `"csv"`, `"jsonl"`, `"json"`, `"parquet"` or `"text"`.
+        header: Whether the first row names the columns.
+        separator: What stands between cells: one ASCII character, `"tab"` or `"space"`.
+        encoding: The name of the text's encoding, such as `"cp1252"`.
+        skip_bad_rows: Count unreadable rows in a warning, instead of raising `InputError`.
+        max_record_mb: The longest record to accept, in MB. The default is 128.
+
+    Returns:
+        A `ConversationFile`. Nothing is read until it is used.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from phsic_torch.io import read_conversations
+        >>> _ = Path("chats.jsonl").write_text('{"turns": ["Tea?", "Please.", "Sugar?"]}')
+        >>> list(read_conversations("chats.jsonl"))
+        [(['Tea?'], 'Please.'), (['Tea?', 'Please.'], 'Sugar?')]
+    """
+    choices = checked_choices("read_conversations", options, x=x, y=y, label=label)
+    return ConversationFile(pair_parts(path, y_path, choices))
+
+
+def pair_parts(path: Paths, y_path: Paths | None, choices: ReadChoices) -> list[Part]:
     sources = open_sources(path)
     if y_path is None:
-        return PairFile(make_parts([sources], choices, "pairs"))
-    if any(field is not None for field in (x, y, weight)):
+        return make_parts([sources], choices, "pairs")
+    if (choices.x, choices.y, choices.weight) != (None,) * 3 or choices.label not in (None, "none"):
         raise ValueError(
-            "`x=`, `y=` and `weight=` choose fields of one table, not of aligned files"
+            "`x=`, `y=`, `weight=` and `label=` choose fields of one table, not of aligned files"
         )
     y_sources = open_sources(y_path)
     if len(sources) != len(y_sources):
         raise InputError(f"there are {len(sources)} files for x but {len(y_sources)} for y")
     if [source.path for source in sources + y_sources].count("-") > 1:
         raise ValueError("standard input (-) can stand for one file only")
-    return PairFile(make_parts([sources, y_sources], choices, "side"))
+    return make_parts([sources, y_sources], choices, "side")
 
 
 def read_texts(paths: Paths, *, field: Field = None, **options: Unpack[FileOptions]) -> TextFile:

@@ -55,7 +55,7 @@ def write_scored(
             pass
     scored = _scored(pairs, score_batch, records=not (score_only or aligned), once=piped)
     with atomic_write(output) as stream:
-        if score_only or aligned or sides[0].table.format == "npy":
+        if score_only or aligned or sides[0].table.format in ("npy", "text"):
             _write_cells(stream, scored, with_texts=not score_only)
             return
         table = _common_table(sides)
@@ -128,8 +128,7 @@ def _scored(
     for part, whole in pairs._chunks(records, once):
         for start in range(0, len(whole), _BATCH_ROWS):
             chunk = whole[start : start + _BATCH_ROWS]
-            sides = (c if isinstance(c, np.ndarray) else c.to_pylist() for c in chunk.columns)
-            result = score_batch(PairBatch(*sides))
+            result = score_batch(pairs._batch_of(chunk))
             scores = result.tolist() if hasattr(result, "tolist") else list(result)
             if len(scores) != len(chunk):
                 raise ValueError(f"got {len(scores)} scores for a batch of {len(chunk)} pairs")
