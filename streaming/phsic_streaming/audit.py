@@ -1,5 +1,7 @@
 """A small exact sample of the stream, by which approximate counts and lists are judged."""
 
+import copy
+
 import torch
 from torch import Tensor
 
@@ -23,6 +25,11 @@ class Audit:
         self.rows = ExactCounter(0, 0, device)
         self.halvings = 0
         self._least_hashes = torch.zeros(0, dtype=torch.int64, device=device)
+
+    def fork(self) -> "Audit":
+        fork = copy.copy(self)
+        fork.rows = self.rows.fork()
+        return fork
 
     def sampled(self, word_hashes: Tensor) -> Tensor:
         return word_hashes & (1 << self.halvings) - 1 == 0

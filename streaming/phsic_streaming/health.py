@@ -14,6 +14,8 @@ from phsic_streaming.lists import Ranked, best_per_word
 from phsic_streaming.settings import format_size
 
 RELIABLE_ACCURACY = 0.9
+_STRONGEST = 10  # list entries of the sample, each of which stands for many in the whole
+_FAULTLESS = (1.0, 0.0, 0.0, 0.0)
 
 
 class CountHealth(NamedTuple):
@@ -22,7 +24,8 @@ class CountHealth(NamedTuple):
     Shares are estimated from a sample of words, and sizes are in bytes.
 
     Args:
-        reliable: Whether the lists are at least 90% right and no cell is saturated.
+        reliable: Whether the lists are at least 90% right, hold half of the strongest pairs or
+            more, and come from no saturated cell.
         exact: Whether every pair's count is exact.
         saturated: Whether some count has stopped at the most that its cell holds.
         load: The share of the budget, or of a sketch's cells, in use.
@@ -36,6 +39,8 @@ class CountHealth(NamedTuple):
         lists_bytes: The lists, and any candidates for them.
         buffer_bytes: The most that records waiting to be counted have taken.
         audit_bytes: The exact sample by which the shares are estimated.
+        strongest_missing: Of the sample's ten best list entries, the share that the lists lack.
+            It shows the loss of a small topic, which hardly moves `list_accuracy`.
 
     Example:
         >>> from phsic_torch import StreamingPMI
@@ -58,11 +63,12 @@ class CountHealth(NamedTuple):
     lists_bytes: int
     buffer_bytes: int
     audit_bytes: int
+    strongest_missing: float = 0.0
 
 
 def check_health(stream: StreamCounts, lists: Ranked) -> CountHealth:
     counter, audit = stream.counter, stream.audit
-    accuracy, over, under = _audited_rates(stream, audit, lists) if audit else (1.0, 0.0, 0.0)
+    accuracy, over, under, missing = _audited_rates(stream, audit, lists) if audit else _FAULTLESS
     if counter.is_exact:
         distinct, table_bytes = sum(len(keys) for keys, _ in counter.chunks()), counter.nbytes
     else:
@@ -70,7 +76,7 @@ def check_health(stream: StreamCounts, lists: Ranked) -> CountHealth:
         distinct, table_bytes = audit.distinct_pairs(), _table_bytes(audit)
     candidate_bytes = stream.candidates.keys.nbytes if stream.candidates else 0
     return CountHealth(
-        reliable=accuracy >= RELIABLE_ACCURACY and not counter.saturated,
+        reliable=accuracy >= RELIABLE_ACCURACY and missing <= 0.5 and not counter.saturated,
         exact=counter.is_exact,
         saturated=counter.saturated,
         load=counter.load(),
@@ -84,6 +90,7 @@ def check_health(stream: StreamCounts, lists: Ranked) -> CountHealth:
         lists_bytes=candidate_bytes + sum(part.nbytes for part in lists),
         buffer_bytes=stream.buffer.peak_bytes,
         audit_bytes=audit.nbytes if audit else 0,
+        strongest_missing=missing,
     )
 
 
@@ -94,9 +101,9 @@ def _table_bytes(audit: Audit) -> int:
     return math.ceil(MARGIN * per_pair * audit.distinct_pairs() / FULL)
 
 
-def _audited_rates(stream: StreamCounts, audit: Audit, lists: Ranked) -> tuple[float, float, float]:
+def _audited_rates(stream: StreamCounts, audit: Audit, lists: Ranked) -> tuple[float, ...]:
     if not audit.rows.runs:
-        return (math.nan,) * 3 if stream.marginals.total else (1.0, 0.0, 0.0)
+        return (math.nan,) * 4 if stream.marginals.total else _FAULTLESS
     min_count = stream.settings.min_count
     keys, counts = concatenate(list(audit.rows.chunks()))
     frequent, read_frequent = counts >= min_count, stream.joint(keys) >= min_count
@@ -114,7 +121,9 @@ def _audited_rates(stream: StreamCounts, audit: Audit, lists: Ranked) -> tuple[f
     reaches = stream.score(listed, true_counts) >= bars[listed >> 32] - 1e-12
     right = int(torch.count_nonzero(reaches & (true_counts >= min_count)))
     size = max(len(listed), len(true_lists.keys))
-    return right / size if size else 1.0, over, under
+    strongest = true_lists.best_first().keys[:_STRONGEST]
+    missing = int((~torch.isin(strongest, listed)).sum()) / max(len(strongest), 1)
+    return right / size if size else 1.0, over, under, missing
 
 
 def complaint(stream: StreamCounts, health: CountHealth) -> str:
@@ -124,6 +133,11 @@ def complaint(stream: StreamCounts, health: CountHealth) -> str:
         return f"{name} has saturated, so large counts read too low: use the default counter"
     if math.isnan(health.list_accuracy):
         error = "the lists may be unreliable (there are too few distinct x to estimate the error)"
+    elif health.list_accuracy >= RELIABLE_ACCURACY:
+        error = (
+            f"the lists are unreliable: about {health.strongest_missing:.0%} of the strongest "
+            "pairs are missing, as happens to a topic that arrives slowly"
+        )
     else:
         error = (
             f"the lists are unreliable: about {1 - health.list_accuracy:.0%} of their entries are "

@@ -103,6 +103,12 @@ class Candidates:
         self._offers: list[Tensor] = []
         self._bars: Tensor | None = None
 
+    def fork(self) -> "Candidates":
+        """A copy, made between buffers."""
+        fork = Candidates(self.size, self.keys.device)
+        fork.keys = self.keys
+        return fork
+
     def offer(
         self, keys: Tensor, counts: Tensor, words: int, lookup: Lookup, score: KeyScorer
     ) -> None:

@@ -201,6 +201,15 @@ class Marginals:
         self.right.scatter_add_(0, ys, y_counts)
         self.total += int(x_counts.sum())
 
+    def without(self, records: Records) -> "Marginals":
+        """These marginals as they were before the records were added."""
+        (xs, x_counts), (ys, y_counts) = records.marginals()
+        earlier = Marginals(self.left.device)
+        earlier.left = self.left.scatter_add(0, xs, -x_counts)
+        earlier.right = self.right.scatter_add(0, ys, -y_counts)
+        earlier.total = self.total - int(x_counts.sum())
+        return earlier
+
     def merge(self, other: "Marginals", new_ids: Tensor) -> None:
         self.left.scatter_add_(0, new_ids, other.left[: len(new_ids)].to(new_ids.device))
         self.right.scatter_add_(0, new_ids, other.right[: len(new_ids)].to(new_ids.device))

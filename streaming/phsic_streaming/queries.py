@@ -72,14 +72,14 @@ class MutualInformation(NamedTuple):
 
 
 def word_lists(stream: StreamCounts) -> Ranked:
-    _check_measure_at_hand(stream)
+    check_measure_at_hand(stream)
     pairs = stream.ordered_pairs(stream.settings.min_count)
     return best_per_word(pairs, stream.score, stream.settings.top_k, Ranked.empty(stream.device))
 
 
 def best_pairs(stream: StreamCounts, k: int) -> Ranked:
     """Where order does not matter, a pair is given once, the earlier word first."""
-    _check_measure_at_hand(stream)
+    check_measure_at_hand(stream)
     pairs = stream.ordered_pairs(stream.settings.min_count)
     if stream.symmetric and stream.settings.measure != "smoothed-pmi":
         if stream.candidates:  # a pair may be on the list of either word alone
@@ -99,7 +99,7 @@ def _without_mirror_images(stream: StreamCounts, chunk: KeyChunk) -> KeyChunk:
     return select(chunk, keep)
 
 
-def _check_measure_at_hand(stream: StreamCounts) -> None:
+def check_measure_at_hand(stream: StreamCounts) -> None:
     if isinstance(stream.settings.measure, UnsavedMeasure):
         raise stream.settings.measure.error()
 

@@ -1,5 +1,6 @@
 """What every pair counter offers."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import ClassVar, Self
@@ -9,6 +10,9 @@ from torch import Tensor
 
 from phsic_streaming.keys import KeyChunk
 from phsic_streaming.saved_state import State, require
+
+# From keys to the exact counts of their left words and of their right words.
+WordCounts = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 class Counter(ABC):
@@ -61,11 +65,15 @@ class Counter(ABC):
         """A counter with no keys, to take this one's place."""
         return type(self)(self.memory, self.seed, self.device)
 
-    def is_full(self) -> bool:
-        """Whether `prune` must be called before more is added."""
+    def fork(self) -> Self:
+        """A copy that can go on counting while this one stays as it is."""
+        return copy.deepcopy(self)
+
+    def is_full(self, spare: bool = False) -> bool:
+        """Whether `prune` is due: to keep within the budget, or to `spare` an eighth of it."""
         return False
 
-    def prune(self) -> None:  # noqa: B027 - most counters are never full
+    def prune(self, word_counts: WordCounts | None = None) -> None:  # noqa: B027 - few are ever full
         """Make room by forgetting keys."""
 
     def check_mergeable(self) -> None:  # noqa: B027

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from phsic_streaming.backends import compiled_loops
-from phsic_streaming.keys import KeyChunk, add_sorted, gathered, split, widen
+from phsic_streaming.keys import KeyChunk, add_sorted, as_chunk, gathered, select, split, widen
 from phsic_streaming.saved_state import require
 
 # Up to this size torch works in the calling thread. Waking its pool for each small step gains
@@ -31,6 +31,10 @@ class Block(NamedTuple):
     y_bits: int
     gaps: Tensor
     counts: Tensor
+
+    @property
+    def size(self) -> int:
+        return int(self.counts[0])
 
     @property
     def nbytes(self) -> int:
@@ -55,6 +59,11 @@ class BlockRun:
             for piece in zip(keys.tensor_split(pieces), counts.tensor_split(pieces), strict=True):
                 self.append(_encode(*piece))
 
+    def fork(self) -> "BlockRun":
+        fork = BlockRun()
+        fork.blocks, fork.nbytes = list(self.blocks), self.nbytes
+        return fork
+
     def drain(self) -> Iterator[KeyChunk]:
         """Decode the run while destroying it, so that rewriting a table never holds two copies."""
         self.blocks.reverse()
@@ -75,6 +84,15 @@ def decode(block: Block) -> KeyChunk:
     gaps = unpack(block.gaps).add_(1)
     gaps[0] = (block.first >> 32 << block.y_bits) + (block.first & 0xFFFFFFFF)
     return widen(gaps.cumsum(0), block.y_bits), unpack(block.counts).add_(1)
+
+
+def decode_row(block: Block, x: int) -> KeyChunk:
+    """The keys of a block whose left word is x."""
+    if loops := compiled_loops(block.gaps, BLOCK_KEYS):
+        packed = block.gaps.numpy(), block.counts.numpy()
+        return as_chunk(loops.unpack_row(*packed, block.first, block.y_bits, x, GROUP))
+    keys, counts = decode(block)
+    return select((keys, counts), keys >> 32 == x)
 
 
 def add_streams(first: Iterator[KeyChunk], second: Iterator[KeyChunk]) -> Iterator[KeyChunk]:

@@ -1,5 +1,7 @@
 """Exact counts, at one to two bytes a pair."""
 
+import bisect
+import copy
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -16,6 +18,7 @@ from phsic_streaming.counters.blocks import (
     add_streams,
     check_packed,
     decode,
+    decode_row,
 )
 from phsic_streaming.keys import STEP, KeyChunk, gathered, select
 from phsic_streaming.saved_state import State, require, saved_vector
@@ -48,7 +51,9 @@ class ExactCounter(Counter):
     def add(self, keys: Tensor, counts: Tensor) -> None:
         if not len(keys):
             return
-        if not self.runs or int(keys[0]) <= self.runs[-1].blocks[-1].last:
+        # A run goes on only after a well filled block. Merging runs repacks the small ones.
+        last = self.runs[-1].blocks[-1] if self.runs else None
+        if last is None or int(keys[0]) <= last.last or last.size < BLOCK_KEYS // 8:
             while len(self.runs) > 1 and self.runs[-2].nbytes <= 2 * self.runs[-1].nbytes:
                 self._merge_last_runs()
             self.runs.append(BlockRun())
@@ -72,6 +77,21 @@ class ExactCounter(Counter):
         streams: list[Iterator[KeyChunk]] = [map(decode, run.blocks) for run in reversed(self.runs)]
         return functools.reduce(add_streams, streams, iter(()))
 
+    def row(self, x: int) -> list[KeyChunk]:
+        """The keys whose left word is x, in pieces that may repeat a key."""
+        pieces = []
+        for run in self.runs:
+            start = bisect.bisect_left(run.blocks, x, key=lambda block: block.last >> 32)
+            stop = bisect.bisect_right(run.blocks, x, key=lambda block: block.first >> 32)
+            pieces += [decode_row(block, x) for block in run.blocks[start:stop]]
+        return pieces
+
+    def fork(self) -> Self:
+        """Blocks never change, so they are shared."""
+        fork = copy.copy(self)
+        fork.runs = [run.fork() for run in self.runs]
+        return fork
+
     def merge_runs(self) -> None:
         """Store each key once, which is the least room that the counts can take."""
         while len(self.runs) > 1:
@@ -86,7 +106,10 @@ class ExactCounter(Counter):
 
     def stored_keys(self) -> int:
         """A key that is in several runs counts once for each."""
-        return sum(int(block.counts[0]) for run in self.runs for block in run.blocks)
+        return sum(block.size for run in self.runs for block in run.blocks)
+
+    def stored_blocks(self) -> int:
+        return sum(len(run.blocks) for run in self.runs)
 
     @property
     def nbytes(self) -> int:
