@@ -19,10 +19,12 @@ from phsic_torch.evaluation import evaluate
 from phsic_torch.filter import FilterResult, filter_pairs
 from phsic_torch.io import (
     CandidateFile,
+    ConversationFile,
     PairFile,
     TextFile,
     read_candidates,
     read_conllu,
+    read_conversations,
     read_pairs,
     read_texts,
 )
@@ -40,6 +42,7 @@ __all__ = [
     "PHSIC",
     "Associate",
     "CandidateFile",
+    "ConversationFile",
     "Cosine",
     "CountHealth",
     "CustomKernel",
@@ -74,6 +77,7 @@ __all__ = [
     "plot_spectrum",
     "read_candidates",
     "read_conllu",
+    "read_conversations",
     "read_pairs",
     "read_texts",
     "sample_path",

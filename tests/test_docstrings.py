@@ -12,6 +12,7 @@ import phsic_torch
 # Users are handed these, and never call the class.
 NOT_CONSTRUCTED = {
     "CandidateFile",
+    "ConversationFile",
     "Explanation",
     "FilterResult",
     "Index",

@@ -7,11 +7,12 @@ import tempfile
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
 
+from phsic_kernels.checks import warn
 from phsic_torch.data.columns import (
     Column,
     Texts,
@@ -19,7 +20,8 @@ from phsic_torch.data.columns import (
     column_batches,
     whole_column,
 )
-from phsic_torch.io import PairFile
+from phsic_torch.data.contexts import Contexts, as_contexts, as_negatives, as_replies, as_turns
+from phsic_torch.io import ConversationFile, LabelledBatch, PairFile
 
 Batch = tuple[Column, Column]
 
@@ -39,6 +41,14 @@ class Pairs(ABC):
         return _refuse_none(next(self.batches(1), None))
 
     def rereadable(self) -> "Pairs":
+        return self
+
+    def true_ones(self) -> "Pairs":
+        """These pairs, less any that their file labels false."""
+        return self
+
+    def with_negatives(self) -> "Pairs":
+        """The true pairs, with the wrong replies that their file gives held by their `Contexts`."""
         return self
 
     def shards(self, count: int) -> list["Pairs"]:
@@ -66,6 +76,28 @@ def as_pairs(xs: Any, ys: Any = None) -> Pairs:
     if isinstance(xs, Sized) and isinstance(ys, Sized):
         return _InMemory(xs, ys)
     return _Stream(_zipped(xs, ys, _STREAM_ROWS))
+
+
+def as_conversations(contexts: Any, replies: Any = None, negatives: Any = None) -> Pairs:
+    """As `as_pairs`, where each x is a context of one or more turns and each y is a text."""
+    if replies is None and negatives is not None:
+        raise ValueError(
+            "negatives go with contexts and responses given apart; a file brings its own"
+        )
+    if replies is None and isinstance(contexts, Pairs | PairFile):
+        return as_pairs(contexts)
+    if replies is None and hasattr(contexts, "shape"):
+        contexts, replies = _two_columns(contexts)
+    if replies is None:
+        return _Stream(_exchanges(contexts))
+    turns = as_contexts(contexts).turns
+    return _InMemory(Contexts(turns, as_negatives(negatives, len(turns))), as_replies(replies))
+
+
+def _exchanges(items: Any) -> Iterator[Batch]:
+    pairs = map(_sides, _checked_items(items))
+    while rows := list(itertools.islice(pairs, _STREAM_ROWS)):
+        yield Contexts.of(as_turns(x) for x, _ in rows), as_replies([y for _, y in rows])
 
 
 def _two_columns(table: Any) -> tuple[Any, Any]:
@@ -100,17 +132,57 @@ class _InMemory(Pairs):
 
 
 class _File(Pairs):
-    def __init__(self, file: PairFile) -> None:
-        self._file = file
+    def __init__(
+        self, file: PairFile, false_rows: Literal["keep", "drop", "attach"] = "keep"
+    ) -> None:
+        self._file, self._false_rows, self._has_warned = file, false_rows, False
 
     def batches(self, size: int) -> Iterator[Batch]:
-        for batch in self._file.batches(size):
-            if batch.weights is not None:
-                raise ValueError("only StreamingPMI takes weights: read the pairs without weight=")
-            yield as_column(batch.xs), as_column(batch.ys)
+        if self._false_rows == "attach":
+            # In steps of one size, so that every pass attaches alike and numbers the rows alike.
+            return _cut(map(_attached, self._file._labelled_batches(_STREAM_ROWS)), size)
+        return self._plain_batches(size)
+
+    def _plain_batches(self, size: int) -> Iterator[Batch]:
+        dropped, has_turns = 0, isinstance(self._file, ConversationFile)
+        for batch in self._file._labelled_batches(size):
+            xs, ys = (Contexts.of if has_turns else as_column)(batch.xs), as_column(batch.ys)
+            if self._false_rows == "drop" and batch.is_true is not None:
+                rows = np.flatnonzero(batch.is_true)
+                dropped, xs, ys = dropped + len(ys) - len(rows), xs[rows], ys[rows]
+            if len(ys):
+                yield xs, ys
+        if dropped and not self._has_warned:
+            self._has_warned = True
+            warn(f"{dropped:,} pairs labelled false were left out (`label='none'` keeps them)")
+
+    def true_ones(self) -> Pairs:
+        return self if self._false_rows == "drop" else _File(self._file, "drop")
+
+    def with_negatives(self) -> Pairs:
+        return _File(self._file, "attach")
 
     def shards(self, count: int) -> list[Pairs]:
-        return [_File(shard) for shard in self._file.shards(count)]
+        return [_File(shard, self._false_rows) for shard in self._file.shards(count)]
+
+
+def _attached(batch: LabelledBatch) -> Batch:
+    """A false row's reply becomes a negative of its context, which may then have no true reply."""
+    turns, replies = as_contexts(batch.xs).turns, as_replies(batch.ys).values
+    is_true = [True] * len(turns) if batch.is_true is None else batch.is_true.tolist()
+    wrong: dict[tuple[str, ...], list[str]] = {}
+    rows = []
+    for context, reply, flag, given in zip(
+        turns, replies, is_true, batch.negatives or itertools.repeat([]), strict=False
+    ):
+        if flag:
+            rows.append((context, reply, given))
+        else:
+            wrong.setdefault(context, []).append(reply)
+    answered = {context for context, _, _ in rows}
+    rows += [(context, "", []) for context in wrong if context not in answered]
+    negatives = [(*given, *wrong.get(context, ())) for context, _, given in rows]
+    return Contexts([row[0] for row in rows], negatives), Texts([row[1] for row in rows])
 
 
 class _Held(Pairs):
@@ -155,6 +227,8 @@ class _Spooled(Pairs):
         if isinstance(values, Tensor):
             exact = values.float() if values.element_size() == 2 else values
             np.save(self._file, exact.numpy(force=True), allow_pickle=False)
+        elif isinstance(column, Contexts):
+            self._file.write(json.dumps({"turns": column.turns}).encode())
         else:
             self._file.write(json.dumps(column.listed()).encode())
         return start, self._file.tell() - start
@@ -162,6 +236,8 @@ class _Spooled(Pairs):
     def _read(self, start: int, size: int) -> Column:
         self._file.seek(start)
         data = self._file.read(size)
+        if data.startswith(b"{"):
+            return Contexts.of(json.loads(data)["turns"])
         return as_column(json.loads(data) if data.startswith(b"[") else np.load(io.BytesIO(data)))
 
 
@@ -178,13 +254,17 @@ def _zipped(xs: Any, ys: Any, size: int) -> Iterator[Batch]:
         yield x, y
 
 
-def _unzipped(items: Any) -> Iterator[Batch]:
+def _checked_items(items: Any) -> Iterable[Any]:
     if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
         raise TypeError(
             f"give xs and ys, or pairs alone, got one {type(items).__name__}. "
             "For a file, pass read_pairs(path)"
         )
-    for is_batch, run in itertools.groupby(map(_sides, items), key=_is_batch):
+    return items
+
+
+def _unzipped(items: Any) -> Iterator[Batch]:
+    for is_batch, run in itertools.groupby(map(_sides, _checked_items(items)), key=_is_batch):
         if is_batch:
             for xs, ys in run:
                 yield from as_pairs(xs, ys).batches(_STREAM_ROWS)
