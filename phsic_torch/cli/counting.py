@@ -36,6 +36,12 @@ class PairingOptions:
     ] = False
     window: Annotated[int | None, option("Pairs", "N", "Pair a word with the next N.")] = None
     two_sided: Annotated[bool, _flag("Pairs", "--two-sided", "And with the N before it.")] = False
+    sentences: Annotated[bool, _flag("Pairs", "--sentences", "No pair spans a sentence's end.")] = (
+        False
+    )
+    paragraphs: Annotated[
+        bool, _flag("Pairs", "--paragraphs", "Join lines up to each blank one, for wrapped text.")
+    ] = False
     pairs: Annotated[bool, _flag("Pairs", "--pairs", "Each record is a pair.")] = False
     weight: Annotated[
         str | None, option("Pairs", "FIELD", "With --pairs, the field of each pair's count.")
@@ -47,15 +53,22 @@ class PairingOptions:
 
     def keywords(self, earlier: list[str]) -> dict[str, Any]:
         """For `update_files`. A resumed count pairs its words as it did before."""
-        from phsic_streaming.pairing import describe_pairing, pairing_keywords
+        from phsic_streaming.pairing import describe_pairing, describe_units, pairing_keywords
 
         chosen = self.documents + (self.window is not None) + self.pairs
         if chosen > 1:
             raise ValueError("give only one of --documents, --window and --pairs")
         keywords = {name: value for name, value in asdict(self).items() if name != "documents"}
-        if earlier and not chosen and not self.two_sided:
-            return keywords | pairing_keywords(earlier[-1])
-        asked = describe_pairing(self.pairs, self.window, self.two_sided)
+        if earlier and not self.pairs:
+            before = pairing_keywords(earlier[-1])
+            units = {name: keywords[name] or before[name] for name in ("sentences", "paragraphs")}
+            keywords |= units if chosen or self.two_sided else before | units
+        asked = describe_pairing(
+            keywords["pairs"],
+            keywords["window"],
+            keywords["two_sided"],
+            describe_units(keywords["sentences"], keywords["paragraphs"]),
+        )
         if earlier and asked not in earlier:
             raise ValueError(f"the resumed count is of {earlier[-1]}, not {asked}")
         return keywords
@@ -138,6 +151,17 @@ class ShowOptions:
     health: Annotated[
         bool, _flag("Lists", "--health", "Only the health report and mutual information.")
     ] = False
+    output: Annotated[
+        str | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="Write the table here: CSV or JSON Lines by its suffix, or else TSV.",
+            rich_help_panel="Lists",
+            show_default=False,
+        ),
+    ] = None
 
     def check(self) -> None:
         if bool(self.word) + bool(self.cue) + (self.best is not None) + self.health > 1:
@@ -150,7 +174,7 @@ def pmi(
     files: Annotated[
         list[str] | None,
         typer.Argument(
-            help="Text with a document a line, CoNLL-U, or tables. - is standard input."
+            help="Text with a document a line, CoNLL-U, tables or folders. - is standard input."
         ),
     ] = None,
     *,
@@ -180,28 +204,33 @@ def pmi(
         raise ValueError("--save needs a file, since the lists go to standard output")
     show.check()
     from phsic_torch import saving
-    from phsic_torch.io import check_outputs
+    from phsic_torch.counting.checkpoints import sole_writer
+    from phsic_torch.io import check_outputs, expand_globs
 
-    check_outputs([save, "-"], [counting.stop_words])
-    model = counting.resumed(resume, device) if resume else counting.fresh(device)
-    if files:
-        options = {name: value for name, value in asdict(reading).items() if value is not None}
-        options |= pairing.keywords(model._ledger.stream.pairings)
-        try:
-            with connect(scheduler) as client, _sigterm_as_ctrl_c():
-                model.update_files(
-                    files,
-                    checkpoint=save,
-                    checkpoint_every=checkpoint_every,
-                    client=client,
-                    **options,
-                )
-        except KeyboardInterrupt:
-            say("interrupted" + (f": what was counted is saved in {save}" if save else ""))
-            _report(model, show)
-            raise
-    elif save:
-        saving.save(model, save)
+    check_outputs([save, show.output or "-"], [counting.stop_words])
+    if show.output:
+        check_outputs([show.output], [resume, *(expand_globs(files) if files else ())])
+    # The lock comes before the load, so that a run that has waited goes on from the other's counts.
+    with sole_writer(save, wait=True):
+        model = counting.resumed(resume, device) if resume else counting.fresh(device)
+        if files:
+            options = {name: value for name, value in asdict(reading).items() if value is not None}
+            options |= pairing.keywords(model._ledger.stream.pairings)
+            try:
+                with connect(scheduler) as client, _sigterm_as_ctrl_c():
+                    model.update_files(
+                        files,
+                        checkpoint=save,
+                        checkpoint_every=checkpoint_every,
+                        client=client,
+                        **options,
+                    )
+            except KeyboardInterrupt:
+                say("interrupted" + (f": what was counted is saved in {save}" if save else ""))
+                _report(model, show)
+                raise
+        elif save:
+            saving.save(model, save)
     _report(model, show)
 
 

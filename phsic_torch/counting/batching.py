@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from phsic_streaming.sentences import Paragraphs
 from phsic_streaming.words import Ints
 from phsic_torch.io import PairFile
 
@@ -90,7 +91,7 @@ def _rows(items: Iterable[Any]) -> Iterator[Any]:
 
 def _batches(column: Any, name: str) -> Iterator[Any]:
     if isinstance(column, torch.Tensor):
-        column = column.detach().cpu().numpy()
+        column = (column.double() if column.is_floating_point() else column).numpy(force=True)
     elif hasattr(column, "__arrow_c_stream__") and getattr(column, "ndim", 1) == 1:
         column = _arrow(pa.chunked_array, column, name)
     if isinstance(column, np.ndarray) and column.ndim == 0:
@@ -119,13 +120,20 @@ def _arrow(convert: Any, values: Any, name: str, **options: Any) -> Any:
 def _array(values: Any, name: str) -> pa.Array:
     if not isinstance(values, pa.Array | pa.ChunkedArray):
         values = _arrow(pa.array, values, name, from_pandas=True)
-    return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+    if not isinstance(values, pa.ChunkedArray):
+        return values
+    if pa.types.is_dictionary(values.type) and values.num_chunks > 1:
+        chunks = [as_words(chunk, name) for chunk in values.chunks]  # each has its own dictionary
+        return pa.concat_arrays(chunks)
+    return values.combine_chunks()
 
 
 def as_words(values: Any, name: str) -> pa.Array:
     array = _array(values, name)
     if pa.types.is_dictionary(array.type):
-        array = array.dictionary_decode()
+        values = array.dictionary  # Polars holds them as views, which Arrow cannot gather
+        is_view = values.type == pa.string_view()
+        array = (values.cast(pa.large_string()) if is_view else values).take(array.indices)
     if array.null_count == len(array) or array.type == pa.string_view():
         return array.cast(pa.large_string())
     if not (pa.types.is_integer(array.type) or _is_text(array)):
@@ -151,13 +159,14 @@ def as_weights(values: Any, first_row: int = 0) -> Ints:
     return weights.astype(np.int64)
 
 
-def document_batches(documents: Any) -> Iterator[pa.Array]:
+def document_batches(documents: Any, paragraphs: bool = False) -> Iterator[pa.Array]:
     """Arrays of texts, or of token lists."""
     if isinstance(documents, Mapping) or hasattr(documents, "columns"):
         raise TypeError(f"documents must be one column, got a {type(documents).__name__}")
     batch: list[Any] = []
     size = 0
-    for document in [documents] if isinstance(documents, str | bytes) else documents:
+    given = [documents] if isinstance(documents, str | bytes) else documents
+    for document in _paragraphs(given) if paragraphs else given:
         if not isinstance(document, str | list):
             document = _plain(document)
         batch.append(document)
@@ -168,6 +177,15 @@ def document_batches(documents: Any) -> Iterator[pa.Array]:
             batch, size = [], 0
     if batch:
         yield as_documents(batch)
+
+
+def _paragraphs(texts: Iterable[Any]) -> Iterator[str]:
+    joiner = Paragraphs()
+    for text in map(_plain, texts):
+        if isinstance(text, list):
+            raise TypeError("`paragraphs=True` joins lines of text, not lists of tokens")
+        yield from joiner.add([text])
+    yield from joiner.finish()
 
 
 def _plain(document: Any) -> Any:

@@ -1,7 +1,6 @@
 """Batches and files into a count, so that an error or Ctrl-C never leaves a batch half counted."""
 
 import json
-import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -10,18 +9,24 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from phsic_kernels.checks import warn
 from phsic_streaming.counts import StreamCounts
 from phsic_streaming.pairing import (
     MAX_WINDOW,
     Documents,
     Records,
     describe_pairing,
+    describe_units,
     encode_documents,
     encode_pairs,
 )
+from phsic_streaming.sentences import Paragraphs, looks_wrapped
 from phsic_streaming.settings import checked_integer
+from phsic_streaming.word_rules import SEGMENTING_HINT, lacks_spaces
 from phsic_torch.counting.batching import PAIRS_PER_BATCH, PairArrays, as_documents, as_weights
+from phsic_torch.counting.bookmarks import Columns
 from phsic_torch.counting.ledger import uninterrupted
 from phsic_torch.errors import InputError
 from phsic_torch.io import (
@@ -35,6 +40,8 @@ from phsic_torch.io import (
     strings,
 )
 
+_SAMPLE = 1000  # the first words or lines, which hints are drawn from
+
 
 def checked_window(window: int | None, two_sided: bool) -> int | None:
     if window is None and two_sided:
@@ -46,27 +53,45 @@ class Feed:
     """One call's worth of input: pairs, or documents with the way to pair their words."""
 
     def __init__(
-        self, stream: StreamCounts, window: int | None = None, two_sided: bool = False
+        self,
+        stream: StreamCounts,
+        window: int | None = None,
+        two_sided: bool = False,
+        units: str = "",
     ) -> None:
         self.stream, self.two_sided = stream, bool(two_sided)
         self.window = checked_window(window, two_sided)
+        self.units = units
         self.records = 0
         self._incomplete_pairs = 0
+        self._lacks_spaces = False
+
+    @classmethod
+    def of(cls, stream: StreamCounts, reading: "Reading") -> "Feed":
+        """The feed for files that are read in this way."""
+        return cls(stream, reading.window, reading.two_sided, reading.units)
 
     def add(self, batches: Iterable[PairArrays | pa.Array], done: Callable[[int], Any]) -> None:
         """Count all the batches or none. `done` is told the number of records in each."""
         self.stream.check_can_grow()
         with self._undoing_new_words():
             encoded = [self._encode(batch) for batch in batches]
-            self.stream.marginals.check_room_for(sum(records.most_pairs() for records in encoded))
-            for records in encoded:
+            self.stream.marginals.check_room_for(sum(part.most_pairs() for part, _ in encoded))
+            for records, _ in encoded:
                 self.stream.check_adoption(records.symmetric)
         encoded.reverse()
         while encoded:
             with uninterrupted():
-                records = encoded.pop()
+                records, size = encoded.pop()
                 self.stream.push(records)
-                done(len(records))
+                done(size)
+
+    def amend(self, half: PairArrays | pa.Array, whole: PairArrays | pa.Array) -> int:
+        """Count a record in place of its first part, as `StreamCounts.amend` does."""
+        with self._undoing_new_words():
+            before, after = self._encode(half)[0], self._encode(whole)[0]
+            self.stream.marginals.check_room_for(after.most_pairs())
+        return self.stream.amend(before, after)
 
     @contextmanager
     def _undoing_new_words(self) -> Iterator[None]:
@@ -77,33 +102,36 @@ class Feed:
             self.stream.vocabulary.truncate(words)
             raise
 
-    def _encode(self, batch: PairArrays | pa.Array) -> Records:
+    def _encode(self, batch: PairArrays | pa.Array) -> tuple[Records, int]:
+        """The batch in word ids, and its number of records before any is cut into sentences."""
         vocabulary, device = self.stream.vocabulary, self.stream.device
         records: Records
         if isinstance(batch, tuple):
             xs, ys, weights = batch
+            size = len(xs)
             records = encode_pairs(xs, ys, weights, vocabulary, device)
             if not self.stream.settings.stop_words:
                 self._incomplete_pairs += int((records.keys < 0).count_nonzero())
         else:
-            pairing = self.window, self.two_sided
+            size, known = len(batch), len(vocabulary)
+            tokenizer = self.stream.settings.tokenizer
             records = encode_documents(
-                batch, *pairing, self.stream.settings.tokenizer, vocabulary, device
+                batch, self.window, self.two_sided, tokenizer, vocabulary, device, self.units
             )
+            if len(vocabulary) > known and not pa.types.is_large_list(batch.type):
+                self._lacks_spaces |= lacks_spaces(vocabulary.words[known : known + _SAMPLE])
             if isinstance(records, Documents):
                 records.check_widths(self.records + 1)
-        self.records += len(records)
-        return records
+        self.records += size
+        return records, size
 
     def warnings(self) -> list[str]:
         count = self._incomplete_pairs
-        return [f"left out {counted(count, 'pair')} with an empty side"] if count else []
+        left_out = [f"left out {counted(count, 'pair')} with an empty side"] if count else []
+        return left_out + [SEGMENTING_HINT] * self._lacks_spaces
 
 
-# Arrow arrays of texts, and perhaps a NumPy array of weights, with one row a record.
-Columns = list[Any]
-
-_FIRST_CONLLU_TOKEN = re.compile(r"1(\t[^\t]+){9}")
+_FIRST_CONLLU_TOKEN = r"^1(\t[^\t]+){9}$"
 _TEXTS_PER_BATCH = 2**16
 _TEXT_BYTES_PER_BATCH = 2**23
 
@@ -118,6 +146,8 @@ class Reading:
     pos: tuple[str, ...] | None
     lemmas: bool
     options: dict[str, Any]
+    sentences: bool = False
+    paragraphs: bool = False
 
     @classmethod
     def checked(
@@ -128,75 +158,129 @@ class Reading:
         pos: str | Iterable[str] | None,
         lemmas: bool,
         options: dict[str, Any],
+        sentences: bool = False,
+        paragraphs: bool = False,
     ) -> "Reading":
         options = {name: value for name, value in options.items() if value is not None}
         if pairs and (window is not None or pos or lemmas):
             raise ValueError(
                 "`pairs=True` cannot be combined with `window=`, `pos=` or `lemmas=True`"
             )
+        if pairs and (sentences or paragraphs):
+            raise ValueError("`sentences=True` and `paragraphs=True` are not for `pairs=True`")
         if misplaced := sorted(set(options) & ({"field"} if pairs else {"x", "y", "weight"})):
             raise ValueError(f"`{misplaced[0]}=` is {'not' if pairs else 'only'} for `pairs=True`")
         tags = pos.split(",") if isinstance(pos, str) else pos or ()
         kept = tuple(sorted({tag.strip().upper() for tag in tags})) or None
-        return cls(checked_window(window, two_sided), two_sided, pairs, kept, lemmas, options)
+        window = checked_window(window, two_sided)
+        return cls(window, two_sided, pairs, kept, lemmas, options, sentences, paragraphs)
+
+    @property
+    def units(self) -> str:
+        return describe_units(self.sentences, self.paragraphs)
 
     def __str__(self) -> str:
-        unit = describe_pairing(self.pairs, self.window, self.two_sided)
+        unit = describe_pairing(self.pairs, self.window, self.two_sided, self.units)
         tags = f" of {','.join(self.pos)}" if self.pos else ""
         return unit + tags + " as lemmas" * self.lemmas
 
     def is_conllu(self, path: str) -> bool:
         named = str(self.options.get("format", format_suffix(path))).lower().lstrip(".")
-        return not self.pairs and (named == "conllu" or bool(self.pos) or self.lemmas)
+        return not self.pairs and (named in ("conllu", "conll") or bool(self.pos) or self.lemmas)
 
-    def open(self, path: str) -> "Input":
-        if self.pairs:
-            return Input(path, self, read_pairs(path, **self.options))
+    def open(self, path: str, may_be_empty: bool = False) -> "Input":
         if self.is_conllu(path):
-            return Input(path, self, None)
-        return Input(path, self, read_texts(path, **self.options))
+            if self.paragraphs:
+                raise ValueError(f"`paragraphs=True` is for plain text, and {path} is CoNLL-U")
+            return Input(path, self, None, may_be_empty)
+        file = (read_pairs if self.pairs else read_texts)(path, **self.options)
+        # A shard, unlike a whole file, is allowed to hold no records.
+        return Input(path, self, file.shards(1)[0] if may_be_empty else file, may_be_empty)
 
 
 @dataclass(frozen=True)
 class Input:
-    """A file or a shard of one. CoNLL-U has no `file`, and is never split."""
+    """A file or a shard of one. CoNLL-U has no `file`. Neither it nor paragraphs are split."""
 
     path: str
     reading: Reading
     file: PairFile | TextFile | None
+    may_be_empty: bool = False  # as a log is that has just been rotated
+
+    @property
+    def label(self) -> str:
+        return "standard input" if self.path == "-" else self.path
+
+    @property
+    def is_file(self) -> bool:
+        """Whether it can be read again, as a pipe cannot."""
+        return self.path != "-" and Path(self.path).is_file()
+
+    @property
+    def closing(self) -> bytes:
+        """The bytes that end a record however little of it has been written."""
+        return b"]]" if self.file is None else b""
 
     @property
     def nbytes(self) -> int:
         return Path(self.path).stat().st_size
 
     def shards(self, count: int) -> list["Input"]:
-        if self.file is None or count == 1:
+        if self.file is None or count == 1 or self.reading.paragraphs:
             return [self]
         return [Input(self.path, self.reading, shard) for shard in self.file.shards(count)]
 
     def columns(self) -> Iterator[Columns]:
         if self.file is None:
-            yield from _as_json(self._conllu_documents())
+            if not (self.may_be_empty and self.is_file and not self.nbytes):
+                yield from _as_json(self._conllu_documents())
         elif isinstance(self.file, PairFile):
             for xs, ys, weights in self.file.batches(PAIRS_PER_BATCH, once=True, arrow=True):
                 yield [self._texts(xs), self._texts(ys), *([] if weights is None else [weights])]
         else:
-            for texts in self.file.batches(_TEXTS_PER_BATCH, once=True, arrow=True):
-                step = max(len(texts) * _TEXT_BYTES_PER_BATCH // self._texts(texts).nbytes, 1)
+            batches = map(self._texts, self.file.batches(_TEXTS_PER_BATCH, once=True, arrow=True))
+            for texts in self._paragraphs(batches) if self.reading.paragraphs else batches:
+                step = max(len(texts) * _TEXT_BYTES_PER_BATCH // max(texts.nbytes, 1), 1)
                 yield from ([texts[at : at + step]] for at in range(0, len(texts), step))
+
+    def _paragraphs(self, batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
+        joiner = Paragraphs()
+        for texts in batches:
+            complete = joiner.add(texts.to_pylist(), are_lines=self._is_plain_text)
+            yield strings(list(map(str.encode, complete)))
+        yield strings(list(map(str.encode, joiner.finish())))
+
+    @property
+    def _is_plain_text(self) -> bool:
+        return self.file is not None and self.file._parts[0].sides[0].table.format == "text"
 
     def batch(self, columns: Columns, first_row: int) -> PairArrays | pa.Array:
         if self.reading.pairs:
             weights = as_weights(columns[2], first_row) if len(columns) == 3 else None
             return columns[0], columns[1], weights
         if self.file is not None:
-            if not first_row and "format" not in self.reading.options:
-                _refuse_conllu(columns[0])
+            if not first_row:
+                self._check_first_texts(columns[0][:_SAMPLE])
             return columns[0]
         documents = map(json.loads, columns[0].to_pylist())
-        if self.reading.window:  # a window stops at the end of its sentence
+        if (
+            self.reading.window or self.reading.sentences
+        ):  # a window stops at the end of its sentence
             return as_documents([sentence for document in documents for sentence in document])
         return as_documents([[word for s in document for word in s] for document in documents])
+
+    def _check_first_texts(self, texts: pa.Array) -> None:
+        texts = texts.filter(pc.less(pc.binary_length(texts), 4096))
+        is_token = pc.match_substring_regex(texts, _FIRST_CONLLU_TOKEN)
+        if "format" not in self.reading.options and is_token.true_count:
+            raise InputError(
+                'this looks like CoNLL-U: give `format="conllu"`, or `format="text"` if not'
+            )
+        if not self.reading.paragraphs and self._is_plain_text and looks_wrapped(texts.to_pylist()):
+            warn(
+                f"{self.label} looks hard-wrapped, and no pair spans two lines: "
+                "`paragraphs=True` joins the lines up to each blank one"
+            )
 
     def _texts(self, column: Any) -> pa.Array:
         if not isinstance(column, pa.Array):
@@ -206,13 +290,6 @@ class Input:
     def _conllu_documents(self) -> Iterator[Any]:
         options = {name: v for name, v in self.reading.options.items() if name != "format"}
         return read_conllu(self.path, pos=self.reading.pos, lemmas=self.reading.lemmas, **options)
-
-
-def _refuse_conllu(texts: pa.Array) -> None:
-    if any(_FIRST_CONLLU_TOKEN.fullmatch(text) for text in texts[:20].to_pylist()):
-        raise InputError(
-            'this looks like CoNLL-U: give `format="conllu"`, or `format="text"` if not'
-        )
 
 
 def _as_json(documents: Iterable[Any]) -> Iterator[Columns]:

@@ -3,40 +3,21 @@
 import copy
 import signal
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from typing import Any, Self
 
 import torch
 
+from phsic_kernels.checks import warn
+from phsic_kernels.modes import in_plain_mode, plain_mode
 from phsic_streaming.counts import StreamCounts
 from phsic_streaming.health import CountHealth, check_health, complaint
 from phsic_streaming.lists import Ranked
 from phsic_streaming.queries import word_lists
-from phsic_streaming.saved_state import State, require, saved_int
-
-HEAD_RECORDS = 16
-
-
-@dataclass(eq=False)
-class Bookmark:
-    """How much of one input has been counted, and a fingerprint of those records."""
-
-    name: str
-    pairing: str
-    records: int = 0
-    head: list[int] = field(default_factory=list)  # a hash of each of the first records
-    digest: str = ""  # of all the records
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "Bookmark":
-        mark = cls(**state)
-        size = min(saved_int(state, "records", 1), HEAD_RECORDS)
-        texts = all(isinstance(text, str) for text in (mark.name, mark.pairing, mark.digest))
-        require(texts and isinstance(mark.head, list) and len(mark.head) == size, "bookmarks")
-        return mark
+from phsic_streaming.saved_state import State
+from phsic_torch.counting.bookmarks import Bookmark
 
 
 class Ledger:
@@ -49,14 +30,14 @@ class Ledger:
 
     @contextmanager
     def changing(self) -> Iterator[StreamCounts]:
-        with self.lock:
+        with self.lock, plain_mode():
             self._lists = None
             yield self.stream
 
     @contextmanager
     def reading(self) -> Iterator[StreamCounts]:
         """The count, with every waiting record counted."""
-        with self.lock:
+        with self.lock, plain_mode():
             if self.stream.buffer.parts:
                 with uninterrupted():
                     self.stream.flush()
@@ -68,7 +49,7 @@ class Ledger:
             if self._lists is None:
                 lists = word_lists(stream)
                 if stream.audit and not (health := check_health(stream, lists)).reliable:
-                    warnings.warn(complaint(stream, health), stacklevel=3)
+                    warn(complaint(stream, health))
                 self._lists = lists
             return self._lists
 
@@ -79,28 +60,67 @@ class Ledger:
     def records_read(self) -> int:
         return sum(mark.records for mark in self.bookmarks)
 
+    def move(self, old: Bookmark, new: Bookmark) -> None:
+        """Put a bookmark in the place of an earlier one of its input."""
+        if old not in self.bookmarks:
+            raise ValueError(f"another thread is counting {old.name} into this counter")
+        self.bookmarks[self.bookmarks.index(old)] = new
+
     def merge(self, other: "Ledger") -> None:
-        if other is self or other.stream.buffer.parts:  # merging would empty the other's buffer
-            other = other.copy()
-        with self.changing() as stream, uninterrupted():
-            stream.merge(other.stream)
-            self.bookmarks += copy.deepcopy(other.bookmarks)
+        """Add another count, as it is at this moment."""
+        first, second = sorted((self, other), key=id)  # one order, so that no two merges deadlock
+        with first.lock, second.lock, self.changing() as stream:
+            if other is self or other.stream.buffer.parts:  # merging empties the other's buffer
+                other = other.copy()
+            stream.check_mergeable(other.stream)
+            rules = {side.settings.word_rules for side in (stream, other.stream) if side.pairings}
+            if len(rules) > 1:
+                warn(
+                    "one of these counts was started under older word rules, which the merged "
+                    "count keeps. Words such as U.S., _very_ and emoji were counted differently "
+                    "in the two; count the older one's text again to make them agree"
+                )
+            with uninterrupted():
+                stream.merge(other.stream)
+                self.bookmarks += copy.deepcopy(other.bookmarks)
 
     def copy(self) -> Self:
-        with self.lock:
-            return copy.deepcopy(self)
+        """The count as it is at this moment, sharing nothing with it."""
+        with self.lock, plain_mode():
+            return type(self)(*copy.deepcopy((self.stream, self.bookmarks)))
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.copy()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.stream, self.bookmarks)
+        snapshot = self.copy()  # pickle reads the parts after the lock is released
+        return _unpickled, (snapshot.stream, snapshot.bookmarks)
 
     def to_state(self) -> State:
-        with self.lock:
-            return self.stream.to_state() | {"bookmarks": list(map(asdict, self.bookmarks))}
+        """A snapshot, which later counting does not change."""
+        with self.lock, plain_mode():
+            state: State = _cloned(self.stream.to_state())
+            return state | {"bookmarks": list(map(asdict, self.bookmarks))}
 
     @classmethod
+    @in_plain_mode
     def from_state(cls, state: State, device: torch.device) -> Self:
         bookmarks = [Bookmark.from_state(mark) for mark in state["bookmarks"]]
         return cls(StreamCounts.from_state(state, device), bookmarks)
+
+
+def _unpickled(stream: StreamCounts, bookmarks: list[Bookmark]) -> Ledger:
+    ledger = Ledger(stream, bookmarks)
+    # Tensors that were made in inference mode could not be changed outside it.
+    return ledger.copy() if torch.is_inference_mode_enabled() else ledger
+
+
+def _cloned(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _cloned(value) for key, value in state.items()}
+    if isinstance(state, list):
+        return list(map(_cloned, state))
+    return state.detach().to("cpu", copy=True) if isinstance(state, torch.Tensor) else state
 
 
 @contextmanager

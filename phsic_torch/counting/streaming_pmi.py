@@ -1,20 +1,24 @@
 """The best associates of every word, from one pass over a stream."""
 
 import math
-import warnings
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import pyarrow as pa
 import torch
 
+from phsic_kernels.checks import warn
+from phsic_kernels.modes import in_plain_mode
 from phsic_streaming import queries
 from phsic_streaming.counts import StreamCounts
 from phsic_streaming.health import CountHealth
 from phsic_streaming.keys import split
 from phsic_streaming.lists import Ranked
 from phsic_streaming.measures import Measure, check_measure, measure_label, try_measure
+from phsic_streaming.pairing import describe_units, pairing_keywords
 from phsic_streaming.queries import Associate, MutualInformation, WordPair
 from phsic_streaming.settings import (
     CountSettings,
@@ -23,6 +27,8 @@ from phsic_streaming.settings import (
     format_size,
     parse_size,
 )
+from phsic_streaming.word_rules import RULES, SEGMENTING_HINT, UNSPACED_SCRIPT
+from phsic_streaming.word_table import WordTable
 from phsic_streaming.words import Word
 from phsic_torch.counting.batching import (
     batches_of_pairs,
@@ -30,11 +36,13 @@ from phsic_torch.counting.batching import (
     is_collection,
     pair_batches,
 )
+from phsic_torch.counting.checkpoints import checkpoints, sole_writer
 from phsic_torch.counting.cluster import check_distributable, count_on_cluster
 from phsic_torch.counting.ingest import Feed, Input, Reading
 from phsic_torch.counting.ledger import Ledger
-from phsic_torch.counting.resume import checkpoints, count_input, is_regular_file, resume
+from phsic_torch.counting.resume import count_rest, surveyed
 from phsic_torch.devices import DeviceLike, resolve_device
+from phsic_torch.errors import InputError
 from phsic_torch.io import PathLike, Paths, check_outputs, expand_globs
 from phsic_torch.results import Table, html_table, progress_bar
 from phsic_torch.saving import save
@@ -76,6 +84,7 @@ class StreamingPMI:
         Associate(y='tea', score=1.0, count=1)
     """
 
+    @in_plain_mode
     def __init__(
         self,
         top_k: int = 10,
@@ -140,7 +149,13 @@ class StreamingPMI:
         return self
 
     def update_documents(
-        self, documents: Any, window: int | None = None, *, two_sided: bool = False
+        self,
+        documents: Any,
+        window: int | None = None,
+        *,
+        two_sided: bool = False,
+        sentences: bool = False,
+        paragraphs: bool = False,
     ) -> Self:
         """Count the pairs of words that occur together in documents.
 
@@ -149,13 +164,23 @@ class StreamingPMI:
             window: Pair each word with this many words after it. By default it pairs with every
                 other place in its document.
             two_sided: Also pair each word with the `window` words before it.
+            sentences: Cut each text into sentences, so that no pair spans two.
+            paragraphs: Count paragraphs in place of the texts: single lines are joined up to each
+                blank one, and a text of several lines is cut at its blank lines.
 
         Returns:
             This counter.
+
+        Example:
+            >>> from phsic_torch import StreamingPMI
+            >>> counts = StreamingPMI().update_documents("We won. The end.", 1, sentences=True)
+            >>> counts.count("We", "won"), counts.count("won", "The")
+            (1, 0)
         """
-        self._feed(
-            Feed(self._ledger.stream, window, two_sided), document_batches(documents), documents
-        )
+        units = describe_units(bool(sentences), bool(paragraphs))
+        batches = document_batches(documents, paragraphs)
+        feed = Feed(self._ledger.stream, window, two_sided, units)
+        self._feed(feed, map(_texts_only, batches) if sentences else batches, documents)
         return self
 
     def update_files(
@@ -164,6 +189,8 @@ class StreamingPMI:
         window: int | None = None,
         *,
         two_sided: bool = False,
+        sentences: bool | None = None,
+        paragraphs: bool | None = None,
         pairs: bool = False,
         pos: str | Iterable[str] | None = None,
         lemmas: bool = False,
@@ -175,16 +202,22 @@ class StreamingPMI:
         """Count files: text with a document a line, CoNLL-U, or tables of pairs.
 
         The counter remembers how far it got in each input, and skips those records if it is given
-        that input again. So after an error, Ctrl-C or `load`, the same call finishes the count.
+        that input again, even grown, renamed or compressed. So after an error, Ctrl-C or `load`,
+        the same call finishes the count.
 
         Args:
-            paths: A path, a glob, "-" for standard input, or a list of them.
+            paths: A path, a folder, a glob, "-" for standard input, or a list of them.
             window: Pair each word with this many words after it; by default, with its document.
             two_sided: Also pair each word with the `window` words before it.
+            sentences: Cut each document into sentences, so that no pair spans two. By default,
+                as in this counter's earlier counting.
+            paragraphs: Join the lines up to each blank one into a document, for hard-wrapped
+                text. By default, likewise as earlier.
             pairs: Read each record as one pair, not as a document.
             pos: For CoNLL-U, the tags to keep, as a list or as "VERB,NOUN". By default all.
             lemmas: For CoNLL-U, count lemmas in place of word forms.
-            checkpoint: A file to save to at intervals, on Ctrl-C and at the end.
+            checkpoint: A file to save to at intervals, on Ctrl-C and at the end. It is refused
+                while another count is saving to it.
             checkpoint_every: The seconds between those saves.
             client: A `distributed.Client` whose workers can read the files, to count there.
             **options: Those of `read_texts` or `read_pairs`, such as `field` or `weight`.
@@ -192,29 +225,33 @@ class StreamingPMI:
         Returns:
             This counter.
         """
-        reading = Reading.checked(window, two_sided, pairs, pos, lemmas, options)
         ledger, names = self._ledger, expand_globs(paths)
+        before = [pairing for pairing in ledger.stream.pairings if pairing != "pairs"]
+        earlier = pairing_keywords(before[-1] if before and not pairs else "")
+        sentences = earlier["sentences"] if sentences is None else bool(sentences)
+        paragraphs = earlier["paragraphs"] if paragraphs is None else bool(paragraphs)
+        reading = Reading.checked(
+            window, two_sided, pairs, pos, lemmas, options, sentences, paragraphs
+        )
         ledger.stream.check_can_grow()
         check_outputs([checkpoint], names)
         if client is not None:
             check_distributable(ledger.stream.settings)
-            if not all(map(is_regular_file, names)):
+            if not all(reading.open(name).is_file for name in names):
                 raise ValueError("a cluster counts files that its workers can read, not pipes")
             names = [str(Path(name).absolute()) for name in names]
-        sources = [reading.open(name) for name in names]
-        with self._checkpoints(checkpoint, checkpoint_every):
+        may_be_empty = len(names) > 1 or bool(ledger.bookmarks)
+        sources = [reading.open(name, may_be_empty) for name in names]
+        with sole_writer(checkpoint, wait=False), self._checkpoints(checkpoint, checkpoint_every):
             _count_files(ledger, sources, client)
+            if not ledger.bookmarks:
+                raise InputError(f"{sources[0].label} and the others hold no records")
         return self
 
     def _checkpoints(self, path: PathLike | None, seconds: float) -> AbstractContextManager[None]:
         if path is None:
             return nullcontext()
-
-        def save_whole() -> None:
-            with self._ledger.lock:  # the state shares its tensors with the counter
-                save(self, path)
-
-        return checkpoints(save_whole, self._ledger.records_read, seconds)
+        return checkpoints(partial(save, self, path), self._ledger.records_read, seconds)
 
     def _feed(self, feed: Feed, batches: Iterator[Any], given: Any) -> None:
         total = len(given) if isinstance(given, Sized) and getattr(given, "ndim", 1) != 0 else None
@@ -224,7 +261,7 @@ class StreamingPMI:
                 with self._ledger.changing():
                     feed.add(group, bar.update)
         for message in feed.warnings():
-            warnings.warn(message, stacklevel=3)
+            warn(message)
 
     def merge(self, other: "StreamingPMI") -> Self:
         """Add the counts of another counter, as if this one had seen both streams.
@@ -232,6 +269,7 @@ class StreamingPMI:
         Args:
             other: A `StreamingPMI` with the same counter, budget, seed, treatment of words and
                 way of pairing. It is left as it was. The lists stay as this counter makes them.
+                If its word rules are of another version, the older stay, with a warning.
 
         Returns:
             This counter.
@@ -393,7 +431,15 @@ class StreamingPMI:
     def _id(self, word: Any) -> int:
         if not isinstance(word, str):
             word = checked_integer("a word that is not a string", word, -(2**63), 2**64)
-        return self._ledger.stream.vocabulary.find(word)
+        stream = self._ledger.stream
+        number = stream.vocabulary.find(word)
+        if number >= 0 or not isinstance(word, str):
+            return number
+        tokenizer = RULES[stream.settings.word_rules].tokenizers[stream.settings.tokenizer]
+        pieces = tokenizer.cut(word) if UNSPACED_SCRIPT.search(word) else []
+        if len(pieces) > 1 and min(map(stream.vocabulary.find, pieces)) >= 0:
+            warn(f"{word!r} was counted as {' + '.join(pieces)}, since {SEGMENTING_HINT}")
+        return stream.vocabulary.find(tokenizer.cleaned(word))
 
     def _key(self, x: Word, y: Word) -> torch.Tensor | None:
         key = self._id(x) << 32 | self._id(y)
@@ -434,32 +480,35 @@ class StreamingPMI:
 
 def _count_files(ledger: Ledger, sources: list[Input], client: Any) -> None:
     """An input that was begun before is finished here, even if there is a cluster."""
-    unused = list(ledger.bookmarks)
     distributed: list[Input] = []
     with progress_bar("Counting", unit=" records") as bar:
-        for source in sources:
-            cursor, passed = resume(source, unused)
-            if passed:
-                unused.remove(passed)
-            if client is None or passed:
-                for message in count_input(ledger, cursor, passed, bar.update):
-                    warnings.warn(message, stacklevel=3)
-            else:
+        for survey in surveyed(sources, list(ledger.bookmarks)):
+            source = survey.source
+            if client is None or survey.mark:
+                for message in count_rest(ledger, survey, bar.update):
+                    warn(message)
+            elif not source.may_be_empty or source.nbytes > 4096 or next(source.columns(), None):
                 distributed.append(source.reading.open(source.path))
         if distributed:
             result = count_on_cluster(ledger.stream, distributed, client, bar.update)
             ledger.merge(result.ledger)
             for message in result.warnings:
-                warnings.warn(message, stacklevel=3)
+                warn(message)
 
 
-def _associates(ranked: Ranked, words: list[Word]) -> Table[Associate]:
-    ys = map(words.__getitem__, split(ranked.keys)[1].tolist())
+def _texts_only(documents: pa.Array) -> pa.Array:
+    if pa.types.is_large_list(documents.type):
+        raise TypeError("`sentences=True` cuts texts. Give lists of tokens one for each sentence")
+    return documents
+
+
+def _associates(ranked: Ranked, words: WordTable) -> Table[Associate]:
+    ys = words.at(split(ranked.keys)[1].cpu())
     rows = zip(ys, ranked.scores.tolist(), ranked.counts.tolist(), strict=True)
     return Table(map(Associate._make, rows), Associate._fields)
 
 
-def _word_pairs(ranked: Ranked, words: list[Word]) -> Table[WordPair]:
-    xs, ys = (map(words.__getitem__, side.tolist()) for side in split(ranked.keys))
+def _word_pairs(ranked: Ranked, words: WordTable) -> Table[WordPair]:
+    xs, ys = (words.at(side.cpu()) for side in split(ranked.keys))
     rows = zip(xs, ys, ranked.scores.tolist(), ranked.counts.tolist(), strict=True)
     return Table(map(WordPair._make, rows), WordPair._fields)

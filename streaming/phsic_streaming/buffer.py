@@ -86,9 +86,11 @@ def _saved_tokens(state: State, words: int, device: torch.device) -> Records:
     ids = saved_vector(state, "ids", device, torch.int32, within=(-1, words - 1)).long()
     lengths = saved_vector(state, "lengths", device, within=(0, len(ids)))
     require(int(lengths.sum()) == len(ids), "buffer")
+    units = state.get("units", "")
+    require(isinstance(units, str), "buffer")
     if "window" in state:
         window = saved_int(state, "window", 1, MAX_WINDOW)
-        return Windows(ids, lengths, window, bool(state["two_sided"]))
-    documents = Documents(ids, lengths)
+        return Windows(ids, lengths, window, bool(state["two_sided"]), units=units)
+    documents = Documents(ids, lengths, units=units)
     documents.check_widths(1)
     return documents

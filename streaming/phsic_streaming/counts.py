@@ -13,7 +13,9 @@ from phsic_streaming.counters import COUNTERS
 from phsic_streaming.counters.base import Counter
 from phsic_streaming.keys import (
     STEP,
+    KeyChunk,
     both_orders,
+    concatenate,
     gathered,
     hash_pairs,
     join,
@@ -30,7 +32,7 @@ from phsic_streaming.measures import (
     measure_label,
     try_measure,
 )
-from phsic_streaming.pairing import Records
+from phsic_streaming.pairing import GivenPairs, Records
 from phsic_streaming.saved_state import State, require, saved_vector
 from phsic_streaming.settings import CountSettings
 from phsic_streaming.words import Vocabulary
@@ -44,7 +46,9 @@ class StreamCounts:
 
     def __init__(self, settings: CountSettings, device: torch.device) -> None:
         self.settings, self.device = settings, device
-        self.vocabulary = Vocabulary(settings.lowercase, settings.stop_words, settings.seed)
+        self.vocabulary = Vocabulary(
+            settings.lowercase, settings.stop_words, settings.seed, settings.word_rules
+        )
         self.marginals = Marginals(device)
         self.buffer = Buffer(settings.buffer)
         self.counter = COUNTERS[settings.counter](settings.memory, settings.seed, device)
@@ -63,7 +67,8 @@ class StreamCounts:
         if not self.buffer.accepts(records):
             self.flush()
         for part in self.buffer.fill(records):
-            self.marginals.add(part)
+            for piece in part.pieces():
+                self.marginals.add(piece)
             if self.buffer.full:
                 self.flush()
 
@@ -71,10 +76,51 @@ class StreamCounts:
         records = self.buffer.take()
         if records is None:
             return
-        for chunk in records.chunks():
+        for chunk in (chunk for piece in records.pieces() for chunk in piece.chunks()):
             unfolding = records.symmetric and not self.symmetric
             self.count(*(sum_by_key(*both_orders(*chunk)) if unfolding else chunk))
         self.rebuild_candidates()
+
+    def amend(self, half: Records, whole: Records) -> int:
+        """Count `whole` in place of `half`, the part of it that was counted before.
+
+        Returns how many of the half's pairs stay counted wrongly, as only an exact table without
+        an audit can take pairs back.
+        """
+        self.flush()
+        self.marginals.make_room(len(self.vocabulary))
+        old, new = (self._keys_of(records) for records in (half, whole))
+        keys, places = torch.cat([old[0], new[0]]).unique(return_inverse=True)
+        change = torch.zeros_like(keys).index_add_(0, places, torch.cat([-old[1], new[1]]))
+        gained, lost = select((keys, change), change > 0), select((keys, -change), change < 0)
+        stuck = 0
+        if self.audit:
+            stuck = int(self._as_given(*lost).counts().sum())
+        elif len(lost[0]):
+            self.marginals.add(self._as_given(lost[0], -lost[1]))
+            self._take_back(*lost)
+        if len(gained[0]):
+            self.marginals.add(self._as_given(*gained))
+            self.count(*gained)
+            self.rebuild_candidates()
+        return stuck
+
+    def _keys_of(self, records: Records) -> KeyChunk:
+        """The records' pairs as the counter keys them. A key may come more than once."""
+        nothing = self.marginals.left[:0]
+        chunk = concatenate([(nothing, nothing), *records.chunks()])
+        return both_orders(*chunk) if records.symmetric and not self.symmetric else chunk
+
+    def _as_given(self, keys: Tensor, counts: Tensor) -> GivenPairs:
+        return GivenPairs(*(both_orders(keys, counts) if self.symmetric else (keys, counts)))
+
+    def _take_back(self, lost_keys: Tensor, lost_counts: Tensor) -> None:
+        """Tables only add, so this writes the table again."""
+        table, self.counter = self.counter, self.counter.emptied()
+        for keys, counts in gathered(table.chunks(), STEP):
+            at = torch.searchsorted(lost_keys, keys).clamp_(max=len(lost_keys) - 1)
+            counts = counts - lost_counts[at] * (lost_keys[at] == keys)
+            self.counter.add(*select((keys, counts), counts > 0))
 
     def check_adoption(self, symmetric: bool) -> None:
         if self.symmetric and not symmetric and not self.counter.keeps_keys:
@@ -215,7 +261,7 @@ class StreamCounts:
             mine["pairing"], theirs["pairing"] = (
                 " and ".join(sorted(t.pairings)) for t in (self, other)
             )
-        harmless = {"buffer"} if self.counter.bounded else {"buffer", "memory"}
+        harmless = {"buffer", "word_rules"} | (set() if self.counter.bounded else {"memory"})
         if not self.settings.candidates_kept:  # then no setting of the lists has shaped the counts
             harmless |= {"top_k", "min_count", "measure"}
         differing = [name for name in mine if mine[name] != theirs[name] and name not in harmless]
@@ -239,7 +285,11 @@ class StreamCounts:
         self.flush()
         other.flush()
         self.adopt(other.symmetric, other.pairings)
-        new_ids = torch.from_numpy(self.vocabulary.add(other.vocabulary.words)).to(self.device)
+        # Newer rules would respell some of the older words, which then could not be found.
+        if other.settings.word_rules < self.settings.word_rules:
+            self.settings = replace(self.settings, word_rules=other.settings.word_rules)
+            self.vocabulary.follow(other.settings.word_rules)
+        new_ids = torch.from_numpy(self.vocabulary.merge(other.vocabulary)).to(self.device)
         self.marginals.make_room(len(self.vocabulary))
         self.marginals.merge(other.marginals, new_ids)
 
@@ -286,9 +336,6 @@ class StreamCounts:
         stream.vocabulary.restore(state["vocabulary"])
         words = len(stream.vocabulary)
         require(stream.pairings or not stream.symmetric, "pairings")
-        require(
-            all(stream.vocabulary.normalize(w) == w for w in stream.vocabulary.words), "vocabulary"
-        )
         stream.marginals.restore(state["marginals"], words)
         stream.buffer.restore(state["buffer"], words, device)
         require(

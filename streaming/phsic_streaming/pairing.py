@@ -1,9 +1,10 @@
 """Batches of records as word ids, and the pairs they hold: given, in windows or in documents."""
 
+import re
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -27,6 +28,7 @@ from phsic_streaming.keys import (
     sum_by_key,
 )
 from phsic_streaming.saved_state import State
+from phsic_streaming.sentences import split_sentences
 from phsic_streaming.words import Ints, Vocabulary, distinct_values, tokenize
 
 BUFFER_PAIRS = 2**21
@@ -34,16 +36,23 @@ MAX_WINDOW = 10_000
 MAX_DISTINCT_WORDS = 20_000
 
 
-def describe_pairing(pairs: bool, window: int | None, two_sided: bool) -> str:
+def describe_pairing(pairs: bool, window: int | None, two_sided: bool, units: str = "") -> str:
     if pairs or window is None:
-        return "pairs" if pairs else "documents"
-    return f"{'two-sided ' * two_sided}window {window}"
+        return "pairs" if pairs else "documents" + units
+    return f"{'two-sided ' * two_sided}window {window}{units}"
+
+
+def describe_units(sentences: bool, paragraphs: bool) -> str:
+    """The end of a pairing's description, which tells what no pair spans."""
+    units = ["sentences"] * sentences + ["paragraphs"] * paragraphs
+    return " in " + " of ".join(units) if units else ""
 
 
 def pairing_keywords(pairing: str) -> dict[str, Any]:
-    """The arguments that `describe_pairing` was given."""
-    window = int(pairing.rpartition(" ")[2]) if "window" in pairing else None
-    return {"pairs": pairing == "pairs", "window": window, "two_sided": "two-sided" in pairing}
+    """The arguments that a pairing's description was made from."""
+    window = re.search(r"window (\d+)", pairing)
+    flags = {name: name in pairing for name in ("pairs", "sentences", "paragraphs")}
+    return flags | {"window": window and int(window[1]), "two_sided": "two-sided" in pairing}
 
 
 class Records(ABC):
@@ -73,6 +82,10 @@ class Records(ABC):
     @abstractmethod
     def part(self, start: int, stop: int) -> Self: ...
 
+    def pieces(self) -> Iterator[Self]:
+        """Records that hold the same pairs between them, each small enough to work on at once."""
+        yield self
+
     @abstractmethod
     def followed_by(self, others: list[Self]) -> Self: ...
 
@@ -94,6 +107,7 @@ class TokenRecords(Records):
 
     ids: Tensor
     lengths: Tensor
+    units: str = field(default="", kw_only=True)  # from `describe_units`
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -115,7 +129,7 @@ class TokenRecords(Records):
         return values.repeat_interleave(self.lengths, output_size=len(self.ids))
 
     def to_state(self) -> State:
-        return {"ids": self.ids.int(), "lengths": self.lengths}
+        return {"ids": self.ids.int(), "lengths": self.lengths, "units": self.units}
 
 
 @dataclass
@@ -177,10 +191,11 @@ class Windows(TokenRecords):
 
     window: int
     two_sided: bool
+    overlap: int = 0  # the last tokens of a piece, which start their own pairs in the next one
 
     @property
     def pairing(self) -> str:
-        return describe_pairing(False, self.window, self.two_sided)
+        return describe_pairing(False, self.window, self.two_sided, self.units)
 
     @property
     def symmetric(self) -> bool:
@@ -192,6 +207,19 @@ class Windows(TokenRecords):
     def most_pairs(self) -> float:
         return 2.0 * self.window * len(self.ids)
 
+    def pieces(self) -> Iterator[Self]:
+        size = len(self.ids)
+        if size <= 2 * BUFFER_PAIRS:
+            yield self
+            return
+        bounds = pad(self.lengths.cumsum(0), (1, 0))
+        for start in range(0, size, BUFFER_PAIRS // 2):
+            own_end = min(start + BUFFER_PAIRS // 2, size)
+            stop = min(own_end + self.window, size)
+            lengths = bounds.clamp(start, stop).diff()
+            ids = self.ids[start:stop]
+            yield replace(self, ids=ids, lengths=lengths[lengths > 0], overlap=stop - own_end)
+
     def marginals(self) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
         present = self.ids >= 0
         before = pad(present.cumsum(0), (1, 0))  # how many words stand before each place
@@ -200,6 +228,9 @@ class Windows(TokenRecords):
         first = torch.maximum(places - self.window, self.per_token(ends - self.lengths))
         last = torch.minimum(places + (self.window + 1), self.per_token(ends))
         as_left = (before.index_select(0, last) - before[1:]) * present
+        if self.overlap:
+            as_left[-self.overlap :] = 0
+            before[-self.overlap :] = before[-self.overlap - 1]
         as_right = (before[:-1] - before.index_select(0, first)) * present
         if self.two_sided:
             as_left = as_right = as_left + as_right
@@ -216,8 +247,9 @@ class Windows(TokenRecords):
         places = gaps.add_(torch.arange(len(self.ids), device=self.ids.device))
         spaced = self.ids.new_full((size,), -1).index_copy_(0, places, self.ids)
         step = 2 * BUFFER_PAIRS // window
-        for start in range(0, size - window, step):
-            span = min(step, size - window - start)
+        end = int(places[-self.overlap - 1]) + 1 if self.overlap else size - window
+        for start in range(0, end, step):
+            span = min(step, end - start)
             xs = spaced[start : start + span]
             ys = spaced[start + 1 : start + span + window].unfold(0, span, 1)
             keys, counts = count_keys((join_unordered if self.two_sided else join)(xs, ys).ravel())
@@ -239,7 +271,7 @@ class Documents(TokenRecords):
 
     @property
     def pairing(self) -> str:
-        return "documents"
+        return describe_pairing(False, None, False, self.units)
 
     @property
     def symmetric(self) -> bool:
@@ -253,8 +285,10 @@ class Documents(TokenRecords):
         for index in (self.lengths > MAX_DISTINCT_WORDS).nonzero()[:, 0].tolist():
             distinct = len(count_keys(self.part(index, index + 1).ids)[0])
             if distinct > MAX_DISTINCT_WORDS:
+                name = f"document {first_number + index:,}"
+                name = "a sentence" if "sentences" in self.units else name
                 raise ValueError(
-                    f"document {first_number + index:,} has {distinct:,} distinct words, over the "
+                    f"{name} has {distinct:,} distinct words, over the "
                     f"limit of {MAX_DISTINCT_WORDS:,} for whole-document pairs. "
                     "Give a `window=`, or split the document into lines"
                 )
@@ -340,13 +374,17 @@ def encode_documents(
     tokenizer: str,
     vocabulary: Vocabulary,
     device: torch.device,
+    units: str = "",
 ) -> TokenRecords:
-    """`documents` holds texts, or lists of tokens."""
+    """`documents` holds texts, or lists of tokens, which are never cut further."""
     if pa.types.is_large_list(documents.type):
         words, places, _ = distinct_values(documents.flatten())
         sizes = pc.list_value_length(documents).fill_null(0).to_numpy().copy()
         arrays = vocabulary.add(words.to_pylist()).take(places), sizes
     else:
-        arrays = tokenize(documents, tokenizer, vocabulary)
+        texts = split_sentences(documents) if "sentences" in units else documents
+        arrays = tokenize(texts, tokenizer, vocabulary)
     ids, lengths = (torch.from_numpy(array).to(device) for array in arrays)
-    return Documents(ids, lengths) if window is None else Windows(ids, lengths, window, two_sided)
+    if window is None:
+        return Documents(ids, lengths, units=units)
+    return Windows(ids, lengths, window, two_sided, units=units)

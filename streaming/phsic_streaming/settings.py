@@ -13,6 +13,7 @@ import torch
 from phsic_streaming.counters import COUNTERS
 from phsic_streaming.measures import Measure, UnsavedMeasure, check_measure, function_name
 from phsic_streaming.saved_state import State
+from phsic_streaming.word_rules import LATEST_RULES, RULES
 from phsic_streaming.words import TOKENIZERS
 
 MIN_MEMORY = 64
@@ -31,6 +32,7 @@ class CountSettings:
     tokenizer: str
     lowercase: bool
     stop_words: tuple[str, ...]
+    word_rules: int = LATEST_RULES
 
     def __post_init__(self) -> None:
         least = {"top_k": 1, "min_count": 1, "seed": 0, "memory": 0}
@@ -46,6 +48,11 @@ class CountSettings:
         check_choice("counter", self.counter, COUNTERS)
         check_measure(self.measure)
         check_choice("tokenizer", self.tokenizer, TOKENIZERS)
+        if type(self.word_rules) is not int or self.word_rules not in RULES:
+            raise ValueError(
+                f"its word rules are version {self.word_rules!r}, and this phsic-torch knows up "
+                f"to {LATEST_RULES}. Install a newer phsic-torch"
+            )
         if not isinstance(self.lowercase, bool):
             raise ValueError(f"lowercase must be True or False, got {self.lowercase!r}")
         if not all(isinstance(word, str) for word in self.stop_words):
@@ -64,7 +71,7 @@ class CountSettings:
     def from_state(cls, state: State) -> Self:
         if isinstance(state["measure"], dict):
             state = state | {"measure": UnsavedMeasure(str(state["measure"]["function"]))}
-        return cls(**state)
+        return cls(**{"word_rules": 1} | state)  # the first rules were saved without a number
 
     @property
     def candidates_kept(self) -> int | None:

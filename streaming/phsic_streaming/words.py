@@ -5,12 +5,10 @@ the distinct pieces go through the Unicode rules and the vocabulary. So the work
 grows with the vocabulary and not with the text.
 """
 
-import functools
 import itertools
 import re
 import sys
-import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,9 +18,13 @@ import torch
 import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from phsic_streaming.backends import host_loops
 from phsic_streaming.saved_state import State, require, saved_vector
+from phsic_streaming.sentences import as_texts, text_bytes
+from phsic_streaming.word_rules import LATEST_RULES, RULES, Tokenizer
+from phsic_streaming.word_table import WordTable, unpacked
 
 Ints = NDArray[np.int64]
 
@@ -84,126 +86,153 @@ Word = str | int
 LEFT_OUT = -1
 _UNSEEN = -2
 _CPU = torch.device("cpu")
+_REMEMBERED_SPELLINGS = 2**15
+_SLICE_BYTES = 2**22
+TOKENIZERS = tuple(RULES[LATEST_RULES].tokenizers)
 
 
 class Vocabulary:
     """Missing words, empty strings and stop words get the id `LEFT_OUT`."""
 
-    def __init__(self, lowercase: bool, stop_words: Iterable[str], seed: int) -> None:
+    def __init__(
+        self, lowercase: bool, stop_words: Iterable[str], seed: int, word_rules: int = LATEST_RULES
+    ) -> None:
         self.lowercase, self.seed = lowercase, seed
-        self._stop_words = {unicodedata.normalize("NFC", word).lower() for word in stop_words}
-        self.words: list[Word] = []
-        # Holds each word, and every other spelling that has been met for it.
+        self.words = WordTable()
+        self._given_stop_words = tuple(stop_words)
+        self._hashes, self._hashed = torch.zeros(0, dtype=torch.int64, device=_CPU), 0
+        self.follow(word_rules)
+
+    def follow(self, word_rules: int) -> None:
+        """Treat the words to come by this version of the rules."""
+        self.word_rules = word_rules
+        spelling = RULES[word_rules].spelling
+        self._stop_words = {spelling(word, False).lower() for word in self._given_stop_words}
+        if word_rules > 1:
+            self._stop_words = {spelling(word, True) for word in self._stop_words}
+        # The first spellings met are mostly the frequent ones, and a dict finds them fastest.
         self._ids: dict[Word | None, int] = {None: LEFT_OUT, "": LEFT_OUT}
-        self._hashes = torch.zeros(0, dtype=torch.int64, device=_CPU)
 
     def __len__(self) -> int:
         return len(self.words)
 
     def normalize(self, word: Word) -> Word:
-        if isinstance(word, str):
-            return unicodedata.normalize("NFC", word.lower() if self.lowercase else word)
-        return word
+        return self._normalized([word])[0]
+
+    def _normalized(self, words: Sequence[Any]) -> list[Word]:
+        spelling, lowercase = RULES[self.word_rules].spelling, self.lowercase
+        return [spelling(word, lowercase) if isinstance(word, str) else word for word in words]
 
     def find(self, word: Word) -> int:
         """The id of a word, or `LEFT_OUT` if it has none."""
-        return self._ids.get(self.normalize(word), LEFT_OUT)
+        number = self._ids.get(word)
+        return self.words.find(self.normalize(word)) if number is None else number
 
     def add(self, spellings: Sequence[Word | None]) -> Ints:
         """The id of each spelling, numbering the new words."""
         known = map(self._ids.get, spellings, itertools.repeat(_UNSEEN))
         ids = np.fromiter(known, np.int64, len(spellings))
         unseen = np.flatnonzero(ids == _UNSEEN)
-        ids[unseen] = self._add_unseen([spellings[at] for at in unseen.tolist()])
+        if len(unseen):
+            ids[unseen] = self._add_unseen(list(map(spellings.__getitem__, unseen.tolist())))
         return ids
 
-    def _add_unseen(self, spellings: list[Any]) -> list[int]:
-        ids, words, stop_words = self._ids, self.words, self._stop_words
-        numbers = []
-        for spelling in spellings:
-            number = ids.get(spelling)
-            if number is None:
-                word = self.normalize(spelling)
-                if stop_words and isinstance(word, str) and word.lower() in stop_words:
-                    number = LEFT_OUT
-                elif (number := ids.get(word)) is None:
-                    words.append(word)
-                    number = ids[word] = len(words) - 1
-                ids[spelling] = number
-            numbers.append(number)
-        return numbers
+    def _add_unseen(self, spellings: list[Any]) -> Ints:
+        words = self._normalized(spellings)
+        kept = list(dict.fromkeys(words))
+        if self._stop_words:
+            kept = [word for word in kept if not self._is_stop_word(word)]
+        ids = self.words.add(kept)
+        if len(kept) < len(words):
+            by_word = dict(zip(kept, ids.tolist(), strict=True))
+            ids = np.fromiter(map(by_word.get, words, itertools.repeat(LEFT_OUT)), np.int64)
+        room = max(_REMEMBERED_SPELLINGS - len(self._ids), 0)
+        self._ids.update(zip(spellings[:room], ids[:room].tolist(), strict=True))
+        return ids
+
+    def _is_stop_word(self, word: Word) -> bool:
+        if not isinstance(word, str):
+            return False
+        lowered = RULES[self.word_rules].spelling(word, True) if self.word_rules > 1 else word
+        return lowered.lower() in self._stop_words
+
+    def merge(self, other: "Vocabulary") -> Ints:
+        """The id here of each of another vocabulary's words, which are taken as they are."""
+        starts = range(0, len(other) + 1, _REMEMBERED_SPELLINGS)
+        parts = (other.words[at : at + _REMEMBERED_SPELLINGS] for at in starts)
+        return np.concatenate(list(map(self.words.add, parts)))
 
     def truncate(self, size: int) -> None:
         """Forget the words after the first `size`, as if a failed call had never added them."""
         if size < len(self):
-            del self.words[size:]
+            self.words.truncate(size)
             self._ids = {word: number for word, number in self._ids.items() if number < size}
-            self._hashes = self._hashes[:size]
+            self._hashed = min(self._hashed, size)
 
     def hashes(self, device: torch.device) -> Tensor:
         """A hash of each word's content, so the same in every shard and process."""
-        if fresh := self.words[len(self._hashes) :]:
-            digests = [xxhash.xxh3_64_intdigest(_to_bytes(word), self.seed) for word in fresh]
-            more = torch.from_numpy(np.array(digests, np.uint64).view(np.int64))
-            self._hashes = torch.cat([self._hashes.to(device), more.to(device)])
-        return self._hashes.to(device)
+        size = len(self)
+        self._hashes = self._hashes.to(device)
+        if size > len(self._hashes):
+            self._hashes = pad(self._hashes, (0, size * 3 // 2 - len(self._hashes)))
+        for start in range(self._hashed, size, _REMEMBERED_SPELLINGS):
+            fresh = self.words.encoded(np.arange(start, min(start + _REMEMBERED_SPELLINGS, size)))
+            digests = np.array([xxhash.xxh3_64_intdigest(w, self.seed) for w in fresh], np.uint64)
+            self._hashes[start : start + len(fresh)] = torch.from_numpy(digests.view(np.int64))
+        self._hashed = size
+        return self._hashes[:size]
 
     @property
     def nbytes(self) -> int:
-        containers = sys.getsizeof(self.words) + sys.getsizeof(self._ids) + self._hashes.nbytes
-        return containers + sum(map(sys.getsizeof, self._ids)) + sys.getsizeof(1) * len(self)
+        spellings = sum(map(sys.getsizeof, itertools.chain(self._ids, self._ids.values())))
+        return self.words.nbytes + self._hashes.nbytes + sys.getsizeof(self._ids) + spellings
 
     def to_state(self) -> State:
-        texts = [_to_bytes(word) for word in self.words]
-        return {
-            "bytes": torch.from_numpy(np.frombuffer(b"".join(texts), np.uint8).copy()),
-            "lengths": torch.tensor(list(map(len, texts)), dtype=torch.int32, device=_CPU),
-        }
+        data, lengths = self.words.packed()
+        return {"bytes": torch.from_numpy(data), "lengths": torch.from_numpy(lengths).int()}
 
     def restore(self, state: State) -> None:
         data = saved_vector(state, "bytes", _CPU, torch.uint8).numpy().tobytes()
-        lengths = saved_vector(state, "lengths", _CPU, torch.int32, within=(1, len(data))).tolist()
-        require(sum(lengths) == len(data), "vocabulary")
-        bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-        self.words = [_from_bytes(data[start:stop]) for start, stop in bounds]
-        self._ids.update(zip(self.words, itertools.count()))
-        require(len(self._ids) == len(self) + 2, "vocabulary")
-
-
-def _to_bytes(word: Word) -> bytes:
-    # No UTF-8 text holds the byte 0xFF, so it marks an integer.
-    return word.encode() if isinstance(word, str) else b"\xff%d" % word
-
-
-def _from_bytes(data: bytes) -> Word:
-    return int(data[1:]) if data[0] == 0xFF else data.decode()
-
-
-# Chinese and Japanese put no spaces between words, so each of these characters stands alone.
-_ALONE = r"[\p{Han}\p{Hiragana}]"
-_LETTER = rf"[[\p{{L}}\p{{N}}_]--{_ALONE}]"
-_RUN = rf"{_LETTER}[{_LETTER}\p{{M}}\u200c\u200d]*"
-_WORD = rf"{_ALONE}\p{{M}}*|{_RUN}(?:(?:['-]|(?<=\d)[.,](?=\d)){_RUN})*"
-_UNPRINTED = r"\xad|\x1b\[[0-9;]*m"  # soft hyphens and terminal colours
-
-
-class _Tokenizer(NamedTuple):
-    token: str  # a regular expression
-    is_one_token: Callable[[pa.Array], pa.Array]  # a quick test that most pieces pass
-    replacements: dict[str, str]  # by regular expression
-
-
-TOKENIZERS = {
-    # Letters, digits and marks, joined across an apostrophe, a hyphen or a decimal point.
-    "words": _Tokenizer(_WORD, pc.ascii_is_alnum, {"’": "'", _UNPRINTED: ""}),
-    "whitespace": _Tokenizer(r"\S+", pc.ascii_is_printable, {}),
-}
+        lengths = saved_vector(state, "lengths", _CPU, torch.int32, within=(1, len(data))).long()
+        require(int(lengths.sum()) == len(data), "vocabulary")
+        for words in unpacked(data, lengths.numpy()):
+            require(self._normalized(words) == words, "vocabulary")
+            self.words.add(list(dict.fromkeys(words)))
+        require(len(self) == len(lengths), "vocabulary")
 
 
 def tokenize(texts: pa.Array, tokenizer: str, vocabulary: Vocabulary) -> tuple[Ints, Ints]:
     """The ids of all tokens end to end, and the number of tokens in each text."""
+    rules = RULES[vocabulary.word_rules].tokenizers[tokenizer]
+    if texts.nbytes <= 4 * _SLICE_BYTES:
+        return _tokenize(texts, rules, vocabulary)
+    # Tokenising takes many times a text's size, so a very long one goes a slice at a time.
+    data, offsets = text_bytes(texts)
+    cuts = [offsets.item(0), *_cuts(data, offsets, rules)]
+    parts, lengths = [], np.zeros(len(texts), np.int64)
+    for start, stop in itertools.pairwise(cuts):
+        first, last = np.searchsorted(offsets, start, "right") - 1, np.searchsorted(offsets, stop)
+        bounds = offsets[first : last + 1].clip(start, stop)
+        ids, sizes = _tokenize(as_texts(data, bounds), rules, vocabulary)
+        parts.append(ids.astype(np.int32))
+        lengths[first:last] += sizes
+    return np.concatenate([np.zeros(0, np.int64), *parts]), lengths
+
+
+def _cuts(data: memoryview, offsets: Ints, tokenizer: Tokenizer) -> Iterator[int]:
+    """Places between tokens, about a slice apart, and then the end."""
+    at = offsets.item(0)
+    while at < offsets[-1]:
+        at = min(at + _SLICE_BYTES, offsets.item(-1))
+        end = offsets.item(np.searchsorted(offsets, at))
+        found = re.compile(rb"\s").search(data, at, min(at + _SLICE_BYTES, end))
+        found = found or re.compile(rb"\s|" + tokenizer.safe_cut).search(data, at, end)
+        yield (at := found.start() if found else end)
+
+
+def _tokenize(texts: pa.Array, tokenizer: Tokenizer, vocabulary: Vocabulary) -> tuple[Ints, Ints]:
     pieces, places, bounds = distinct_pieces(texts)
-    tokens, sizes = _split_pieces(pieces, TOKENIZERS[tokenizer])
+    tokens, sizes = _split_pieces(pieces, tokenizer)
     ids = vocabulary.add(tokens)
     if (sizes == 1).all():
         return ids.take(places), np.diff(bounds)
@@ -212,14 +241,12 @@ def tokenize(texts: pa.Array, tokenizer: str, vocabulary: Vocabulary) -> tuple[I
     return expanded.values.to_numpy().copy(), np.diff(expanded.offsets.to_numpy()[bounds])
 
 
-def _split_pieces(pieces: pa.Array, tokenizer: _Tokenizer) -> tuple[list[str], Ints]:
+def _split_pieces(pieces: pa.Array, tokenizer: Tokenizer) -> tuple[list[str], Ints]:
     whole = pc.and_(tokenizer.is_one_token(pieces), pc.not_equal(pieces, ""))
     is_whole = whole.to_numpy(zero_copy_only=False)
     # One search serves all the other pieces, with a line end to close each.
     rest = "\n".join([*pieces.filter(pc.invert(whole)).to_pylist(), ""])
-    for old, new in tokenizer.replacements.items():
-        rest = re.sub(old, new, rest)
-    found = np.array(_pattern(tokenizer.token).findall(rest), dtype=object)
+    found = np.array(tokenizer.cut(rest), dtype=object)
     is_end = found == "\n"
     sizes = np.ones(len(pieces), np.int64)
     sizes[~is_whole] = np.diff(np.flatnonzero(is_end), prepend=-1) - 1
@@ -227,10 +254,3 @@ def _split_pieces(pieces: pa.Array, tokenizer: _Tokenizer) -> tuple[list[str], I
     tokens[from_whole] = pieces.filter(whole).to_numpy(zero_copy_only=False)
     tokens[~from_whole] = found[~is_end]
     return tokens.tolist(), sizes
-
-
-@functools.cache
-def _pattern(token: str) -> Any:
-    import regex
-
-    return regex.compile(rf"\n|{token}", regex.VERSION1)

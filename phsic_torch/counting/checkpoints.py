@@ -1,0 +1,74 @@
+"""Saving a count while it runs, one run at a time for each file."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from phsic_kernels.checks import warn
+from phsic_torch.counting.ledger import uninterrupted
+from phsic_torch.io import PathLike
+from phsic_torch.io.atomic import is_stream
+
+_log = logging.getLogger("phsic_torch")
+
+
+@contextmanager
+def sole_writer(path: PathLike | None, *, wait: bool) -> Iterator[None]:
+    """Keep other runs from saving to a file. The system frees the lock if this run is killed."""
+    if path is None or is_stream(path):
+        yield
+        return
+    import filelock
+
+    target = Path(os.path.realpath(path))
+    # Saving replaces the file, so the lock has to be on another one.
+    lock = filelock.FileLock(target.with_name(f".{target.name[:60]}.lock"), is_singleton=True)
+    try:
+        held = lock.acquire(timeout=0)
+    except filelock.Timeout:
+        if not wait:
+            raise OSError(
+                f"another count is saving to {path}: wait for it and load what it saved, or give "
+                "another `checkpoint=` and merge the two"
+            ) from None
+        _log.warning("waiting for another count that is saving to %s", path)
+        held = lock.acquire()
+    with held:
+        yield
+
+
+@contextmanager
+def checkpoints(
+    save: Callable[[], None], progress: Callable[[], object], seconds: float
+) -> Iterator[None]:
+    """A thread keeps the time, since the counting one may wait on a quiet pipe for ever."""
+    if not seconds > 0:
+        raise ValueError(f"`checkpoint_every=` must be a positive number of seconds, got {seconds}")
+    stop = threading.Event()
+
+    def save_at_intervals(saved: object) -> None:
+        while not stop.wait(min(seconds, threading.TIMEOUT_MAX)):
+            if (reached := progress()) != saved:
+                try:
+                    save()
+                    saved = reached
+                except OSError as error:
+                    warn(f"a checkpoint failed; counting goes on: {error}")
+
+    timer = threading.Thread(target=save_at_intervals, args=(progress(),), daemon=True)
+    timer.start()
+    keep = True
+    try:
+        yield
+    except Exception:  # after an error the last checkpoint stays as it was
+        keep = False
+        raise
+    finally:
+        with uninterrupted():
+            stop.set()
+            timer.join()
+            if keep:
+                save()
