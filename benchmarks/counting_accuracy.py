@@ -60,7 +60,7 @@ def drift(device):
 
 def threshold_errors(model, truth):
     """The true rates that the health report estimates, over all pairs."""
-    counts, pairs = model._ledger.stream, truth.joint.tocoo()
+    counts, pairs = model._ledger._reader.whole(), truth.joint.tocoo()
     assert counts.vocabulary.words == list(truth.ids)
     keys = counts.marginals.left.new_tensor(pairs.row.astype("int64") << 32 | pairs.col)
     read, true = (counts.joint(keys) >= MIN_COUNT).cpu().numpy(), pairs.data >= MIN_COUNT

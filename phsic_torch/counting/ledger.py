@@ -15,7 +15,7 @@ from phsic_kernels.modes import in_plain_mode, plain_mode
 from phsic_streaming.counts import StreamCounts
 from phsic_streaming.health import CountHealth, check_health, complaint
 from phsic_streaming.lists import Ranked
-from phsic_streaming.queries import word_lists
+from phsic_streaming.reader import CountReader
 from phsic_streaming.saved_state import State
 from phsic_torch.counting.bookmarks import Bookmark
 
@@ -26,36 +26,37 @@ class Ledger:
     def __init__(self, stream: StreamCounts, bookmarks: list[Bookmark] | None = None) -> None:
         self.stream, self.bookmarks = stream, bookmarks or []
         self.lock = threading.RLock()
-        self._lists: Ranked | None = None
+        self._reader = CountReader(stream)
 
     @contextmanager
     def changing(self) -> Iterator[StreamCounts]:
         with self.lock, plain_mode():
-            self._lists = None
-            yield self.stream
+            try:
+                yield self.stream
+            finally:
+                self._reader.changed()
 
     @contextmanager
-    def reading(self) -> Iterator[StreamCounts]:
-        """The count, with every waiting record counted."""
+    def reading(self, *, checked: bool = False) -> Iterator[StreamCounts]:
+        """The count with every waiting record counted. If `checked`, an unreliable one warns."""
         with self.lock, plain_mode():
-            if self.stream.buffer.parts:
-                with uninterrupted():
-                    self.stream.flush()
-            yield self.stream
+            if checked:
+                self._check()
+            yield self._reader.whole()
 
-    def lists(self) -> Ranked:
-        """Every word's list, kept until the next change. Making unreliable ones gives a warning."""
-        with self.reading() as stream:
-            if self._lists is None:
-                lists = word_lists(stream)
-                if stream.audit and not (health := check_health(stream, lists)).reliable:
-                    warn(complaint(stream, health))
-                self._lists = lists
-            return self._lists
+    def lists(self, x: int | None = None) -> Ranked:
+        """Every word's list, or that of the word with the id x. Unreliable ones give a warning."""
+        with self.lock, plain_mode():
+            self._check()
+            return self._reader.lists() if x is None else self._reader.top(x)
 
     def health(self) -> CountHealth:
         with self.reading() as stream:
-            return check_health(stream, self._lists or word_lists(stream))
+            return check_health(stream, self._reader.lists())
+
+    def _check(self) -> None:
+        if self._reader.check_is_due() and not (health := self.health()).reliable:
+            warn(complaint(self._reader.whole(), health))
 
     def records_read(self) -> int:
         return sum(mark.records for mark in self.bookmarks)

@@ -319,11 +319,10 @@ class StreamingPMI:
         Returns:
             Up to `top_k` rows of `Associate` (y, score, count), best first; none if x is unknown.
         """
-        with self._ledger.reading() as stream:
-            lists, first = self._ledger.lists(), self._id(x) << 32
-            # Keys are in order of x alone, which is all that these two searches compare.
-            bounds = torch.searchsorted(lists.keys, lists.keys.new_tensor([first, first + 2**32]))
-            return _associates(lists.at(slice(*bounds.tolist())), stream.vocabulary.words)
+        with self._ledger.lock:
+            return _associates(
+                self._ledger.lists(self._id(x)), self._ledger.stream.vocabulary.words
+            )
 
     def lists(self) -> Table[WordPair]:
         """List the best associates of every word.
@@ -345,9 +344,7 @@ class StreamingPMI:
             the counts nor the score, each pair is given once.
         """
         k = checked_integer("k", k, 0)
-        with self._ledger.reading() as stream:
-            if stream.audit:  # warns if the counts are unreliable
-                self._ledger.lists()
+        with self._ledger.reading(checked=True) as stream:
             return _word_pairs(queries.best_pairs(stream, k), stream.vocabulary.words)
 
     def top_for_cues(self, cues: Iterable[Word]) -> Table[Associate]:
@@ -359,9 +356,7 @@ class StreamingPMI:
         Returns:
             Up to `top_k` rows of `Associate`, whose `count` sums the counts that were used.
         """
-        with self._ledger.reading() as stream:
-            if stream.audit:  # warns if the counts are unreliable
-                self._ledger.lists()
+        with self._ledger.reading(checked=True) as stream:
             ids = {self._id(cue) for cue in ([cues] if isinstance(cues, str | int) else cues)}
             best = queries.cue_list(stream, sorted(ids - {-1}), stream.settings.top_k)
             return _associates(best, stream.vocabulary.words)

@@ -57,6 +57,7 @@ class StreamCounts:
         self.audit = Audit(device) if kept else None  # a table needs none until it is pruned
         self.symmetric = False
         self.pairings: list[str] = []
+        self.revision = 0  # goes up whenever the counter may change, which outdates a fork of it
 
     def push(self, records: Records) -> None:
         """Take records in. Marginals follow at once, and pair counts when the buffer is full."""
@@ -76,6 +77,7 @@ class StreamCounts:
         records = self.buffer.take()
         if records is None:
             return
+        self.revision += 1
         for chunk in (chunk for piece in records.pieces() for chunk in piece.chunks()):
             unfolding = records.symmetric and not self.symmetric
             self.count(*(sum_by_key(*both_orders(*chunk)) if unfolding else chunk))
@@ -88,6 +90,7 @@ class StreamCounts:
         an audit can take pairs back.
         """
         self.flush()
+        self.revision += 1
         self.marginals.make_room(len(self.vocabulary))
         old, new = (self._keys_of(records) for records in (half, whole))
         keys, places = torch.cat([old[0], new[0]]).unique(return_inverse=True)
@@ -174,8 +177,11 @@ class StreamCounts:
             return
         self.counter.add(keys, counts)
         if self.counter.is_full():
-            self.audit = self.audit or self.audit_of(self.counter, self.symmetric)
-            self.counter.prune()
+            self.prune()
+
+    def prune(self) -> None:
+        self.audit = self.audit or self.audit_of(self.counter, self.symmetric)
+        self.counter.prune(self.marginals.of)
 
     def audit_of(self, table: Counter, symmetric: bool) -> Audit:
         """The audit that a table would have had from the start, made while it is still exact."""
@@ -284,6 +290,7 @@ class StreamCounts:
             return
         self.flush()
         other.flush()
+        self.revision += 1
         self.adopt(other.symmetric, other.pairings)
         # Newer rules would respell some of the older words, which then could not be found.
         if other.settings.word_rules < self.settings.word_rules:

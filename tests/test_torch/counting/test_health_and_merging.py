@@ -26,7 +26,7 @@ def counted(counter, memory, documents=DOCUMENTS, **options):
 def test_estimates_from_a_sample_are_near_the_truth(monkeypatch, counter, memory):
     monkeypatch.setattr(audit, "AUDIT_BYTES", 2**15)
     model = counted(counter, memory)
-    health, stream = model.health(), model._ledger.stream
+    health, stream = model.health(), model._ledger._reader.whole()
     assert (
         stream.audit.halvings > 0
         and not health.exact
