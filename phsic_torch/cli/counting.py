@@ -1,9 +1,11 @@
 """`phsic pmi`. An option that is None was not given, so a resumed count keeps its own."""
 
 import contextlib
+import functools
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Annotated, Any
@@ -157,7 +159,7 @@ class ShowOptions:
             "--output",
             "-o",
             metavar="FILE",
-            help="Write the table here: CSV or JSON Lines by its suffix, or else TSV.",
+            help="Write the table here: as TSV, unless the suffix names another format.",
             rich_help_panel="Lists",
             show_default=False,
         ),
@@ -247,21 +249,37 @@ def _sigterm_as_ctrl_c() -> Iterator[None]:
 
 
 def _report(model: "StreamingPMI", show: ShowOptions) -> None:
+    from phsic_streaming.word_rules import SEGMENTING_HINT, lacks_spaces
+    from phsic_torch.cli.table_files import write_table
+
+    with model._ledger.changing() as stream:
+        stream.flush()  # nothing more is counted, and reading beside a buffer takes more memory
+    to_file = show.output not in (None, "-")
+    put = functools.partial(write_table, str(show.output)) if to_file else print_table
     facts = model._summary()
     say(f"counted {facts['pairs']:,} pairs of {facts['words']:,} words ({facts['pairing']})")
     if show.health:
         information = model.mutual_information()
         label = "mutual_information" if information.exact else "estimated_mutual_information"
         report = model.health()._asdict() | {label: information.bits}
-        print_table(["property", "value"], report.items())
+        put(["property", "value"], list(report.items()))
         return
     rows = _rows(model, show)
-    if not rows:
+    if (
+        not rows
+        and stream.pairings != ["pairs"]
+        and lacks_spaces(stream.vocabulary.words[:1000], 8)
+    ):
+        warnings.warn(SEGMENTING_HINT, stacklevel=1)
+    if not rows and not facts["pairs"]:
+        say("there is no pair to list: no record has two words to pair")
+    elif not rows:
         say(f"no pair to list was seen {facts['min_count']} times or more (--min-count)")
-    if sys.stdout.isatty() and len(rows) > _ROWS_ON_A_TERMINAL and not (show.word or show.best):
-        say(f"showing {_ROWS_ON_A_TERMINAL} of {len(rows):,} rows: redirect the output for all")
+    on_terminal = sys.stdout.isatty() and not to_file
+    if on_terminal and len(rows) > _ROWS_ON_A_TERMINAL and not (show.word or show.best):
+        say(f"showing {_ROWS_ON_A_TERMINAL} of {len(rows):,} rows: -o FILE writes them all")
         rows = rows[:_ROWS_ON_A_TERMINAL]
-    print_table(["x", "y", "pmi" if show.cue else str(facts["measure"]), "count"], rows)
+    put(["x", "y", "pmi" if show.cue else str(facts["measure"]), "count"], rows)
 
 
 def _rows(model: "StreamingPMI", show: ShowOptions) -> list[tuple[object, ...]]:
