@@ -21,16 +21,33 @@ def static_model(seed=0):
     return SentenceTransformer(modules=[StaticEmbedding(_tokenizer(), weights)], device="cpu")
 
 
-def save_transformer(folder, seed=0):
-    """A two-layer BERT that reads eight tokens."""
-    from transformers import BertConfig, BertModel, PreTrainedTokenizerFast
+_SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+_SIZES |= {"num_hidden_layers": 2}
+ARCHITECTURES = {
+    "bert": _SIZES,
+    "roberta": _SIZES,
+    "mpnet": _SIZES,
+    "albert": _SIZES | {"embedding_size": 8},
+    "longformer": _SIZES | {"attention_window": 6},
+    "squeezebert": _SIZES | {"embedding_size": 16},
+    "qwen3": _SIZES | {"num_key_value_heads": 2, "head_dim": 8},
+    "distilbert": {"dim": 16, "hidden_dim": 16, "n_heads": 2, "n_layers": 2},
+    "xlnet": {"d_model": 16, "d_inner": 16, "n_head": 2, "n_layer": 2},
+    "t5": {"d_model": 16, "d_ff": 16, "d_kv": 8, "num_heads": 2, "num_layers": 2},
+}
 
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-    config = BertConfig(vocab_size=len(WORDS), num_hidden_layers=2, pad_token_id=1, **sizes)
+
+def save_transformer(folder, seed=0, kind="bert", tokens=8, dtype=torch.float32):
+    """A transformer of two layers."""
+    from transformers import AutoConfig, AutoModel, PreTrainedTokenizerFast
+
+    config = AutoConfig.for_model(
+        kind, vocab_size=len(WORDS), pad_token_id=1, **ARCHITECTURES[kind]
+    )
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        BertModel(config).save_pretrained(folder)
+        AutoModel.from_config(config).to(dtype).save_pretrained(folder)
     PreTrainedTokenizerFast(
-        tokenizer_object=_tokenizer(), pad_token="[PAD]", unk_token="[UNK]", model_max_length=8
+        tokenizer_object=_tokenizer(), pad_token="[PAD]", unk_token="[UNK]", model_max_length=tokens
     ).save_pretrained(folder)
     return str(folder)

@@ -3,8 +3,11 @@
 import functools
 import json
 import os
+import pickle
+import sys
 import threading
-from dataclasses import dataclass, field
+import weakref
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,17 +17,26 @@ import xxhash
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from phsic_kernels.checks import one_of
+from phsic_kernels.checks import one_of, warn
 from phsic_kernels.encoders.base import Encoded, Encoder, Side, composed, is_blank
 from phsic_kernels.encoders.cache import EmbeddingCache
-from phsic_kernels.encoders.sentence_model import SentenceModel, load_model, resolved_precision
-from phsic_kernels.probe import probes_agree
+from phsic_kernels.encoders.sentence_identity import (
+    Identity,
+    Watch,
+    commit_hash,
+    same_identity,
+    saved_identity,
+    weight_hashes,
+)
+from phsic_kernels.encoders.sentence_loading import load_model, private_copy
+from phsic_kernels.encoders.sentence_model import SentenceModel, resolved_precision
+from phsic_kernels.modes import in_plain_mode
 from phsic_kernels.subclasses import Given, pickled_on_base
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 Folder = str | os.PathLike[str] | None
 
-# Models and tokenizers are stateful, and several encoders may hold the same one.
+# Models and tokenizers are stateful, and so is the library that loads them.
 _model_lock = threading.RLock()
 
 
@@ -33,17 +45,21 @@ class _Shared:
     """What an encoder has in common with its variant that adds the inner layer."""
 
     cache: EmbeddingCache
+    asked_prompts: dict[str, str | None]  # None leaves it to the model
+    prompts: dict[str, str | None]
     given_model: Any = None
+    watch: Watch | None = None  # on the given model
     loaded: SentenceModel | None = None
-    identity: dict[str, Any] | None = None  # of the weights that a saved model was fitted with
-    prompts: dict[str, str | None] = field(default_factory=dict)
+    revision: str | None = None
+    identity: Identity | None = None
+    is_pinned: bool = False  # whether a saved model was fitted with that identity
 
 
 class SentenceEncoder(Encoder):
     """Encodes the meaning of a text with a sentence-transformers model.
 
     The model is loaded on first use, and downloaded if it must be. Each distinct text goes through
-    it once.
+    it once. A `SentenceTransformer` that you pass is left as it is, and followed as you train it.
 
     Args:
         model: A model's name on the Hugging Face hub, a folder, or a `SentenceTransformer`. By
@@ -51,7 +67,8 @@ class SentenceEncoder(Encoder):
         prompt_x: Text to put before each x. By default the model's own query prompt, if any.
         prompt_y: Text to put before each y. By default the model's own document prompt, if any.
         keep: What survives of a text that is too long for the model: "start" or "end".
-        precision: "float32", or for speed "bfloat16" (on CPUs that have it) or "float16" (on GPUs).
+        precision: "float32", "bfloat16", "float16", or "auto" for the fastest of them on the
+            hardware at hand.
         inner_layer: Whether to append the mean of the middle layer, which holds the syntax and
             style that the last layer has learnt to drop.
         cache: A folder that keeps embeddings between runs. By default the one that PHSIC_CACHE
@@ -85,12 +102,14 @@ class SentenceEncoder(Encoder):
         self.cache = Path(folder).expanduser().absolute() if folder else None
         if not all(prompt is None or isinstance(prompt, str) for prompt in (prompt_x, prompt_y)):
             raise TypeError(f"prompts must be text, got {prompt_x!r} and {prompt_y!r}")
-        self._shared = _Shared(EmbeddingCache(self.cache), prompts={"x": prompt_x, "y": prompt_y})
+        prompts = {"x": prompt_x, "y": prompt_y}
+        self._shared = _Shared(EmbeddingCache(self.cache), prompts, prompts)
         if isinstance(model, str | os.PathLike):
             name = os.fspath(model)
         elif is_sentence_transformer(model):
             self._shared.given_model = model
             name = getattr(getattr(model[0], "tokenizer", None), "name_or_path", "")
+            self._shared.revision = commit_hash(model.model_card_data.base_model_revision)
         else:
             raise TypeError(
                 "model must be a name, a folder or a SentenceTransformer, "
@@ -122,73 +141,107 @@ class SentenceEncoder(Encoder):
         return variant
 
     def _select(self, vectors: Tensor) -> Tensor:
-        width = self._load().embedding_width
+        width = vectors.shape[1] - (self._shared.loaded or self._load()).inner_width
         if self.inner_layer:
             return torch.cat([normalize(vectors[:, :width], dim=1), vectors[:, width:]], dim=1)
         return vectors[:, :width]
 
+    @in_plain_mode
     def _load(self) -> SentenceModel:
+        """The model to run: loaded once, or copied anew whenever the user's object has changed."""
         shared = self._shared
         with _model_lock:
-            if shared.loaded is None:
-                movable = shared.given_model is None
-                with torch.device("cpu"):
-                    model = load_model(self.name or "") if movable else shared.given_model
-                precision = resolved_precision(self.precision, torch.device("cpu"))
-                loaded = SentenceModel(model, self.name, precision, movable=movable)
-                identity = {"digest": loaded.digest, "probe": loaded.probe}
-                if shared.identity and not _same_identity(shared.identity, identity):
+            if shared.loaded and (shared.watch is None or shared.watch.is_unchanged()):
+                return shared.loaded
+            watch, revision = None, shared.revision
+            if shared.given_model is None:
+                model, revision = load_model(self.name or "", revision)
+            else:
+                watch, model = Watch(shared.given_model), private_copy(shared.given_model)
+            loaded = SentenceModel(
+                model, self.name, watch.hashes if watch else weight_hashes(model)
+            )
+            if shared.identity and not same_identity(shared.identity, loaded.identity):
+                if shared.is_pinned:
                     raise ValueError(
                         f"the sentence model {self.name!r} has changed since this model was "
                         "fitted: restore it, pass the original as load(..., encoder=), or refit"
                     )
-                for side in ("x", "y"):
-                    if shared.prompts[side] is None:
-                        shared.prompts[side] = loaded.default_prompt(side)
-                shared.identity, shared.loaded = shared.identity or identity, loaded
-            return shared.loaded
+                warn(
+                    f"the sentence model of {self!r} has changed since it was last used, and so "
+                    "have its vectors: fit again whatever was fitted with the old ones"
+                )
+            asked = shared.asked_prompts
+            shared.prompts = {
+                side: loaded.default_prompt(side) if asked[side] is None else asked[side]
+                for side in ("x", "y")
+            }
+            shared.identity = shared.identity if shared.is_pinned else loaded.identity
+            shared.loaded, shared.watch, shared.revision = loaded, watch, revision
+            return loaded
 
+    @in_plain_mode
     def _encode_side(self, texts: list[str], side: Side, device: torch.device) -> Encoded:
-        model = self._load()
-        prompt = self._shared.prompts[side] or ""
-        route = side if model.is_routed else ""
-        precision = resolved_precision(self.precision, torch.device("cpu"))
-        settings = (model.digest, model.configuration(), self.keep, precision, prompt, route)
-        prefix = xxhash.xxh3_128_digest(repr(settings).encode())
+        shared = self._shared
         # A lone surrogate has no UTF-8 form, and tokenizers refuse it.
         encoded = [text.encode(errors="replace") for text in composed(texts)]
-        keys = [xxhash.xxh3_128_digest(prefix + text) for text in encoded]
-        wanted = {k: e for k, e, t in zip(keys, encoded, texts, strict=True) if not is_blank(t)}
         with _model_lock:
-            found = self._shared.cache.get(list(wanted))
-            missing = [key for key in wanted if key not in found]
-            if missing:
-                new_texts = [wanted[key].decode() for key in missing]
-                vectors, cut = model.embed(new_texts, prompt, side, self.keep, device)
-                if not vectors.isfinite().all():
-                    raise ValueError(f"{self!r} gave NaN embeddings: try precision 'float32'")
-                # A row is stored with one more number, which says if its text was truncated.
-                rows = np.column_stack([vectors.numpy(), cut]).astype("<f4")
+            model = self._load()
+            runs_on = device if shared.given_model is None else model.model.device
+            prefix = self._key_prefix(model, side, resolved_precision(self.precision, runs_on))
+            keys = [xxhash.xxh3_128_digest(prefix + text) for text in encoded]
+            wanted = {k: e for k, e, t in zip(keys, encoded, texts, strict=True) if not is_blank(t)}
+            found = shared.cache.get(list(wanted))
+            if missing := [key for key in wanted if key not in found]:
+                rows = self._new_rows(model, [wanted[k].decode() for k in missing], side, runs_on)
                 new = {key: row.tobytes() for key, row in zip(missing, rows, strict=True)}
-                self._shared.cache.put(new)
+                # Another thread may have taken a training step meanwhile.
+                if shared.watch is None or shared.watch.is_untouched():
+                    shared.cache.put(new)
                 found |= new
-        blank = bytes(4 * (model.width + 1))
+        blank = bytes(4 * (model.width(side) + 1))
         joined = bytearray().join(found.get(key, blank) for key in keys)
-        table = np.frombuffer(joined, dtype="<f4").reshape(len(texts), model.width + 1)
+        table = np.frombuffer(joined, dtype="<f4").reshape(len(texts), model.width(side) + 1)
         vectors = torch.from_numpy(table[:, :-1]).to(device)
         return Encoded(vectors, vectors.abs().amax(dim=1) > 0, int(table[:, -1].sum()))
 
+    def _key_prefix(self, model: SentenceModel, side: Side, precision: str) -> bytes:
+        prompt = self._shared.prompts[side] or ""
+        settings = (self.keep, precision, prompt, side if model.is_sided else "")
+        is_stock = self.name == DEFAULT_MODEL and self._shared.given_model is None
+        # The default model's keys are those that existing caches hold, and last through upgrades.
+        stock_key = (model.identity["digest"], model.configuration())
+        model_key = stock_key if is_stock and not prompt else (model.fingerprint,)
+        return xxhash.xxh3_128_digest(repr((*model_key, *settings)).encode())
+
+    def _new_rows(
+        self, model: SentenceModel, texts: list[str], side: Side, device: torch.device
+    ) -> Any:
+        """Each embedding with one more number, which says if its text was truncated."""
+        prompt, precision = (
+            self._shared.prompts[side] or "",
+            resolved_precision(self.precision, device),
+        )
+        vectors, cut = model.embed(texts, prompt, side, self.keep, precision, device)
+        if not vectors.isfinite().all() and self.precision == "auto" and precision != "float32":
+            vectors, cut = model.embed(texts, prompt, side, self.keep, "float32", device)
+        if not vectors.isfinite().all():
+            raise ValueError(f"{self!r} gave NaN embeddings: try precision 'float32'")
+        return np.column_stack([vectors.numpy(), cut]).astype("<f4")
+
     def _to_state(self) -> dict[str, Any]:
-        return {
-            "kind": self._kind,
-            "name": self.name,
-            "prompt_x": self._shared.prompts["x"],
-            "prompt_y": self._shared.prompts["y"],
-            "keep": self.keep,
-            "precision": self.precision,
-            "inner_layer": self.inner_layer,
-            "identity": self._shared.identity,
-        }
+        with _model_lock:
+            return {
+                "kind": self._kind,
+                "name": self.name,
+                "revision": self._shared.revision,
+                "prompt_x": self._shared.prompts["x"],
+                "prompt_y": self._shared.prompts["y"],
+                "keep": self.keep,
+                "precision": self.precision,
+                "inner_layer": self.inner_layer,
+                "identity": self._shared.identity,
+            }
 
     @classmethod
     def _from_state(cls, state: dict[str, Any], given: Given) -> Self:
@@ -208,10 +261,10 @@ class SentenceEncoder(Encoder):
         names = ("prompt_x", "prompt_y", "keep", "precision", "inner_layer")
         settings = {name: state[name] for name in names}
         encoder = cls(state["name"] if model is None else model, cache=cache, **settings)
+        if encoder.name == state["name"]:
+            encoder._shared.revision = commit_hash(state.get("revision"))
         if saved := state["identity"]:
-            size, length, *values = map(float, saved["probe"])
-            probe = [size, length, *values]
-            encoder._shared.identity = {"digest": str(saved["digest"]), "probe": probe}
+            encoder._shared.identity, encoder._shared.is_pinned = saved_identity(saved), True
         return encoder
 
     def _same_as(self, other: Encoder) -> bool:
@@ -219,28 +272,61 @@ class SentenceEncoder(Encoder):
             return False
         mine, theirs = self._to_state(), other._to_state()
         if mine["identity"] and theirs.get("identity"):
-            if not _same_identity(mine["identity"], theirs["identity"]):
+            if not same_identity(mine["identity"], theirs["identity"]):
                 return False
-            ignored = {"identity", "name"}
+            ignored = {"identity", "revision", "name"}
         else:
-            ignored = {"identity"} | {k for k in ("prompt_x", "prompt_y") if mine[k] is None}
+            ignored = {"identity", "revision"}
+            ignored |= {name for name in ("prompt_x", "prompt_y") if mine[name] is None}
         return all(mine[key] == theirs.get(key) for key in mine.keys() - ignored)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Travel to a worker as settings, so that each worker loads the weights once."""
         if type(self) is not SentenceEncoder:
             return pickled_on_base(self)
-        state = json.dumps(self._to_state() | {"inner_layer": False})
-        return _received, (state, self._shared.given_model, self.cache, self.inner_layer)
+        with _model_lock:
+            parcel = None if self._shared.given_model is None else _Parcel.of(self._load())
+            state = json.dumps(self._to_state() | {"inner_layer": False})
+        return _received, (state, parcel, self.cache, self.inner_layer)
 
 
-def _received(state: str, model: Any, cache: Path | None, inner_layer: bool) -> SentenceEncoder:
-    return _worker_encoder(state, model, cache)._variant(inner_layer=inner_layer)
+@dataclass(unsafe_hash=True)
+class _Parcel:
+    """A given model on its way to a worker, which opens it only if it has not seen its like."""
+
+    fingerprint: str
+    content: bytes = field(compare=False)
+
+    @staticmethod
+    def of(loaded: SentenceModel) -> "_Parcel":
+        # Dask has imported cloudpickle, which can also send a class that a script defines.
+        pickler = sys.modules.get("cloudpickle", pickle)
+        parcel = _being_sent.get(loaded) or _Parcel(loaded.fingerprint, pickler.dumps(loaded.model))
+        _being_sent[loaded] = parcel
+        return parcel
+
+    def opened(self) -> Any:
+        content, self.content = self.content, b""  # the parcel lives on as a key
+        return pickle.loads(content)
+
+
+# So that a message holds one parcel, however many of its kernels have that model.
+_being_sent: weakref.WeakValueDictionary[SentenceModel, _Parcel] = weakref.WeakValueDictionary()
+
+
+def _received(
+    state: str, parcel: _Parcel | None, cache: Path | None, inner_layer: bool
+) -> SentenceEncoder:
+    with _model_lock:
+        encoder = _worker_encoder(state, parcel and replace(parcel), cache)
+    return encoder._variant(inner_layer=inner_layer)
 
 
 @functools.lru_cache(maxsize=4)
-def _worker_encoder(state: str, model: Any, cache: Path | None) -> SentenceEncoder:
-    return SentenceEncoder._from_state(json.loads(state), Given(model, cache=cache))
+@in_plain_mode
+def _worker_encoder(state: str, parcel: _Parcel | None, cache: Path | None) -> SentenceEncoder:
+    given = Given(parcel and parcel.opened(), cache=cache)
+    return SentenceEncoder._from_state(json.loads(state), given)
 
 
 def default_encoder() -> SentenceEncoder:
@@ -256,9 +342,3 @@ def _default_encoder(cache: str | None) -> SentenceEncoder:
 def is_sentence_transformer(value: object) -> bool:
     # By name, since importing the class takes seconds.
     return any(base.__name__ == "SentenceTransformer" for base in type(value).__mro__)
-
-
-def _same_identity(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    return bool(first["digest"] == second["digest"]) and probes_agree(
-        first["probe"], second["probe"]
-    )

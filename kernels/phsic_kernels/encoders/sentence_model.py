@@ -1,188 +1,237 @@
 """Running a sentence-transformers model in batches of even token count."""
 
-import copy
+import bisect
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
+import regex
 import torch
-import xxhash
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from phsic_kernels.checks import warn
 from phsic_kernels.encoders.base import Side
+from phsic_kernels.encoders.sentence_identity import digest, fingerprint, is_opaque
+from phsic_kernels.encoders.sentence_loading import private_copy
 from phsic_kernels.probe import PROBE_TEXTS, probe_values
 from phsic_kernels.products import FastLinearLayers
 
 _BATCH_TOKENS = {"cpu": 768, "cuda": 32_768}  # on a CPU, activations should stay in its cache
+_TASKS: dict[Side, str] = {"x": "query", "y": "document"}
 _PROMPT_NAMES = {"x": ("query",), "y": ("document", "passage", "corpus")}
 # The e5 models were trained with these, but their files do not record them.
 _E5_NAME = re.compile(r"(^|[/\\-])e5-(small|base|large)(-v2|-unsupervised)?$")
 _E5_PROMPTS = {"x": "query: ", "y": "passage: "}
+_WORD = regex.compile(r"[^\W\p{Han}]{1,32}|\S")
+_MOST_CHARACTERS_A_TOKEN = 64
 
 
-def load_model(name: str) -> Any:
-    """A model from a folder, from the local hub cache, or failing those from the hub."""
-    if Path(name).is_absolute() and not Path(name).is_dir():
-        raise OSError(f"the sentence model's folder {name} does not exist")
-    from sentence_transformers import SentenceTransformer
+class _Route(NamedTuple):
+    """How a model reads one side."""
 
-    with _quiet_loading(), suppress(OSError, ValueError, TypeError):
-        return SentenceTransformer(name, device="cpu", local_files_only=True)
-    try:
-        if not Path(name).is_dir():
-            _ask_hub_once()
-        return SentenceTransformer(name, device="cpu")
-    except Exception as error:  # the hub, its HTTP client and the loaders share no error class
-        reason = str(error).strip().partition("\n")[0]
-        raise OSError(
-            f"cannot load the sentence model {name!r} ({reason}). Check the name and the "
-            "network, or use the hashed encoder, which needs no download"
-        ) from error
-
-
-def _ask_hub_once() -> None:
-    """Fail at once with no network; the loader would retry each of its files for a minute."""
-    import huggingface_hub
-
-    huggingface_hub.get_session().head(huggingface_hub.constants.ENDPOINT, timeout=10)
-
-
-@contextmanager
-def _quiet_loading() -> Iterator[None]:
-    from transformers.utils import logging
-
-    bars: Any = logging
-    was_shown = bars.is_progress_bar_enabled()
-    bars.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if was_shown:
-            bars.enable_progress_bar()
+    method: str
+    reader: str  # the name of the module that tokenises
+    limit: int | None  # in tokens
+    template_tokens: int  # which a chat template puts around a text
+    probe: Tensor
 
 
 class SentenceModel:
-    """A loaded model, giving each text's embedding and the mean of its middle layer."""
+    """A model that nobody else runs, giving a text's embedding and the mean of its middle layer."""
 
-    def __init__(self, model: Any, name: str | None, precision: str, *, movable: bool) -> None:
-        self.model, self.name, self.movable = model, name, movable
-        self.tokenizer: Any = getattr(model[0], "tokenizer", None)
-        self.max_tokens = model.max_seq_length if callable(self.tokenizer) else None
-        self.is_routed = any(type(module).__name__ == "Router" for module in model)
-        self.middle_layer = _middle_layer(model[0])
-        probe = self._forward(PROBE_TEXTS, "", "x")
-        self.width = probe.shape[1]
-        self.embedding_width = self.width - self._inner_width()
-        self.digest = self._digest()
-        self.probe = probe_values(probe[:, : self.embedding_width])
-        if precision != "float32":
-            self.model = (model if movable else copy.deepcopy(model)).to(getattr(torch, precision))
-            self.middle_layer = _middle_layer(self.model[0])
-            self.tokenizer = getattr(self.model[0], "tokenizer", None)
+    def __init__(self, model: Any, name: str | None, hashes: dict[str, str]) -> None:
+        self.model, self.name = model, name
+        self.fingerprint = fingerprint(model, hashes)
+        self._converted: dict[tuple[str, torch.device], Any] = {}
+        self.routes = {side: self._route(side) for side in _TASKS}
+        x, y = self.routes.values()
+        is_routed = any(type(module).__name__ == "Router" for module in model)
+        self.is_sided = is_routed or x[1:4] != y[1:4] or not torch.equal(x.probe, y.probe)
+        plain = x.probe
+        if self.is_sided and not is_routed:
+            plain = _embeddings(model, "encode", PROBE_TEXTS, "")
+        probes = {"probe": plain, "probe_x": x.probe, "probe_y": y.probe}
+        self.identity = {"digest": digest(model, hashes)} | {
+            key: probe_values(probe) for key, probe in probes.items()
+        }
+        if is_opaque(model):
+            self.fingerprint += repr(self.identity)
+        self.inner_width = self._inner_width()
+
+    def width(self, side: Side) -> int:
+        return int(self.routes[side].probe.shape[1]) + self.inner_width
 
     def default_prompt(self, side: Side) -> str:
         prompts = self.model.prompts
-        for name in (*_PROMPT_NAMES[side], self.model.default_prompt_name):
+        names = [name for name in _PROMPT_NAMES[side] if name in prompts]
+        for name in names or [self.model.default_prompt_name]:
             if prompts.get(name):
                 return str(prompts[name])
         return _E5_PROMPTS[side] if _E5_NAME.search(self.name or "") else ""
 
     def configuration(self) -> str:
-        """What decides the embeddings besides the weights: pooling, normalising and the like."""
+        """The outer modules' settings: pooling, normalising and the like."""
         modules = [
             (type(module).__name__, hasattr(module, "get_config_dict") and module.get_config_dict())
             for module in self.model
         ]
-        return repr((modules, self.width))
+        return repr((modules, self.width("x")))
 
     def embed(
-        self, texts: list[str], prompt: str, side: Side, keep: str, device: torch.device
+        self,
+        texts: list[str],
+        prompt: str,
+        side: Side,
+        keep: str,
+        precision: str,
+        device: torch.device,
     ) -> tuple[Tensor, list[bool]]:
         """Float32 rows on the CPU, and which of the texts were truncated."""
-        if self.movable and self.model.device != device:
-            self.model.to(device)
-        counts = self._token_counts(texts, prompt)
-        limit = self.max_tokens or max(counts)
+        model, route = self._in(precision, device), self.routes[side]
+        counts = self._token_counts(texts, prompt, route)
+        limit = route.limit or max(counts)
+        cut = [count > limit for count in counts]
         order = sorted(range(len(texts)), key=counts.__getitem__, reverse=True)
-        budget = _BATCH_TOKENS["cuda" if self.max_tokens is None else device.type]
+        budget = _BATCH_TOKENS["cuda" if route.limit is None or device.type != "cpu" else "cpu"]
+        run = _with_middle_layer if self.inner_width else _embeddings
         batches, start = [], 0
-        with self._keeping(keep):
+        with ExitStack() as stack:
+            if keep == "end" and route.limit and (prompt or route.template_tokens):
+                pairs = zip(texts, cut, strict=True)
+                texts = [self._ending(t, prompt, route, limit) if long else t for t, long in pairs]
+            elif keep == "end" and route.limit:
+                tokenizer = model.get_submodule(route.reader).tokenizer
+                stack.callback(setattr, tokenizer, "truncation_side", tokenizer.truncation_side)
+                tokenizer.truncation_side = "left"
             while start < len(order):
                 size = max(1, budget // min(counts[order[start]], limit))
                 batch = [texts[row] for row in order[start : start + size]]
-                batches.append(self._forward(batch, prompt, side))
+                batches.append(run(model, route.method, batch, prompt))
                 start += size
-        places = torch.tensor(order, device="cpu").argsort()
-        return torch.cat(batches).cpu()[places], [count > limit for count in counts]
+        return torch.cat(batches).cpu()[torch.tensor(order, device="cpu").argsort()], cut
 
-    def _token_counts(self, texts: list[str], prompt: str) -> list[int]:
-        if self.max_tokens is None or self.tokenizer is None:
+    def _in(self, precision: str, device: torch.device) -> Any:
+        """The model in that precision, on that device."""
+        if (precision, device) not in self._converted:
+            model, dtype = self.model, getattr(torch, precision)
+            stored = {p.dtype for p in model.parameters() if p.is_floating_point()}
+            if stored - {dtype}:
+                model = private_copy(model).to(dtype)
+            if model.device != device:
+                model = (private_copy(model) if model is self.model else model).to(device)
+            self._converted[precision, device] = model
+        return self._converted[precision, device]
+
+    def _token_counts(self, texts: list[str], prompt: str, route: _Route) -> list[int]:
+        if route.limit is None:
             return [len(text) // 4 + 1 for text in texts]
-        prompted = [prompt + text for text in texts]
-        tokens = self.tokenizer(prompted, truncation=False, verbose=False)["input_ids"]
-        return [max(len(ids), 1) for ids in tokens]
+        tokenizer = self.model.get_submodule(route.reader).tokenizer
+        tokens = tokenizer([prompt + text for text in texts], truncation=False, verbose=False)
+        return [max(len(ids), 1) + route.template_tokens for ids in tokens["input_ids"]]
 
-    @contextmanager
-    def _keeping(self, keep: str) -> Iterator[None]:
-        with ExitStack() as stack:
-            if keep == "end" and self.max_tokens and self.tokenizer is not None:
-                before = self.tokenizer.truncation_side
-                stack.callback(setattr, self.tokenizer, "truncation_side", before)
-                self.tokenizer.truncation_side = "left"
-            yield
+    def _ending(self, text: str, prompt: str, route: _Route, limit: int) -> str:
+        """As many of the last words as fit behind the prompt, which the tokeniser would cut off."""
+        text = text.rstrip()[-limit * _MOST_CHARACTERS_A_TOKEN :]
+        starts = [word.start() for word in _WORD.finditer(text)]
 
-    def _forward(self, texts: list[str], prompt: str, side: Side) -> Tensor:
-        task = {"task": "query" if side == "x" else "document"} if self.is_routed else {}
-        device = self.model.device
-        inner: list[Tensor] = []
-        with ExitStack() as stack, torch.no_grad(), torch.device(device):
-            features = self.model.preprocess(texts, prompt=prompt or None, **task)
-            features = {
-                k: v.to(device) if isinstance(v, Tensor) else v for k, v in features.items()
-            }
-            stack.enter_context(torch.autocast(device.type, enabled=False))
-            if self.model.training:
-                stack.callback(self.model.train)
-                self.model.eval()
-            if self.middle_layer is not None:
-                hook = self.middle_layer.register_forward_hook(
-                    lambda _, __, out: inner.append(out if isinstance(out, Tensor) else out[0])
-                )
-                stack.callback(hook.remove)
-            with FastLinearLayers():
-                output = self.model(features, **task)
-        embeddings: Tensor = output["sentence_embedding"][:, : self.model.truncate_dim].float()
-        if self.middle_layer is None:
-            return embeddings
-        pooled = (inner[0].float() * features["attention_mask"][..., None]).sum(dim=1)
-        return torch.cat([embeddings, normalize(pooled, dim=1)], dim=1)
+        def fits(start: int) -> bool:
+            return self._token_counts([text[start:]], prompt, route)[0] <= limit
+
+        return text[starts[bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)] :]
 
     def _inner_width(self) -> int:
-        return 0 if self.middle_layer is None else int(self.model[0].auto_model.config.hidden_size)
+        if _middle_layer(self.model) is None:
+            return 0
+        probed = _with_middle_layer(self.model, self.routes["x"].method, PROBE_TEXTS, "")
+        return int(probed.shape[1] - self.routes["x"].probe.shape[1])
 
-    def _digest(self) -> str:
-        """A hash of the weights and vocabulary, whatever a library's version calls them."""
-        parts = sorted(
-            xxhash.xxh3_128_hexdigest(weights.detach().cpu().float().contiguous().numpy())
-            for name, weights in self.model.named_parameters()
-            if ".pooler."
-            not in name  # unused, and made up at each load where a checkpoint has none
+    def _route(self, side: Side) -> _Route:
+        """Found by watching which module runs first, since a Router has rules of its own."""
+        task, ran = _TASKS[side], []
+        method = f"encode_{task}"
+        with ExitStack() as stack:
+            for name, module in self.model.named_modules():
+                if name and hasattr(module, "preprocess") and not hasattr(module, "sub_modules"):
+                    hook = module.register_forward_pre_hook(lambda *_, at=name: ran.append(at))
+                    stack.callback(hook.remove)
+            try:
+                probe = _embeddings(self.model, method, PROBE_TEXTS, "")
+            except ValueError as error:
+                if "No route found" not in str(error):
+                    raise
+                method, probe = "encode", _embeddings(self.model, "encode", PROBE_TEXTS, "")
+                warn(
+                    f"the sentence model has no route for the task {task!r}, so {side} takes its "
+                    "default route: give its Router route_mappings to choose another"
+                )
+        name = ran[0] if ran else ""
+        reader = self.model.get_submodule(name)
+        if not callable(getattr(reader, "tokenizer", None)):
+            return _Route(method, name, None, 0, probe)
+        limit = (
+            getattr(reader, "processing_kwargs", {}).get("text", {}).get("max_length")
+            or (method != "encode" and getattr(reader, f"{task}_length", None))
+            or getattr(reader, "max_seq_length", None)
         )
-        vocabulary = self.tokenizer.get_vocab() if hasattr(self.tokenizer, "get_vocab") else {}
-        parts += [*sorted(vocabulary, key=vocabulary.__getitem__), str(self.max_tokens)]
-        return xxhash.xxh3_128_hexdigest("\n".join(parts).encode())
+        template_tokens = 0
+        if "message" in getattr(reader, "modality_config", ()):
+            whole = reader.preprocess(["a"], task=task)["input_ids"].shape[-1]
+            template_tokens = whole - len(reader.tokenizer("a")["input_ids"])
+        return _Route(method, name, limit, template_tokens, probe)
 
 
-def _middle_layer(first_module: Any) -> Any:
+def _encoded(model: Any, method: str, texts: list[str], prompt: str, **options: Any) -> Any:
+    """One batch, by the library's own method."""
+    with ExitStack() as stack:
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        stack.enter_context(FastLinearLayers())
+        encode = getattr(model, method)
+        return encode(
+            texts, prompt=prompt, batch_size=len(texts), show_progress_bar=False, **options
+        )
+
+
+def _embeddings(model: Any, method: str, texts: list[str], prompt: str) -> Tensor:
+    embeddings: Tensor = _encoded(model, method, texts, prompt, convert_to_tensor=True)
+    return embeddings.float()
+
+
+def _with_middle_layer(model: Any, method: str, texts: list[str], prompt: str) -> Tensor:
+    """Each embedding, then the mean of the middle block if that gives a vector for each token."""
+    hidden_size = getattr(model[0].auto_model.config, "hidden_size", None)
+    states: list[Any] = []
+
+    def keep_states(block: Any, inputs: Any, output: Any) -> None:
+        states.append(output if isinstance(output, Tensor) else output[0])
+
+    def add_mean(whole: Any, inputs: Any, output: Any) -> dict[str, Tensor]:
+        # Among the outputs, since the library sorts a batch and then puts them back in order.
+        embeddings, mask = output["sentence_embedding"], inputs[0].get("attention_mask")
+        mean = embeddings[:, :0]
+        if states and mask is not None:
+            tokens = states[0][:, : mask.shape[1]]  # some models pad on, to fill a window
+            if tokens.shape == (*mask.shape, hidden_size):
+                mean = normalize((tokens.float() * mask[..., None]).sum(dim=1), dim=1)
+        return {"sentence_embedding": embeddings, "middle": mean}
+
+    with (
+        _middle_layer(model).register_forward_hook(keep_states),
+        model.register_forward_hook(add_mean),
+    ):
+        rows = _encoded(model, method, texts, prompt, output_value=None)
+    parts = [torch.stack([row[name] for row in rows]) for name in ("sentence_embedding", "middle")]
+    return torch.cat([part.float() for part in parts], dim=1)
+
+
+def _middle_layer(model: Any) -> Any:
     """The transformer's middle block, or None where the model has no such stack."""
-    transformer = getattr(first_module, "auto_model", None)
+    transformer = getattr(model[0], "auto_model", None)
     config = getattr(transformer, "config", None)
     depth = getattr(config, "num_hidden_layers", 0)
     is_unpadded = "flash" in str(getattr(config, "_attn_implementation", ""))
-    if transformer is None or depth < 2 or is_unpadded:
+    if not isinstance(transformer, torch.nn.Module) or depth < 2 or is_unpadded:
         return None
     lists = (m for m in transformer.modules() if isinstance(m, torch.nn.ModuleList))
     return next((blocks[depth // 2 - 1] for blocks in lists if len(blocks) == depth), None)
@@ -194,7 +243,7 @@ def resolved_precision(precision: str, device: torch.device) -> str:
         return precision
     if device.type == "cuda":
         return "float16" if torch.cuda.get_device_capability(device) >= (7, 0) else "float32"
-    has_instructions = torch.cpu._is_avx512_bf16_supported()
     backends: Any = torch.backends
-    is_used = backends.mkldnn.is_available() and backends.mkldnn.enabled
-    return "bfloat16" if has_instructions and is_used else "float32"
+    has_onednn = backends.mkldnn.is_available() and backends.mkldnn.enabled
+    is_fast = device.type == "cpu" and has_onednn and torch.cpu._is_avx512_bf16_supported()
+    return "bfloat16" if is_fast else "float32"
