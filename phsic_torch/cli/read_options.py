@@ -46,7 +46,7 @@ class ReadOptions:
         _option("--header/--no-header", help="Whether the first row names the columns."),
     ] = None
     separator: Annotated[
-        str | None, _option(metavar="CHAR", help="Between cells: a character, tab or space.")
+        str | None, _option(metavar="TEXT", help="Between cells: such as ;, |||, tab or space.")
     ] = None
     encoding: Annotated[
         str | None, _option(metavar="NAME", help="Such as utf-8, cp1252 or shift_jis.")

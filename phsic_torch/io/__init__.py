@@ -8,6 +8,7 @@ records. `fields` or `shapes` says what a record means, `opener` puts these toge
 from phsic_torch.io.atomic import atomic_write, atomic_writes, check_outputs
 from phsic_torch.io.candidates import CandidateFile, read_candidates, read_test_file
 from phsic_torch.io.chunks import joined, strings
+from phsic_torch.io.composing import score_text, tsv_cell
 from phsic_torch.io.conllu import read_conllu
 from phsic_torch.io.options import FileOptions, PathLike, Paths, counted
 from phsic_torch.io.readers import (
@@ -23,7 +24,7 @@ from phsic_torch.io.readers import (
 )
 from phsic_torch.io.sources import expand_globs, format_suffix
 from phsic_torch.io.turns import MAX_HISTORY, spoken_turns
-from phsic_torch.io.writers import score_text, tsv_cell, write_scored, write_selected
+from phsic_torch.io.writers import write_scored, write_selected
 
 __all__ = [
     "MAX_HISTORY",

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from phsic_torch.io.options import PathLike
-from phsic_torch.io.sources import COMPRESSIONS
+from phsic_torch.io.sources import COMPRESSIONS, format_suffix
 
 _DESCRIPTOR_PATH = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/[^/]+/fd/\d+")
 
@@ -83,6 +83,8 @@ def _identity(name: str, standard: Any) -> object:
 
 
 def _check_writable(name: str) -> None:
+    if format_suffix(name) in (".xlsx", ".xlsm", ".xlsb", ".ods"):
+        raise ValueError(f"{name}: workbooks are not written. Name a .csv file, which Excel opens")
     target = Path(os.path.realpath(name))
     if target.is_dir() or name.endswith(os.sep):
         raise IsADirectoryError(f"{name} is a folder. Name a file to write")

@@ -101,7 +101,7 @@ def read_candidates(
         y: The field of the right response, or of its index.
         format: `"tsv"`, `"csv"`, `"jsonl"`, `"json"` or `"parquet"`. By default it is guessed.
         header: Whether the first row names the columns.
-        separator: What stands between cells: one ASCII character, `"tab"` or `"space"`.
+        separator: What stands between cells: such as `";"`, `"|||"`, `"tab"` or `"space"`.
         encoding: The name of the text's encoding, such as `"cp1252"`.
         skip_bad_rows: Count unreadable rows in a warning, instead of raising `InputError`.
         max_record_mb: The longest record to accept, in MB. The default is 128.

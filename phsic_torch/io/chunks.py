@@ -1,9 +1,9 @@
 """What every format offers: a preview of its fields, and its records in chunks."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ Changes = dict[str | None, Any] | None  # new values of a record's fields; under
 
 MAX_BATCH_TEXT_BYTES = 2**26
 PREVIEW_ROWS = 200
+_SCAN_BYTES = 2**20
 
 
 class Position(NamedTuple):
@@ -30,8 +31,8 @@ class Position(NamedTuple):
     line: int = 1
 
     def after(self, data: bytes) -> "Position":
-        feeds = np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n"))  # beats bytes.count
-        return Position(self.offset + len(data), self.line + int(feeds))
+        feeds = sum(np.count_nonzero(part == ord("\n")) for _, part in _scanned(data))
+        return Position(self.offset + len(data), self.line + int(feeds))  # beats bytes.count
 
 
 START = Position()
@@ -57,7 +58,7 @@ class Preview:
         records = [dict(zip(keys, row, strict=False)) for row in rows]
         return cls(names, kinds, [(key,) for key in keys], records)
 
-    @cached_property
+    @functools.cached_property
     def top_names(self) -> list[str]:
         """The names of the fields that lie directly in a record."""
         return list(dict.fromkeys(str(path[0]) for path in self.paths if path))
@@ -175,6 +176,10 @@ class FileTable(ABC):
             ]
         )
 
+    def values(self, records: Any) -> list[Any]:
+        """A chunk's `records` as lists or dicts of Python values, to write in another format."""
+        raise NotImplementedError(f"the records of {self.format} have no other format")
+
     def composed(self, record: Any) -> str:
         """A record from `objects` as the file would have it."""
         raise NotImplementedError(f"the records of {self.format} cannot be rewritten")
@@ -196,8 +201,35 @@ def take(values: Any, rows: Indices) -> Any:
     return values.take(pa.Array.from_buffers(pa.int64(), len(rows), [None, buffer]))
 
 
+def _scanned(data: bytes) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+    """The bytes in stretches, so that comparing a very long line takes no memory of its size."""
+    raw = np.frombuffer(data, np.uint8)
+    return ((at, raw[at : at + _SCAN_BYTES]) for at in range(0, len(raw) or 1, _SCAN_BYTES))
+
+
+def places_of(data: bytes, *marks: int) -> Indices:
+    """The offsets of these bytes."""
+    found = []
+    for at, part in _scanned(data):
+        hits = functools.reduce(np.logical_or, (part == mark for mark in marks))
+        found.append(np.flatnonzero(hits) + at if at else np.flatnonzero(hits))
+    return found[0] if len(found) == 1 else np.concatenate(found)
+
+
+def is_utf8(data: bytes) -> bool:
+    if data.isascii():
+        return True
+    try:
+        _strings(data, np.array([0, len(data)], np.int64)).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
 def spans(data: bytes, starts: Indices, ends: Indices) -> Cells:
     """The ascending stretches `data[start:end]` as strings. The caller has checked their UTF-8."""
+    if len(starts) == 1:  # perhaps a very long one, which need not be copied
+        return _strings(data, np.array([starts[0], ends[0]], np.int64))
     offsets = np.zeros(2 * len(starts) + 1, dtype=np.int64)
     offsets[1::2] = starts
     offsets[2::2] = ends

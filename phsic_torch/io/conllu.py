@@ -1,6 +1,5 @@
 """CoNLL-U, as documents of sentences of tokens."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Unpack
 
@@ -14,6 +13,7 @@ from phsic_torch.io.options import (
     ReadChoices,
     checked_choices,
     counted,
+    warn,
 )
 from phsic_torch.io.sources import Source, open_sources
 
@@ -92,9 +92,7 @@ def _read(
     bad.warn()
     if unseen:
         missing = " or ".join(sorted(unseen))
-        warnings.warn(
-            f"no token in {sources[0].name} has the tag {missing}: check `pos=`", stacklevel=2
-        )
+        warn(f"no token in {sources[0].name} has the tag {missing}: check `pos=`")
 
 
 def _sentences(

@@ -5,6 +5,7 @@ A line without quoted cells is split at every separator. One with well-formed qu
 """
 
 import csv
+import importlib.util
 import io
 import operator
 import re
@@ -25,17 +26,31 @@ from phsic_torch.io.chunks import (
     Position,
     Preview,
     concatenated,
+    is_utf8,
     joined,
+    places_of,
     spans,
     strings,
     take,
 )
-from phsic_torch.io.lines import LineRun, Lines, is_utf8, undecodable_lines
+from phsic_torch.io.lines import LineRun, Lines, undecodable_lines
 from phsic_torch.io.options import BadRows, RowError, counted
 
 MAX_QUOTED_TSV_BYTES = 2**20  # a quote in TSV that is still open after this much is text
 _LINE_FEED, _RETURN, _SPACE, _QUOTE = b'\n\r "'
 _WHOLLY_QUOTED = re.compile(r'"([^"]*(?:""[^"]*)*)"')
+
+
+def _own_csv() -> Any:
+    """Our own instance of the module behind `csv.reader`, whose limit on cells is shared."""
+    spec: Any = importlib.util.find_spec("_csv")
+    module: Any = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.field_size_limit(2**31 - 1)  # `max_record_mb` is the limit
+    return module
+
+
+_CSV = _own_csv()
 
 
 class OpenQuote(Exception):
@@ -73,10 +88,18 @@ class Cutter:
         self._tap = io.BytesIO(data)
         lines = map(operator.methodcaller("decode", "latin-1"), self._tap)
         self._quotes_rule = not dialect.quotes_can_be_text
-        self._gap = dialect.separator + " "
+        mark = re.escape(dialect.separator)
+        self._spaced = re.compile(rf'(?:(?:(?:"[^"]*+")++|(?!")[^{mark}\n]*+){mark})*? +"')
         self._may_be_spaced = self._quotes_rule and ' "' in self._text
         self._readers = [
-            csv.reader(lines, delimiter=dialect.separator, strict=True, skipinitialspace=skip)
+            _CSV.reader(
+                lines,
+                delimiter=dialect.separator,
+                quotechar='"',
+                doublequote=True,
+                strict=True,
+                skipinitialspace=skip,
+            )
             for skip in (False, True)
         ]
 
@@ -87,18 +110,18 @@ class Cutter:
 
     def quoted(self, start: int) -> tuple[list[str], int] | None:
         """The record as a spreadsheet reads it, and its end. None where its quoting is broken."""
+        if self._may_be_spaced and self._is_spaced(start):
+            return self._read(start, self._readers[True])
+        return self._read(start, self._readers[False])
+
+    def _read(self, start: int, reader: Iterator[list[str]]) -> tuple[list[str], int] | None:
         self._tap.seek(start)
         try:
-            return next(
-                self._readers[self._may_be_spaced and self._is_spaced(start)]
-            ), self._tap.tell()
-        except csv.Error as error:
+            return next(reader), self._tap.tell()
+        except _CSV.Error as error:
             if "end of data" in str(error):
                 raise OpenQuote from None
-            if "field limit" not in str(error):
-                return None
-        csv.field_size_limit(2 * csv.field_size_limit())  # the process shares it, so only at need
-        return self.quoted(start)
+            return None
 
     def record(self, start: int, final: bool = True) -> tuple[list[str], int]:
         """The record by the file's rule for quotes, and its end. `final`: no data follows."""
@@ -124,10 +147,7 @@ class Cutter:
 
     def _is_spaced(self, start: int) -> bool:
         """Whether a space precedes a quoted cell, as in a typed `a, "b, c"`."""
-        line = self._gap[0] + self._text[start : self._text.index("\n", start)]
-        if self._gap + '"' not in line:
-            return False
-        return any(outside.endswith(self._gap) for outside in line.split('"')[:-1:2])
+        return self._spaced.match(self._text, start) is not None
 
     def _lines_fit(self, start: int, end: int) -> bool:
         rows = (line.split(self._dialect.separator) for line in self._text[start:end].split("\n"))
@@ -155,7 +175,7 @@ class Grid:
     def __init__(self, data: bytes, dialect: Dialect, fields: list[int]) -> None:
         self._data, self._dialect, self._fields = data, dialect, fields
         self._raw = raw = np.frombuffer(data, np.uint8)
-        self._marks = np.flatnonzero((raw == ord(dialect.separator)) | (raw == _LINE_FEED))
+        self._marks = places_of(data, ord(dialect.separator), _LINE_FEED)
         self._feeds = np.flatnonzero(raw[self._marks] == _LINE_FEED)  # as indices of marks
         self.bounds = np.append(0, self._marks[self._feeds] + 1)
         self.undecodable = undecodable_lines(data)
@@ -165,7 +185,8 @@ class Grid:
         self.bulk: Mask = whole & sound
         self._quoted = self._feeds[:0]
         self._parsed: Any = None
-        if b'"' in data:
+        self._wrapped = b'"' in data and bool(whole.all()) and self._is_simply_quoted()
+        if b'"' in data and not self._wrapped:
             opened = self._with_opening_quote(bool(whole.all()))
             self.bulk &= ~opened
             if not dialect.bare_quotes and not dialect.padded:
@@ -195,7 +216,19 @@ class Grid:
             ends -= (raw[ends - 1] == _RETURN) & (ends > starts)
         if index and self._dialect.padded:
             starts += (raw[starts] == _SPACE) & (ends > starts)
+        if self._wrapped:
+            starts, ends = starts + 1, ends - 1
         return spans(self._data, starts, ends)
+
+    def _is_simply_quoted(self) -> bool:
+        """Whether each cell is in quotes and holds none, so that they can just be cut off."""
+        raw, dialect = self._raw, self._dialect
+        if raw[0] != _QUOTE or dialect.bare_quotes or dialect.padded:
+            return False
+        firsts, lasts = np.append(0, self._marks[:-1] + 1), self._marks - 1
+        lasts[self._feeds] -= raw[lasts[self._feeds]] == _RETURN
+        wrapped = (raw[firsts] == _QUOTE) & (raw[lasts] == _QUOTE) & (firsts < lasts)
+        return bool(wrapped.all()) and np.count_nonzero(raw == _QUOTE) == 2 * len(firsts)
 
     def _may_be_blank(self) -> Mask:
         first = self._raw[self.bounds[:-1]]
@@ -206,7 +239,7 @@ class Grid:
         return blank
 
     def _with_opening_quote(self, all_whole: bool) -> Mask:
-        quotes = np.flatnonzero(self._raw == _QUOTE)
+        quotes = places_of(self._data, _QUOTE)
         before = self._raw[quotes - 1]
         opens = (before == ord(self._dialect.separator)) | (before == _LINE_FEED)
         if not self._dialect.quotes_can_be_text:
@@ -279,6 +312,17 @@ class Delimited(FileTable):
             position = position.after(run.data[:used])
         if held:
             yield self._cut(LineRun(b"".join(held), position), fields, bad, records, final=True)[0]
+
+    def values(self, records: Any) -> list[Any]:
+        rows = list(map(self.cells, records.to_pylist()))
+        if self.dialect.padded:
+            rows = [[row[0], *(cell.removeprefix(" ") for cell in row[1:])] for row in rows]
+        return rows
+
+    def cells(self, record: str) -> list[str]:
+        dialect = self.dialect
+        cells = decoded(Cutter(record.encode(), dialect).record(0)[0])
+        return (cells + [""] * dialect.width)[: dialect.width]
 
     def composed(self, record: Any) -> str:
         row = io.StringIO()

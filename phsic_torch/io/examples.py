@@ -1,5 +1,6 @@
 """What every record shape has in common: how it is found, and how its records become pairs."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ class Example:
     turns: Sequence[str] = ()  # the context is those before `end`: a chat's pairs share one list
     end: int | None = None
     changes: dict[str | None, Any] | None = None  # to a record that holds more than this pair
+    rows: tuple[int, int] | None = None  # which records of the file hold x and y, if two do
     is_true: bool = True
     negatives: Sequence[str] = ()
 
@@ -61,6 +63,7 @@ class Sample:
 class RecordShape(ABC):
     """One way in which records hold pairs."""
 
+    records_read = 0
     spans_records = False  # it remembers earlier records, so reading cannot start in the middle
 
     def __init__(self, sample: Sample, fields: Sequence[str | None]) -> None:
@@ -92,8 +95,8 @@ class RecordShape(ABC):
         return [example.y for example in self.pairs(record)]
 
     def for_one_pass(self) -> "RecordShape":
-        """A shape that spans records gives a copy that remembers nothing."""
-        return self
+        """A copy that remembers no records."""
+        return copy.copy(self)
 
     def chunks(
         self, table: FileTable, bad: BadRows, start: Position | None, records: bool, pairs: bool
@@ -103,6 +106,7 @@ class RecordShape(ABC):
         for objects in table.objects(self.needed, bad, start, records):
             found: list[tuple[int, Example, str]] = []
             for index, record in enumerate(objects.columns[0]):
+                shape.records_read += 1
                 try:
                     weight = shape._weight(record)
                     if pairs:

@@ -7,6 +7,7 @@ import codecs
 import contextlib
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -65,10 +66,13 @@ def compose(value: Any) -> str:
         return str(value)
     if isinstance(value, dict):
         return "{" + ", ".join(f"{compose(k)}: {compose(v)}" for k, v in value.items()) + "}"
-    if isinstance(value, list):
+    if isinstance(value, float) and not math.isfinite(value):
+        return "null"
+    if isinstance(value, list | tuple):
         return "[" + ", ".join(map(compose, value)) + "]"
+    text = json.dumps(value, ensure_ascii=False, default=str)
     # Half of a surrogate pair has no UTF-8 form, so it goes back to being an escape.
-    return json.dumps(value, ensure_ascii=False).encode("utf-8", "backslashreplace").decode()
+    return text.encode("utf-8", "backslashreplace").decode()
 
 
 class Record(NamedTuple):
@@ -107,7 +111,7 @@ class JsonTable(FileTable):
         sample: list[Any] = next((c.columns[0][:PREVIEW_ROWS] for c in chunks if len(c)), [])
         self._fields = NestedFields(sample) if sample else None
         self.preview = self._fields.preview if self._fields else None
-        self.keys = {key for value in sample if isinstance(value, dict) for key in value}
+        self.keys = list(dict.fromkeys(k for row in sample if isinstance(row, dict) for k in row))
 
     def chunks(
         self, fields: list[int], bad: BadRows, start: Position | None, records: bool
@@ -124,6 +128,9 @@ class JsonTable(FileTable):
             numbers = np.array([record.line for record in run], dtype=np.intp)
             kept = [strings([record.text.encode() for record in run])] if records else []
             yield Chunk([[record.value for record in run]], numbers, kept, position)
+
+    def values(self, records: Any) -> list[Any]:
+        return list(map(parse, records.to_pylist()))
 
     def composed(self, record: Any) -> str:
         return compose(record) + ("\n" if self.format == "jsonl" else "")

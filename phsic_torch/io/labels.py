@@ -52,9 +52,9 @@ def find_label(
         is_binary = seen <= {*_TRUE, *_FALSE} and not {"0", "-1"} <= seen
         if preview.names and is_binary:
             return LabelField(index, label, guesses)
-        if preview.names:
+        if preview.names and seen & set(_FALSE):
             guesses.append(f"{label} holds more than 0 and 1, so every pair counts as true")
-        elif seen == {"0", "1"} and len(preview.rows) > 2:
+        elif not preview.names and seen == {"0", "1"} and len(preview.rows) > 2:
             guesses.append(f"if 0 in {label} marks a false pair, say so with `label={index + 1}`")
     return None
 

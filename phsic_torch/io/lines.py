@@ -1,6 +1,7 @@
 """A text file as runs of whole lines in UTF-8, and plain text, whose records are its lines."""
 
 import codecs
+import io
 import itertools
 import re
 from collections.abc import Iterator
@@ -9,14 +10,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from phsic_torch.errors import InputError
-from phsic_torch.io.chunks import PREVIEW_ROWS, START, Chunk, FileTable, Position, Preview, spans
+from phsic_torch.io.chunks import (
+    PREVIEW_ROWS,
+    START,
+    Chunk,
+    FileTable,
+    Position,
+    Preview,
+    is_utf8,
+    places_of,
+    spans,
+)
 from phsic_torch.io.options import BadRows, ReadChoices
 from phsic_torch.io.sources import BrokenStream, Source, without_first
 
 HEAD_BYTES = 2**16
 _LINE_FEED_SEARCH_BYTES = 2**23
 _FOREIGN = {
-    rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
+    rb"\xd0\xcf\x11\xe0|PK\x03\x04": "a workbook or an office document. Save it as text",
     rb"(?s).{257}ustar[\0 ]": "a tar archive. Unpack it",
     rb"%PDF-\d": "a PDF document. Save its text",
     rb"SQLite format 3\0": "a database. Export the table as CSV",
@@ -86,25 +97,27 @@ class Lines:
 
     def blocks(self, bad: BadRows, start: Position = START) -> Iterator[LineRun]:
         position = start
-        held: list[bytes] = []
-        size = 0
+        held = (
+            io.BytesIO()
+        )  # it grows in place and hands over its bytes, so a long line is held once
         try:
             for piece in self.pieces(start.offset):
                 end = piece.rfind(b"\n") + 1
-                size += piece.find(b"\n") if end else len(piece)
+                size = held.tell() + (piece.find(b"\n") if end else len(piece))
                 if size > self.choices.max_record_bytes:
                     raise InputError(f"{self.place(position.line)}: {self.choices.too_long}")
                 if end:
-                    data = b"".join([*held, memoryview(piece)[:end]])
+                    held.write(memoryview(piece)[:end])
+                    data, held = held.getvalue(), io.BytesIO()
                     yield LineRun(data, position)
                     position = position.after(data)
-                    held, size = [], len(piece) - end
-                held.append(piece[end:])
+                held.write(piece[end:])
         except BrokenStream as error:
             bad.report(self.place(position.line), error)
             return
-        if size:
-            yield LineRun(b"".join([*held, b"\n"]), position)
+        if held.tell():
+            held.write(b"\n")
+            yield LineRun(held.getvalue(), position)
 
     def pieces(self, offset: int = 0) -> Iterator[bytes]:
         """The text in UTF-8 from `offset` on, cut anywhere."""
@@ -179,16 +192,6 @@ class Lines:
             yield piece.replace(b"\r", b"\n") if self.ends_with_return else piece
 
 
-def is_utf8(data: bytes) -> bool:
-    if data.isascii():
-        return True
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return False
-    return True
-
-
 def undecodable_lines(data: bytes) -> list[int]:
     """The indices of a block's lines that are not UTF-8."""
     if is_utf8(data):
@@ -216,7 +219,7 @@ class PlainText(FileTable):
     ) -> Iterator[Chunk]:
         for data, position in self.lines.blocks(bad, start or self._body):
             raw = np.frombuffer(data, np.uint8)
-            feeds = np.flatnonzero(raw == ord("\n"))
+            feeds = places_of(data, ord("\n"))
             starts = np.concatenate([[0], feeds[:-1] + 1])
             ends = feeds - (raw[feeds - 1] == ord("\r"))
             skipped = np.zeros(len(feeds), dtype=bool)

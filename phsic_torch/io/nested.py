@@ -36,6 +36,10 @@ class NestedFields:
                     values.setdefault(path if known in leaves else known, []).append(value)
         lengths = Counter(len(record) for record in sample if isinstance(record, list))
         self._length = lengths.most_common(1)[0][0] if isinstance(sample[0], list) else None
+        for path in list(values):  # a null in place of an object is no field of its own
+            for depth in range(1, len(path)):
+                if all(value is None for value in values.get(path[:depth], [0])):
+                    del values[path[:depth]]
         self.paths = list(values)[: self._length]
         columns = list(values.values())[: self._length]
         self.widths = [_vector_width(column) for column in columns]
@@ -122,8 +126,11 @@ def _is_message(value: dict[str, Any]) -> bool:
 
 
 def value_at(record: Any, path: Iterable[str | int]) -> Any:
+    """The value at the end of the path. What lies inside a null is null."""
     for step in path:
         record = child_of(record, step)
+        if record is None:
+            break
     return record
 
 

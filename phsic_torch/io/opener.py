@@ -1,6 +1,8 @@
 """Opening an input: each file's format and fields, two aligned files as one, and shards."""
 
+import dataclasses
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +21,8 @@ from phsic_torch.io.npy_files import NpyTable
 from phsic_torch.io.options import BadRows, Notices, ReadChoices, counted, excerpt
 from phsic_torch.io.shapes import find_shape
 from phsic_torch.io.sources import Pipe, Source
+from phsic_torch.io.split_lines import SplitLines, long_separator
+from phsic_torch.io.workbooks import WORKBOOK_MAGIC, Sheet
 
 Use = Literal["pairs", "texts", "side"]  # a side is one of two aligned files
 
@@ -33,6 +37,7 @@ SUFFIX_FORMATS = {
     ".pq": "parquet",
     ".npy": "npy",
 }
+_TRANSLATION_XML = re.compile(rb"\W{0,4}(?:\s*<[?!][^>]*>)*\s*<(tmx|xliff)\b")
 _SEPARATORS = {"tsv": b"\t", "csv": b","}
 
 
@@ -44,7 +49,8 @@ def open_table(source: Source, choices: ReadChoices, use: Use) -> FileTable:
     if head.startswith(b"\x93NUMPY") or (head and named == "npy"):
         return NpyTable(source)
     is_parquet = head.startswith(b"PAR1\x15") or (bool(head) and named == "parquet")
-    if use == "side" and (is_parquet or named not in (None, "text", "npy")):
+    is_workbook = head.startswith(WORKBOOK_MAGIC)
+    if use == "side" and (is_parquet or is_workbook or named not in (None, "text", "npy")):
         raise InputError(
             f"{source.name} is a table, but each of two aligned files holds one text a line, or "
             "is a .npy file. Pass `format='text'` to read its lines whole, or give several tables "
@@ -54,6 +60,14 @@ def open_table(source: Source, choices: ReadChoices, use: Use) -> FileTable:
         from phsic_torch.io.parquet import Parquet
 
         return Parquet(source)
+    if is_workbook:
+        return _open_sheet(Sheet(source), choices, pairs)
+    markup = _TRANSLATION_XML.match(head[:4096].replace(b"\0", b""))
+    if markup and choices.format != "text":
+        raise InputError(
+            f"{source.name} is {markup[1].decode().upper()}, which is not read. Export it as TSV "
+            "or as two aligned files"
+        )
 
     lines = Lines(source, choices, head)
     if use == "side" or (named == "text" and not pairs):
@@ -67,7 +81,18 @@ def open_table(source: Source, choices: ReadChoices, use: Use) -> FileTable:
     first = lines.head()
     if not first.data:
         return Blank(lines)
+    if separator := long_separator(lines, first):
+        return SplitLines(lines, first, separator)
     return open_delimited(lines, first, _SEPARATORS.get(named or ""), pairs)
+
+
+def _open_sheet(sheet: Sheet, choices: ReadChoices, pairs: bool) -> FileTable:
+    lines = Lines(
+        sheet, dataclasses.replace(choices, separator=",", encoding="utf-8"), sheet.head()
+    )
+    lines.guesses += sheet.guesses
+    first = lines.head()
+    return open_delimited(lines, first, b",", pairs) if first.data else Blank(lines)
 
 
 def _is_marked_dialogue(lines: Lines, head: bytes) -> bool:

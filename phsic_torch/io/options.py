@@ -3,7 +3,6 @@
 import codecs
 import logging
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
@@ -84,9 +83,10 @@ class ReadChoices:
 
 def _checked_separator(given: str) -> str:
     separator = _SEPARATOR_NAMES.get(given.lower(), given)
-    if len(separator) != 1 or not separator.isascii() or separator in '"\r\n':
+    if not separator or set(separator) & set('"\r\n'):
         raise ValueError(
-            f"`separator=` must be 'tab', 'space' or one ASCII character, got {given!r}"
+            f"`separator=` must be 'tab', 'space' or characters other than quotes and line ends, "
+            f"got {given!r}"
         )
     return separator
 
@@ -140,7 +140,7 @@ class BadRows:
 
     def warn(self) -> None:
         if self._count:
-            warnings.warn(self.summary, stacklevel=2)
+            warn(self.summary)
 
 
 class Notices:
@@ -150,10 +150,16 @@ class Notices:
         self._said: set[str] = set()
 
     def say(self, name: str, guesses: list[str]) -> None:
-        new = [guess for guess in guesses if guess not in self._said]
+        new = [guess for guess in dict.fromkeys(guesses) if guess not in self._said]
         if new:
             self._said.update(new)
             _log.warning("%s: %s", name, "; ".join(new))
+
+
+def warn(message: str) -> None:
+    from phsic_kernels import checks  # on first use, since reading needs no torch
+
+    checks.warn(message)
 
 
 def counted(count: int, noun: str) -> str:

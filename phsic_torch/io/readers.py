@@ -282,7 +282,7 @@ def read_pairs(
             named `label` that holds nothing but 0 and 1. Fitting leaves false pairs out.
         format: `"tsv"`, `"csv"`, `"jsonl"`, `"json"`, `"parquet"`, `"npy"` or `"text"`.
         header: Whether the first row names the columns.
-        separator: What stands between cells: one ASCII character, `"tab"` or `"space"`.
+        separator: What stands between cells: such as `";"`, `"|||"`, `"tab"` or `"space"`.
         encoding: The name of the text's encoding, such as `"cp1252"`.
         skip_bad_rows: Count unreadable rows in a warning, instead of raising `InputError`.
         max_record_mb: The longest record to accept, in MB. The default is 128.
@@ -323,7 +323,7 @@ def read_conversations(
             named `label` that holds nothing but 0 and 1.
         format: `"tsv"`, `"csv"`, `"jsonl"`, `"json"`, `"parquet"` or `"text"`.
         header: Whether the first row names the columns.
-        separator: What stands between cells: one ASCII character, `"tab"` or `"space"`.
+        separator: What stands between cells: such as `";"`, `"|||"`, `"tab"` or `"space"`.
         encoding: The name of the text's encoding, such as `"cp1252"`.
         skip_bad_rows: Count unreadable rows in a warning, instead of raising `InputError`.
         max_record_mb: The longest record to accept, in MB. The default is 128.
@@ -369,7 +369,7 @@ def read_texts(paths: Paths, *, field: Field = None, **options: Unpack[FileOptio
         format: `"text"` for whole lines, or `"tsv"`, `"csv"`, `"jsonl"`, `"json"`, `"parquet"`
             or `"npy"`.
         header: Whether the first row names the columns.
-        separator: What stands between cells: one ASCII character, `"tab"` or `"space"`.
+        separator: What stands between cells: such as `";"`, `"|||"`, `"tab"` or `"space"`.
         encoding: The name of the text's encoding, such as `"cp1252"`.
         skip_bad_rows: Count unreadable rows in a warning, instead of raising `InputError`.
         max_record_mb: The longest record to accept, in MB. The default is 128.

@@ -80,7 +80,7 @@ class Chat(RecordShape):
 
     def _turns(self, record: Any) -> tuple[Any, list[Turn]]:
         value = record if self._chat is None else value_at(record, [self._chat])
-        if not isinstance(value, list | str):
+        if not isinstance(value, list | str | None):
             raise RowError(f"{self._chat or 'the record'!r} is not a list")
         turns = turns_in(value)
         reply = reply_text(optional(record, self._reply)) if self._reply else ""

@@ -40,6 +40,7 @@ _MAGIC = {
     "zip": rb"PK\x03\x04",
 }
 _MAGIC_BYTES = 10
+_LITTER = re.compile(r"~\$.*|_SUCCESS|_(common_)?metadata|Thumbs\.db|desktop\.ini")
 
 
 class BrokenStream(Exception):
@@ -51,7 +52,7 @@ def open_sources(paths: Paths) -> list["Source"]:
 
 
 def expand_globs(paths: Paths) -> list[str]:
-    """The files named, or matched by a glob in the order of their names."""
+    """The files named. Those of a glob or a folder come in the order of their names."""
     given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     names = [name for path in given for name in _expanded(os.fspath(path))]
     if not names:
@@ -62,6 +63,8 @@ def expand_globs(paths: Paths) -> list[str]:
 
 
 def _expanded(pattern: str) -> list[str]:
+    if pattern not in ("-", "") and Path(pattern).is_dir():
+        return _files_in(pattern)
     if pattern == "-" or os.path.lexists(pattern):
         return [pattern]
     found = glob.glob(os.path.expanduser(pattern), recursive=True)  # noqa: PTH111, PTH207
@@ -72,6 +75,15 @@ def _expanded(pattern: str) -> list[str]:
     return sorted(files)
 
 
+def _files_in(folder: str) -> list[str]:
+    """At any depth, less those that are hidden or that Office and Spark leave beside data."""
+    found = glob.glob(os.path.join(glob.escape(folder), "**"), recursive=True)  # noqa: PTH118, PTH207
+    files = [n for n in found if Path(n).is_file() and not _LITTER.fullmatch(Path(n).name)]
+    if not files:
+        raise InputError(f"{folder} is a folder without files")
+    return sorted(files)
+
+
 def _open_source(path: str) -> "Source":
     if path == "-":
         return Pipe(path)
@@ -79,8 +91,6 @@ def _open_source(path: str) -> "Source":
         mode = Path(path).stat().st_mode
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
-    if stat.S_ISDIR(mode):
-        raise InputError(f"{path} is a folder. Name its files by a quoted glob: '{Path(path)}/*'")
     return Source(path) if stat.S_ISREG(mode) else Pipe(path)
 
 
@@ -307,11 +317,14 @@ def _compression_of(head: bytes) -> str | None:
 
 def _only_member(stream: Any, name: str) -> Any:
     if not stream.seekable():
-        raise InputError(f"{name}: a zip archive cannot be read from a pipe. Give its path")
+        raise InputError(
+            f"{name}: a zip archive or a workbook cannot be read from a pipe. Give its path"
+        )
     archive = zipfile.ZipFile(stream)
     names = [n for n in archive.namelist() if not n.endswith("/") and "__MACOSX" not in n]
     if "[Content_Types].xml" in names or "mimetype" in names:
-        raise InputError(f"{name}: this is a workbook or an office document. Save it as CSV")
+        stream.seek(0)
+        return stream  # an office document, which is read whole
     if len(names) != 1:
         raise InputError(
             f"{name}: the zip archive holds {len(names)} files. Unpack the one to read"

@@ -37,6 +37,12 @@ class _Columns(NamedTuple):
     parent: str | None
 
 
+class _SoFar(NamedTuple):
+    turns: tuple[str, ...] = ()
+    row: int = 0  # of the last turn
+    order: float = -1.0
+
+
 class RowPerTurn(RecordShape):
     """Each row answers the one before it in its conversation, or the one that it names."""
 
@@ -49,7 +55,7 @@ class RowPerTurn(RecordShape):
         voices = {name_key(str(speaker)) for speaker in speakers}
         # Task-oriented corpora call the assistant "system".
         self._system_speaks = "system" in voices and len(voices) == 2
-        self._open: OrderedDict[str, tuple[tuple[str, ...], float]] = OrderedDict()
+        self._open: OrderedDict[str | None, _SoFar] = OrderedDict()
         self._key = ""
 
     @classmethod
@@ -88,17 +94,22 @@ class RowPerTurn(RecordShape):
         columns = self._columns
         if columns.conversation:  # a spreadsheet may give it in a conversation's first row only
             self._key = text_of(value_at(record, [columns.conversation])).strip() or self._key
-        before, last = self._open.get(self._answered(record), ((), -1.0))
+        before, row, last = self._open.get(self._answered(record), _SoFar())
         place = text_of(optional(record, columns.order)) if columns.order else ""
         order = float(place.replace(",", "")) if is_number(place) else last
         if order < last:
             raise RowError(f"turn {place} comes after a later one, so the rows need sorting")
         text = content_text(optional(record, columns.text)) if self._speaks(record) else ""
-        self._open[self._key] = ((*before[1 - MAX_HISTORY :], text) if text else before, order)
+        turns = (*before[1 - MAX_HISTORY :], text) if text else before
+        self._open[self._key] = _SoFar(turns, self.records_read if text else row, order)
         self._open.move_to_end(self._key)
         if len(self._open) > MAX_OPEN_CONVERSATIONS:
             self._open.popitem(last=False)
-        return [Example(before[-1], text, before)] if before and text else []
+        return (
+            [Example(before[-1], text, before, rows=(row, self.records_read))]
+            if before and text
+            else []
+        )
 
     def _answered(self, record: Any) -> str | None:
         if self._columns.parent is None:

@@ -1,11 +1,12 @@
-"""Writing records in the format that they came in: with a score added, or only the chosen ones."""
+"""Writing records with a score added, or only the chosen ones.
+
+They keep their format, unless the name of the output asks for another.
+"""
 
 import contextlib
 import itertools
 import math
 import os
-import re
-import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, BinaryIO
 
@@ -16,22 +17,30 @@ from numpy.lib import format as npy
 from phsic_torch.errors import InputError
 from phsic_torch.io.atomic import atomic_write, atomic_writes, check_outputs, is_stream
 from phsic_torch.io.chunks import Chunk, joined, take
-from phsic_torch.io.delimited import Cutter, decoded
+from phsic_torch.io.composing import (
+    Score,
+    csv_cell,
+    emit,
+    parquet_sink,
+    refuse_terminal,
+    row_sink,
+    score_text,
+    tsv_cell,
+    write_text,
+)
 from phsic_torch.io.fields import name_key
 from phsic_torch.io.json_files import parse
-from phsic_torch.io.opener import SUFFIX_FORMATS, OpenedFile
-from phsic_torch.io.options import PathLike
+from phsic_torch.io.opener import SUFFIX_FORMATS, OpenedFile, Part
+from phsic_torch.io.options import BadRows, PathLike, warn
 from phsic_torch.io.readers import PairBatch, PairFile
 from phsic_torch.io.sources import Pipe, format_suffix
-from phsic_torch.results import visible
+from phsic_torch.io.workbooks import Sheet
 
 Scored = Iterator[tuple[Any, Chunk, list[float]]]
 Sink = Callable[[Any, Any], object]  # takes a file's table and some of its records
+Target = tuple[Sink, Any, int]  # with the mask of the pairs that it takes, and which side's file
 
 _BATCH_ROWS = 8192
-_ROW_GROUP_BYTES = 2**25
-_PLAIN_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
-_STEERING = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
 
 
 def write_scored(
@@ -44,7 +53,8 @@ def write_scored(
 ) -> None:
     """Write each record with a field named `label` added, or with `score_only` one number a line.
 
-    Aligned files come out as TSV, less any side that holds vectors. Text is written in UTF-8.
+    The output's suffix may name another format. Otherwise aligned files come out as TSV, less any
+    side that holds vectors. Text is written in UTF-8.
     """
     check_outputs([output], pairs.paths)
     sides = [side for part in pairs._parts for side in part.sides]
@@ -55,12 +65,15 @@ def write_scored(
             pass
     scored = _scored(pairs, score_batch, records=not (score_only or aligned), once=piped)
     with atomic_write(output) as stream:
-        if score_only or aligned or sides[0].table.format in ("npy", "text"):
-            _write_cells(stream, scored, with_texts=not score_only)
-            return
-        table = _common_table(sides)
-        _warn_of_other_suffix(os.fspath(output), table.format)
-        _WRITERS.get(table.format, _write_delimited)(stream, scored, table, label)
+        named = SUFFIX_FORMATS.get(format_suffix(os.fspath(output)))
+        if score_only:
+            _write_cells(stream, scored, 0, None, label)
+        elif aligned or sides[0].table.format in ("npy", "text"):
+            _write_cells(stream, scored, 2, named, label)
+        elif other := _other_format(output, table := _common_table(sides)):
+            _write_converted(stream, scored, table, other, label)
+        else:
+            _WRITERS.get(table.format, _write_delimited)(stream, scored, table, label)
 
 
 def write_selected(
@@ -69,7 +82,7 @@ def write_selected(
     outputs: Sequence[PathLike],
     rejected: Sequence[PathLike] = (),
 ) -> None:
-    """Write the records whose flag in `keep` is true, in order and in the input's format.
+    """Write the records whose flag in `keep` is true, in order.
 
     `outputs` has one path for a table and two for aligned files. The other records go to
     `rejected`, if given. No file is replaced until all are complete.
@@ -105,21 +118,40 @@ def _copy(
     with contextlib.ExitStack() as stack:
         opened = []
         for (mask, side), path, stream in zip(targets, paths, streams, strict=True):
-            _warn_of_other_suffix(os.fspath(path), tables[side].format)
-            opened.append(
-                stack.enter_context(_verbatim_sink(stream, tables[side], int(mask.sum())))
-            )
+            sink = _selection_sink(stream, path, tables[side], int(mask.sum()))
+            opened.append((stack.enter_context(sink), mask, side))
         done = 0
-        for part, chunk in pairs._chunks(records=True):
-            for (mask, side), sink in zip(targets, opened, strict=True):
-                rows = np.flatnonzero(mask[done : done + len(chunk)])
-                sink(part.sides[side].table, take(chunk.records[side], rows))
-            done += len(chunk)
+        for part, chunks in itertools.groupby(pairs._chunks(records=True), lambda both: both[0]):
+            rest = [(sink, mask[done:], side) for sink, mask, side in opened]
+            spans = part.sides[0].shape and part.sides[0].shape.spans_records
+            done += (_copy_turns if spans else _copy_records)(part, (c for _, c in chunks), rest)
         if done != total:
             raise InputError(
                 f"{pairs.paths[0]} holds {done:,} pairs, but {total:,} were judged. "
                 "Did it change while it was being read?"
             )
+
+
+def _copy_records(part: Part, chunks: Iterator[Chunk], targets: list[Target]) -> int:
+    done = 0
+    for chunk in chunks:
+        for sink, mask, side in targets:
+            rows = np.flatnonzero(mask[done : done + len(chunk)])
+            sink(part.sides[side].table, take(chunk.records[side], rows))
+        done += len(chunk)
+    return done
+
+
+def _copy_turns(part: Part, chunks: Iterator[Chunk], targets: list[Target]) -> int:
+    """Where each turn has its own record, a pair is written as both of its records."""
+    examples = (one for chunk in chunks if chunk.examples is not None for one in chunk.examples)
+    rows = np.fromiter((one.rows for one in examples), (np.intp, 2))
+    wanted = np.zeros((len(targets), rows.max() + 1), dtype=bool)
+    for flags, (_, mask, _) in zip(wanted, targets, strict=True):
+        flags[rows[np.flatnonzero(mask[: len(rows)])]] = True
+    every = part.sides[0].table.objects([], BadRows(skip=True), None, records=True)
+    _copy_records(part, every, [(t[0], w[1:], 0) for t, w in zip(targets, wanted, strict=True)])
+    return len(rows)
 
 
 def _scored(
@@ -135,28 +167,59 @@ def _scored(
             yield part.sides[0].table, chunk, scores
 
 
-def score_text(score: float) -> str:
-    """Seven digits, which is what float32 holds. An unscorable pair is `nan`."""
-    return f"{score:.7g}"
-
-
 def _score_name(label: str, taken: Collection[str]) -> str:
     keys = {name_key(name) for name in taken}
     names = itertools.chain([label], (f"{label}_{number}" for number in itertools.count(2)))
     return next(name for name in names if name_key(name) not in keys)
 
 
-def _emit(stream: BinaryIO, text: str) -> None:
-    _write_text(stream, text)
-    if hasattr(stream, "raw"):  # flushing a compressor would only make the file larger
-        stream.flush()
+def _write_cells(
+    stream: BinaryIO, scored: Scored, sides: int, format: str | None, label: str
+) -> None:
+    """The texts of the first `sides` sides, and the score."""
+    first = next(scored, None)
+    if first is None:
+        return
+    shown = [i for i in range(sides) if not isinstance(first[1].columns[i], np.ndarray)]
+    names = [*("xy"[index] for index in shown), label]
+    format = format if format not in (None, "npy") else "tsv"
+    with row_sink(stream, format, names, format.startswith("json"), label) as sink:
+        for _, chunk, scores in itertools.chain([first], scored):
+            columns = [*(chunk.columns[index].to_pylist() for index in shown), _as_scores(scores)]
+            sink(list(map(list, zip(*columns, strict=True))))
 
 
-def _write_cells(stream: BinaryIO, scored: Scored, with_texts: bool) -> None:
-    for _, chunk, scores in scored:
-        texts = [c for c in chunk.columns[:2] if with_texts and not isinstance(c, np.ndarray)]
-        columns = [*(map(tsv_cell, c.to_pylist()) for c in texts), map(score_text, scores)]
-        _emit(stream, "".join("\t".join(row) + "\n" for row in zip(*columns, strict=True)))
+def _write_converted(stream: BinaryIO, scored: Scored, first: Any, format: str, label: str) -> None:
+    names, has_header = _field_names(first)
+    name = _score_name(label, names)
+    with row_sink(stream, format, [*names, name], has_header, name) as sink:
+        for table, chunk, scores in scored:
+            both = zip(table.values(chunk.records[0]), _as_scores(scores), strict=True)
+            sink([{**r, name: score} if isinstance(r, dict) else [*r, score] for r, score in both])
+
+
+def _as_scores(scores: list[float]) -> Iterator[Score]:
+    return (Score(score_text(score)) for score in scores)
+
+
+def _field_names(table: Any) -> tuple[list[str], bool]:
+    """The names of a record's top-level fields, and whether they are the file's own."""
+    if table.format == "parquet":
+        return table.schema.names, True
+    if table.preview is None:
+        return [], False
+    return getattr(table, "keys", None) or table.preview.top_names, table.preview.names is not None
+
+
+def _write_split(stream: BinaryIO, scored: Scored, first: Any, label: str) -> None:
+    gap = f" {first.separator.strip()} " if first.separator.strip() else first.separator
+    names = first.preview.names
+    header = gap.join([*names, _score_name(label, names)]) + "\n" if names else ""
+    for table, chunk, scores in scored:
+        both = zip(table.values(chunk.records[0]), scores, strict=True)
+        rows = (gap.join([*map(tsv_cell, cells), score_text(score)]) for cells, score in both)
+        emit(stream, header + "".join(row + "\n" for row in rows))
+        header = ""
 
 
 def _write_delimited(stream: BinaryIO, scored: Scored, first: Any, label: str) -> None:
@@ -168,7 +231,7 @@ def _write_delimited(stream: BinaryIO, scored: Scored, first: Any, label: str) -
         header = "\ufeff" + header  # without it, Excel does not read UTF-8
     for table, chunk, scores in scored:
         rows = map(_delimited_row, itertools.repeat(table), chunk.records[0].to_pylist(), scores)
-        _emit(stream, header + "".join(rows))
+        emit(stream, header + "".join(rows))
         header = ""
 
 
@@ -178,16 +241,14 @@ def _delimited_row(table: Any, record: str, score: float) -> str:
     whole = table.format == "tsv" and line.count("\t") == dialect.width - 1
     if whole and line.replace("\t", "").isprintable():
         return f"{line}\t{score_text(score)}\n"
-    cells = decoded(Cutter(record.encode(), dialect).record(0)[0])
-    cells += [""] * (dialect.width - len(cells))
-    return _composed_row(table, [*cells[: dialect.width], score_text(score)])
+    return _composed_row(table, [*table.cells(record), score_text(score)])
 
 
 def _composed_row(table: Any, cells: list[str]) -> str:
     if table.format == "tsv":
         return "\t".join(map(tsv_cell, cells)) + "\n"
     separator: str = table.dialect.separator
-    return separator.join(_csv_cell(cell, separator) for cell in cells) + "\n"
+    return separator.join(csv_cell(cell, separator) for cell in cells) + "\n"
 
 
 def _write_json(stream: BinaryIO, scored: Scored, first: Any, label: str) -> None:
@@ -196,9 +257,9 @@ def _write_json(stream: BinaryIO, scored: Scored, first: Any, label: str) -> Non
     for _, chunk, scores in scored:
         records = map(_json_record, chunk.records[0].to_pylist(), itertools.repeat(name), scores)
         text = between.join(records) if between else "".join(record + "\n" for record in records)
-        _emit(stream, opening + text)
+        emit(stream, opening + text)
         opening = between
-    _emit(stream, closing)
+    emit(stream, closing)
 
 
 def _json_record(record: str, name: str, score: float) -> str:
@@ -213,27 +274,17 @@ def _json_record(record: str, name: str, score: float) -> str:
 
 def _write_parquet(stream: BinaryIO, scored: Scored, first: Any, label: str) -> None:
     field = pa.field(_score_name(label, first.schema.names), pa.float64())
-    with _parquet_sink(stream, first.schema.append(field)) as sink:
-        for table, chunk, scores in scored:
-            sink(table, chunk.records[0].append_column(field, pa.array(scores, field.type)))
+    with parquet_sink(stream, first.schema.append(field)) as sink:
+        for _, chunk, scores in scored:
+            sink(chunk.records[0].append_column(field, pa.array(scores, field.type)))
 
 
-_WRITERS = {"json": _write_json, "jsonl": _write_json, "parquet": _write_parquet}
-
-
-def tsv_cell(text: str) -> str:
-    """Tabs, line breaks and terminal escapes spelled out, as `\\t`, `\\n` and `\\x1b`."""
-    return text if text.isprintable() else visible(text)
-
-
-def _csv_cell(text: str, separator: str = ",") -> str:
-    """Quoted where needed, with an apostrophe before what a spreadsheet would run as a formula."""
-    if text.lstrip().startswith(("=", "+", "-", "@")) and not _PLAIN_NUMBER.fullmatch(text):
-        text = "'" + text
-    # A spreadsheet may split at any of these, whichever one the file uses.
-    if any(character in text for character in f'{separator},;\t"\r\n'):
-        return '"' + text.replace('"', '""') + '"'
-    return text
+_WRITERS = {
+    "json": _write_json,
+    "jsonl": _write_json,
+    "parquet": _write_parquet,
+    "split": _write_split,
+}
 
 
 def _common_table(sides: list[OpenedFile]) -> Any:
@@ -257,30 +308,47 @@ def _layout(table: Any) -> object:
         case "tsv" | "csv":
             columns = (table.dialect.separator, table.dialect.width, table.preview.names)
             return columns, table.lines.encoding or "utf-8"
+        case "split":
+            return (
+                table.separator,
+                table.width,
+                table.preview.names,
+                table.lines.encoding or "utf-8",
+            )
         case _:
             return table.format, table.lines.encoding or "utf-8"
 
 
-def _warn_of_other_suffix(output: str, written: str) -> None:
-    suggested = SUFFIX_FORMATS.get(format_suffix(output), written)
-    if suggested != written and {suggested, written} != {"json", "jsonl"}:
-        message = f"{output} is written as {written}, like the input, whatever its name says"
-        warnings.warn(message, stacklevel=3)
+def _other_format(output: PathLike, table: Any) -> str | None:
+    """The format that the output's name asks for, if the records are not in it."""
+    named = SUFFIX_FORMATS.get(format_suffix(os.fspath(output)), table.format)
+    if named == table.format or {named, table.format} == {"json", "jsonl"}:
+        return None
+    if "npy" in (named, table.format) or table.format == "text":
+        warn(f"{output} is written as {table.format}, like the input, whatever its name says")
+        return None
+    return named
 
 
-def _write_text(stream: BinaryIO, text: str) -> None:
-    if stream.isatty():  # users' text must not steer a terminal
-        text = _STEERING.sub(lambda found: visible(found[0]), text)
-    stream.write(text.encode())
-
-
-def _verbatim_sink(
-    stream: BinaryIO, first: Any, count: int
-) -> contextlib.AbstractContextManager[Sink]:
+@contextlib.contextmanager
+def _selection_sink(stream: BinaryIO, path: PathLike, first: Any, count: int) -> Iterator[Sink]:
     """Takes `count` records of files like `first`. Leaving it makes the output complete."""
-    if first.format == "parquet":
-        return _parquet_sink(stream, first.schema)
-    return _npy_sink(stream, first, count) if first.format == "npy" else _text_sink(stream, first)
+    # Records that keep their file's suffix keep their bytes, even if that suffix was wrong.
+    other = (
+        None
+        if format_suffix(os.fspath(path)) == first.source.suffix
+        else _other_format(path, first)
+    )
+    if other or isinstance(first.source, Sheet):
+        with row_sink(stream, other or "csv", *_field_names(first)) as put:
+            yield lambda table, records: put(table.values(records))
+    elif first.format == "parquet":
+        with parquet_sink(stream, first.schema) as put:
+            yield lambda _, records: put(records)
+    else:
+        is_npy = first.format == "npy"
+        with _npy_sink(stream, first, count) if is_npy else _text_sink(stream, first) as sink:
+            yield sink
 
 
 @contextlib.contextmanager
@@ -289,7 +357,7 @@ def _text_sink(stream: BinaryIO, first: Any) -> Iterator[Sink]:
 
     def put(table: Any, data: bytes) -> None:
         if stream.isatty():
-            _write_text(stream, data.decode("utf-8", "replace"))
+            write_text(stream, data.decode("utf-8", "replace"))
         else:
             stream.write(table.lines.original(data))
 
@@ -311,55 +379,8 @@ def _text_sink(stream: BinaryIO, first: Any) -> Iterator[Sink]:
 
 @contextlib.contextmanager
 def _npy_sink(stream: BinaryIO, first: Any, count: int) -> Iterator[Sink]:
-    _refuse_terminal(stream, ".npy")
+    refuse_terminal(stream, ".npy")
     shape = (count, *first.shape[1:])
     header = {"descr": npy.dtype_to_descr(first.dtype), "fortran_order": False, "shape": shape}
     npy.write_array_header_1_0(stream, header)
     yield lambda _, records: stream.write(np.ascontiguousarray(records).tobytes())
-
-
-@contextlib.contextmanager
-def _parquet_sink(stream: BinaryIO, schema: Any) -> Iterator[Sink]:
-    import pyarrow.parquet as pq
-
-    _refuse_terminal(stream, "Parquet")
-    # Through a gate, because the writer adds its footer even after an error.
-    gate = _Gate(stream)
-    held: list[Any] = []
-    size = 0
-
-    def put(_: Any, records: Any) -> None:
-        nonlocal size
-        held.append(records)
-        size += records.nbytes
-        if size > _ROW_GROUP_BYTES:
-            writer.write_table(pa.Table.from_batches(held))
-            held.clear()
-            size = 0
-
-    writer = pq.ParquetWriter(gate, schema)
-    try:
-        yield put
-        if held:
-            writer.write_table(pa.Table.from_batches(held))
-        writer.close()
-    finally:
-        gate.stream = None
-        with contextlib.suppress(OSError, pa.ArrowException):
-            writer.close()
-
-
-def _refuse_terminal(stream: BinaryIO, kind: str) -> None:
-    if stream.isatty():
-        raise ValueError(f"{kind} is binary and is not written to a terminal. Name an output file")
-
-
-class _Gate:
-    closed = False
-
-    def __init__(self, stream: BinaryIO) -> None:
-        self.stream: BinaryIO | None = stream
-
-    def write(self, data: bytes) -> None:
-        if self.stream is not None:
-            self.stream.write(data)

@@ -126,7 +126,8 @@ def test_missing_files_fail_at_once(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "option", [{"format": "xls"}, {"separator": "ab"}, {"encoding": "base64"}, {"max_record_mb": 0}]
+    "option",
+    [{"format": "xls"}, {"separator": "a\n"}, {"encoding": "base64"}, {"max_record_mb": 0}],
 )
 def test_bad_options_are_named(write, option):
     with pytest.raises(ValueError, match=f"`{next(iter(option))}=` must be"):

@@ -11,6 +11,12 @@ def from_polars(values):
     return pytest.importorskip("polars").Series(values)
 
 
+def polars_categories(values, is_enum):
+    polars = pytest.importorskip("polars")
+    kind = polars.Enum(sorted(filter(None, values))) if is_enum else polars.Categorical
+    return polars.Series(values, dtype=kind)
+
+
 def from_dataset(values):
     return pytest.importorskip("datasets").Dataset.from_dict({"column": values})["column"]
 
@@ -30,6 +36,9 @@ TEXT_CONTAINERS = {
     "objects": lambda values: np.array(values, dtype=object),
     "nullable": lambda values: pd.Series(values, dtype="string"),
     "categories": lambda values: pd.Series(values, dtype="category"),
+    "polars-categorical": lambda values: polars_categories(values, is_enum=False),
+    "polars-enum": lambda values: polars_categories(values, is_enum=True),
+    "string-view": lambda values: pa.array(values, pa.string_view()),
     "dictionary": lambda values: pa.array(values).dictionary_encode(),
 }
 
