@@ -1,14 +1,14 @@
 """Reading and writing files. The rest of the library uses only the names exported here.
 
 A file is read in steps: `sources` gives its bytes, `lines` its text, and one module a format its
-records. `fields` or `shapes` says what a record means, `opener` puts these together, and
-`readers` is what users call. `writers` passes records on, through `atomic`.
+records. `fields` or `shapes` says what a record means, with `turns` and `labels`. `opener` puts
+these together, and `readers` is what users call. `writers` passes records on, through `atomic`.
 """
 
 from phsic_torch.io.atomic import atomic_write, atomic_writes, check_outputs
 from phsic_torch.io.candidates import CandidateFile, read_candidates, read_test_file
 from phsic_torch.io.chunks import joined, strings
-from phsic_torch.io.composing import score_text, tsv_cell
+from phsic_torch.io.composing import csv_cell, score_text, tsv_cell
 from phsic_torch.io.conllu import read_conllu
 from phsic_torch.io.options import FileOptions, PathLike, Paths, counted
 from phsic_torch.io.readers import (
@@ -41,6 +41,7 @@ __all__ = [
     "atomic_writes",
     "check_outputs",
     "counted",
+    "csv_cell",
     "expand_globs",
     "format_suffix",
     "joined",

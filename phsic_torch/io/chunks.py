@@ -109,8 +109,9 @@ class Chunk:
             [column[rows] for column in self.columns],
             self.numbers[rows],
             [records[rows] for records in self.records],
-            None,
-            *(None if a is None else a[rows] for a in (self.skipped, self.is_true, self.examples)),
+            skipped=None if self.skipped is None else self.skipped[rows],
+            is_true=None if self.is_true is None else self.is_true[rows],
+            examples=None if self.examples is None else self.examples[rows],
         )
 
     def without(self, dropped: Mask | None) -> "Chunk":
