@@ -23,22 +23,32 @@ KINDS = {
     "kernel-pmi": ("phsic_torch.scoring.kernel_pmi", "KernelPMI"),
     "index": ("phsic_torch.scoring.index", "Index"),
     "streaming-pmi": ("phsic_torch.counting.streaming_pmi", "StreamingPMI"),
+    "reranker": ("phsic_torch.judging.reranker", "Reranker"),
+    "reranker-index": ("phsic_torch.judging.search", "RerankerIndex"),
+    "translations": ("phsic_torch.judging.translations", "TranslationScorer"),
+    "phrases": ("phsic_torch.counting.phrases", "Phrases"),
+    "counted-vectors": ("phsic_torch.counting.vectors", "CountedVectors"),
 }
 
 _METADATA_KEY = "phsic-torch"
 _TENSOR = "$tensor"
+_COMPACT = "compact-"  # before the kind, so that a reader of full files alone refuses the file
+_ROUNDED = "$rounded"
 _MAX_EMPTY_EXTENT = 2**22
 _BLANK_CHECKSUM = "0" * 32
 _CHECKSUM = re.compile(rb'\{\\"checksum\\":\\"([0-9a-f]{32})\\"')
 _OPENING = b'{"__metadata__":{"%s":"' % _METADATA_KEY.encode()
 
 
-def save(model: Any, path: PathLike) -> None:
+@in_plain_mode
+def save(model: Any, path: PathLike, *, compact: bool = False) -> None:
     """Write a model to one file. Equal models give equal bytes, and a failure changes no file.
 
     Args:
         model: A fitted scorer, an index or a counter.
         path: The file to write.
+        compact: Keep only what a scorer needs to score, rank, index and give percentiles. The
+            file is far smaller, and the model in it cannot be trained further.
 
     Example:
         >>> from phsic_torch import PHSIC, HashedNgrams, save
@@ -46,7 +56,14 @@ def save(model: Any, path: PathLike) -> None:
         >>> model = PHSIC(HashedNgrams(256)).fit(xs, ys)
         >>> save(model, "model.phsic")
     """
-    data = _serialised(kind_of(model), model._to_state())
+    kind = kind_of(model)
+    if compact and not hasattr(model, "_to_compact_state"):
+        raise ValueError(
+            f"only a scorer has a compact form: save this {type(model).__name__} "
+            "without `compact=True`"
+        )
+    state = model._to_compact_state() if compact else model._to_state()
+    data = _serialised(_COMPACT + kind if compact else kind, state)
     start, end = _checksum_span(data)
     with atomic_write(path, compress=False) as file:
         if file.isatty():
@@ -87,7 +104,7 @@ def load(
     resolved = resolve_device(device)
     name = "standard input" if os.fspath(path) == "-" else os.fspath(path)
     kind, state = read_state(path)
-    module, class_name = KINDS[kind]
+    module, class_name = KINDS[kind.removeprefix(_COMPACT)]
     restore = getattr(import_module(module), class_name)._from_state
     given = {"encoder": encoder, "similarity": similarity, "cache": cache}
     options = {} if kind == "streaming-pmi" else given
@@ -104,9 +121,18 @@ def kind_of(model: Any) -> str:
     for base in type(model).__mro__:
         if kind := kinds.get((base.__module__, base.__name__)):
             return kind
-    raise TypeError(
-        f"model must be a PHSIC, KernelPMI, Index or StreamingPMI, got {type(model).__name__}"
-    )
+    names = ", ".join(name for _, name in KINDS.values())
+    raise TypeError(f"model must be one of {names}, got {type(model).__name__}")
+
+
+def rounded(matrix: torch.Tensor) -> dict[str, Any]:
+    """For a compact state: a matrix in 16 bits a number, which is read back as float32.
+
+    Whole steps of each row's own size are several times as exact as float16, and cannot overflow.
+    """
+    rows = matrix.detach().double()
+    steps = (rows.abs().amax(dim=1, keepdim=True) / 32767).float().clamp(min=1e-37)
+    return {_ROUNDED: (rows / steps).round().to(torch.int16), "steps": steps}
 
 
 def read_state(path: PathLike) -> tuple[str, dict[str, Any]]:
@@ -169,7 +195,11 @@ def _with_tensors(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
     if isinstance(value, dict):
         if _TENSOR in value:
             return tensors.pop(value[_TENSOR])  # once each, or a small file could fill the memory
-        return {key: _with_tensors(child, tensors) for key, child in value.items()}
+        entries = {key: _with_tensors(child, tensors) for key, child in value.items()}
+        if _ROUNDED in entries:
+            rows = entries[_ROUNDED]
+            return rows.float() * entries["steps"].view(len(rows), 1)
+        return entries
     if isinstance(value, list):
         return [_with_tensors(child, tensors) for child in value]
     return value
@@ -210,7 +240,7 @@ def _checked_description(name: str, data: bytes) -> dict[str, Any]:
     start, end = _checksum_span(data)
     if data[start:end] != _checksum(data, start, end):
         raise InputError(f"{name} was altered or damaged: its checksum does not match")
-    if description["kind"] not in KINDS:
+    if description["kind"].removeprefix(_COMPACT) not in KINDS:
         raise InputError(
             f"{name} holds a {description['kind']!r}, which this phsic-torch does not know. "
             "Install a newer phsic-torch"

@@ -19,6 +19,7 @@ from phsic_torch.data.columns import (
     as_one_row_if_flat,
     column_batches,
 )
+from phsic_torch.devices import on_device
 from phsic_torch.results import progress_bar
 from phsic_torch.scoring.space import SIDES, Space, Tally
 from phsic_torch.scoring.statistics import Moments
@@ -130,6 +131,10 @@ class Form:
             return none, none[:, 0].bool()
         vectors, usable = zip(*batches, strict=True)
         return torch.cat(vectors), torch.cat(usable)
+
+    def within(self, space: Space) -> "Form":
+        """This form in a copy of its space on another device."""
+        return Form.from_state(on_device(self.to_state(), space.device), space)
 
     def to_state(self) -> dict[str, Any]:
         return {name: value for name, value in self.__getstate__().items() if name != "space"}

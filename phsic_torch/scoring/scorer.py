@@ -3,7 +3,7 @@
 import copy
 import functools
 import warnings
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Any, ClassVar, Self
 
 import torch
@@ -23,6 +23,7 @@ from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.devices import DeviceLike, in_plain_mode, on_device, resolve_device
 from phsic_torch.results import Hits, as_hits, html_table
 from phsic_torch.scoring import diagnostics
+from phsic_torch.scoring.estimator import Estimator, one_number_for_sklearn
 from phsic_torch.scoring.form import Form, best_first
 from phsic_torch.scoring.index import Index
 from phsic_torch.scoring.space import SIDES, Recipe, Space, Tally
@@ -35,7 +36,7 @@ Choice = Kernel | Encoder | None
 _P_VALUE_ROWS = 1024
 
 
-class Scorer(ABC):
+class Scorer(Estimator):
     """What the kernel scorers share. A subclass says which kernels to use, and how to solve."""
 
     _measure: ClassVar[str]
@@ -67,11 +68,6 @@ class Scorer(ABC):
     @abstractmethod
     def hsic(self) -> float:
         """The squared norm of the features' cross-covariance: 0 if x and y are independent."""
-
-    @property
-    def device(self) -> torch.device:
-        """The torch device that holds the model and its scores."""
-        return self._device
 
     @property
     def n_pairs(self) -> int:
@@ -166,6 +162,7 @@ class Scorer(ABC):
         empty._fitted = Fitted(space, Statistics.empty(space, self._comoments))
         return empty
 
+    @one_number_for_sklearn
     @in_plain_mode
     def score(self, xs: Any, ys: Any = None, *, client: Any = None) -> Tensor:
         """Score each x with the y in the same row.
@@ -304,6 +301,9 @@ class Scorer(ABC):
         passes = Passes(as_pairs(train_xs, train_ys))
         directions = self._directions(form, features)
         return diagnostics.explain(form, directions, self.n_pairs, passes, score, top_k)
+
+    def _move(self, device: torch.device) -> None:
+        self._fitted = self._fitted and self._fitted.to(device)
 
     def _percentiles(self, scores: Tensor) -> Tensor:
         return diagnostics.percentiles(scores, self._ready().mismatched(self._solve))

@@ -19,6 +19,7 @@ from phsic_torch.data.columns import (
     Column,
 )
 from phsic_torch.data.passes import Passes, Shard
+from phsic_torch.devices import on_device
 
 
 @dataclass
@@ -216,6 +217,12 @@ class Space:
 
     def columns_in(self, union: "Space") -> dict[str, Tensor]:
         return {s: self.maps[s].columns_in(union.maps[s], self.device) for s in SIDES}
+
+    def to(self, device: torch.device) -> "Space":
+        """The same kernels and encoders, with their fitted maps on `device`."""
+        states = {side: on_device(self.maps[side].to_state(), device) for side in SIDES}
+        maps = {side: self.recipes[side].sum._restore(states[side]) for side in SIDES}
+        return Space(self.recipes, maps, device)
 
     def to_state(self) -> dict[str, Any]:
         return {s: self.recipes[s].to_state() | {"map": self.maps[s].to_state()} for s in SIDES}

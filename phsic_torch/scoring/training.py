@@ -16,6 +16,7 @@ from phsic_torch.data.columns import (
     joined,
 )
 from phsic_torch.data.passes import Passes, Shard
+from phsic_torch.devices import on_device
 from phsic_torch.scoring.diagnostics import mismatched_scores
 from phsic_torch.scoring.form import Form, Solve
 from phsic_torch.scoring.space import Space, Tally
@@ -47,6 +48,12 @@ class Fitted:
         if self._mismatched is None:
             self._mismatched = mismatched_scores(self.space, self.statistics, solve)
         return self._mismatched
+
+    def to(self, device: torch.device) -> "Fitted":
+        space, names = self.space.to(device), tuple(self.statistics.moments.comoments)
+        state = on_device(self.statistics.to_state(), device)
+        form = self._form and self._form.within(space)
+        return Fitted(space, Statistics.from_state(state, space, names), form)
 
     def merged(self, space: Space, statistics: Statistics) -> "Fitted":
         union = self.space.union(space)

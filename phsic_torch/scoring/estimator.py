@@ -1,0 +1,197 @@
+"""What scikit-learn, torch and `CrossEncoder`'s callers expect of any model of pairs."""
+
+import functools
+import inspect
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Self, TypeVar, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from phsic_kernels.subclasses import Pluggable
+from phsic_torch.devices import DeviceLike, in_plain_mode, resolve_device
+
+Score = TypeVar("Score", bound=Callable[..., Tensor])
+
+_RIVALS = 100  # about as many held-out pairs are compared with each other
+_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+class Estimator(ABC):
+    """A model of pairs that remembers the arguments that it was made with."""
+
+    _arguments: dict[str, Any]
+    _device: torch.device
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        model, defaults = super().__new__(cls), _defaults(cls)
+        model._arguments = defaults | dict(zip(defaults, arguments, strict=False)) | keywords
+        return model
+
+    @abstractmethod
+    def score(self, xs: Any, ys: Any = None, /) -> Tensor:
+        """Score each x with the y in the same row."""
+
+    @abstractmethod
+    def score_matrix(self, xs: Any, ys: Any, /) -> Tensor:
+        """Score every x with every y."""
+
+    @property
+    @abstractmethod
+    def n_pairs(self) -> int:
+        """The number of pairs fitted so far."""
+
+    @abstractmethod
+    def _move(self, device: torch.device) -> None:
+        """Put what has been fitted, if anything, on `device`."""
+
+    @property
+    def device(self) -> torch.device:
+        """The torch device that holds the model and its scores."""
+        return self._device
+
+    @in_plain_mode
+    def to(self, device: DeviceLike) -> Self:
+        """Move the model to another device, in place. Indexes made earlier stay where they are.
+
+        Args:
+            device: "cpu", "cuda" or "cuda:N".
+
+        Returns:
+            This model.
+        """
+        resolved = resolve_device(device)
+        if resolved != self._device:
+            self._move(resolved)
+            self._device = resolved
+            if "device" in self._arguments:
+                self._arguments = self._arguments | {"device": device}
+        return self
+
+    @torch.no_grad()
+    def predict(
+        self, pairs: Any, batch_size: int | None = None, show_progress_bar: bool | None = None
+    ) -> NDArray[np.floating[Any]] | np.floating[Any]:
+        """Score pairs and give NumPy numbers, as `CrossEncoder.predict` does.
+
+        Args:
+            pairs: A list of pairs (x, y), a table of two columns, or one pair of texts.
+            batch_size: Ignored, so that code written for a `CrossEncoder` runs.
+            show_progress_bar: Likewise ignored.
+
+        Returns:
+            An array (n,), or one number for one bare pair.
+        """
+        if isinstance(pairs, list | tuple) and len(pairs) == 2 and isinstance(pairs[1], str):
+            one: np.floating[Any] = self.score([pairs[0]], [pairs[1]]).numpy(force=True)[0]
+            return one
+        sides = _sides(pairs) if isinstance(pairs, list | tuple) else (pairs,)
+        return self.score(*sides).numpy(force=True)
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Give the constructor's arguments, as scikit-learn asks for them.
+
+        Args:
+            deep: Whether to add the settings of a kernel or an encoder, as `kernel__rank`.
+
+        Returns:
+            The arguments by name.
+        """
+        nested = {
+            f"{name}__{setting}": inner
+            for name, value in self._arguments.items()
+            for setting, inner in _settings_of(value).items()
+        }
+        return self._arguments | (nested if deep else {})
+
+    def set_params(self, **params: Any) -> Self:
+        """Change the constructor's arguments. The model is then unfitted, unless none changed.
+
+        Args:
+            **params: New values, under the names that `get_params` gives.
+
+        Returns:
+            This model.
+        """
+        known = self._arguments
+        arguments = known | {name: value for name, value in params.items() if name in known}
+        for name in params.keys() - known.keys():
+            outer, _, setting = name.partition("__")
+            settings = _settings_of(arguments.get(outer))
+            if setting not in settings:
+                raise ValueError(
+                    f"{type(self).__name__} has no parameter {name!r}: "
+                    f"it has {', '.join(self.get_params())}"
+                )
+            arguments[outer] = type(arguments[outer])(**settings | {setting: params[name]})
+        if any(value is not known[name] for name, value in arguments.items()):
+            self.__dict__ = vars(type(self)(**arguments))
+        return self
+
+    def __sklearn_clone__(self) -> Self:
+        # Fitting changes no kernel or encoder, so clones share them and one loaded sentence model.
+        return type(self)(**self._arguments)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return self.n_pairs > 0
+
+    def __sklearn_tags__(self) -> Any:
+        from sklearn.utils import InputTags, Tags, TargetTags
+
+        inputs = InputTags(one_d_array=True, string=True)
+        return Tags(None, TargetTags(required=False, multi_output=True), input_tags=inputs)
+
+
+def one_number_for_sklearn(score: Score) -> Score:
+    """The outermost decorator of `score`, from which scikit-learn demands a single number.
+
+    It offers no other hook for its default scoring, so the caller decides what is returned.
+    """
+
+    @functools.wraps(score)
+    def scoring(model: Estimator, *arguments: Any, **keywords: Any) -> Any:
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("sklearn."):
+            return _share_outscored(model, *arguments)
+        return score(model, *arguments, **keywords)
+
+    return cast(Score, scoring)
+
+
+@torch.no_grad()
+def _share_outscored(model: Estimator, xs: Any, ys: Any = None) -> float:
+    """How often an x scores its own y above another's: 0.5 by chance, 1 at best. Ties are half."""
+    from sklearn.utils import _safe_indexing as rows_of
+
+    if ys is None:
+        xs, ys = (rows_of(xs, at, axis=1) for at in (0, 1)) if hasattr(xs, "shape") else _sides(xs)
+    order = np.random.default_rng(0).permutation(len(xs))
+    wins = []
+    for rows in np.array_split(order, max(1, len(order) // _RIVALS)):
+        scores = model.score_matrix(rows_of(xs, rows), rows_of(ys, rows)).cpu()
+        margins = (scores.diagonal()[:, None] - scores).fill_diagonal_(torch.nan)
+        wins.append(margins[~margins.isnan()].sign())
+    return float(torch.cat(wins).double().mean() + 1) / 2
+
+
+def _sides(pairs: Any) -> tuple[list[Any], list[Any]]:
+    for pair in pairs:
+        if isinstance(pair, str | dict) or not hasattr(pair, "__len__") or len(pair) != 2:
+            raise TypeError(f"each item must be a pair (x, y), got {str(pair)[:40]!r}")
+    return [x for x, _ in pairs], [y for _, y in pairs]
+
+
+def _defaults(cls: type[Any]) -> dict[str, Any]:
+    _, *parameters = inspect.signature(cls.__init__).parameters.values()
+    return {p.name: p.default for p in parameters if p.kind in _NAMED}
+
+
+def _settings_of(value: Any) -> dict[str, Any]:
+    """The arguments of a kernel or an encoder that keeps each under its own name."""
+    names = _defaults(type(value)) if isinstance(value, Pluggable) else {}
+    if not all(hasattr(value, name) for name in names):
+        return {}
+    return {name: getattr(value, name) for name in names}
