@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Self, TypeVar, cast
@@ -21,7 +22,21 @@ _RIVALS = 100  # about as many held-out pairs are compared with each other
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
-class Estimator(ABC):
+class Guarded:
+    """An object whose writers take turns by `_lock`. A copy has a lock of its own."""
+
+    _lock: "threading.RLock"
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        guarded = super().__new__(cls)
+        guarded._lock = threading.RLock()
+        return guarded
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).copy().items() if name != "_lock"}
+
+
+class Estimator(Guarded, ABC):
     """A model of pairs that remembers the arguments that it was made with."""
 
     _arguments: dict[str, Any]
@@ -65,11 +80,12 @@ class Estimator(ABC):
             This model.
         """
         resolved = resolve_device(device)
-        if resolved != self._device:
-            self._move(resolved)
-            self._device = resolved
-            if "device" in self._arguments:
-                self._arguments = self._arguments | {"device": device}
+        with self._lock:
+            if resolved != self._device:
+                self._move(resolved)
+                self._device = resolved
+                if "device" in self._arguments:
+                    self._arguments = self._arguments | {"device": device}
         return self
 
     @torch.no_grad()
@@ -129,7 +145,8 @@ class Estimator(ABC):
                 )
             arguments[outer] = type(arguments[outer])(**settings | {setting: params[name]})
         if any(value is not known[name] for name, value in arguments.items()):
-            self.__dict__ = vars(type(self)(**arguments))
+            with self._lock:
+                self.__dict__ = vars(type(self)(**arguments)) | {"_lock": self._lock}
         return self
 
     def __sklearn_clone__(self) -> Self:

@@ -1,13 +1,14 @@
 """`Index`: responses projected once, so that a query is one inner-product search."""
 
 import itertools
-import threading
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
 
 from phsic_kernels.checks import one_of, positive_number, saved_floats, whole_number
+from phsic_kernels.encoders.base import Side
 from phsic_kernels.products import inner_products
 from phsic_kernels.restoring import Restorer
 from phsic_torch.data.columns import (
@@ -16,11 +17,28 @@ from phsic_torch.data.columns import (
 )
 from phsic_torch.devices import in_plain_mode, on_device
 from phsic_torch.results import Hits, as_hits, html_table
+from phsic_torch.scoring.estimator import Guarded
 from phsic_torch.scoring.form import Form
 from phsic_torch.scoring.ivf import InvertedFile
 from phsic_torch.scoring.space import Space, Tally
 
 _UNSCORABLE = -1
+
+
+class Projector(Protocol):
+    """What an index needs of a `Form`: vectors whose inner products are scores."""
+
+    @property
+    def space(self) -> Space: ...
+
+    @property
+    def width(self) -> int: ...
+
+    def batch_vectors(
+        self, column: Any, side: Side, tally: Tally
+    ) -> Iterator[tuple[Column, Tensor, Tensor]]: ...
+
+    def to_state(self) -> dict[str, Any]: ...
 
 
 class Responses:
@@ -37,7 +55,7 @@ class Responses:
     def vectors(self) -> Tensor:
         return self._buffer[: len(self.ids)]
 
-    def extend(self, column: Any, form: Form, tally: Tally) -> None:
+    def extend(self, column: Any, form: Projector, tally: Tally) -> None:
         """Add all of the column, or on an error none of it."""
         added: list[str | None] = []
         usable: list[bool] = []
@@ -109,10 +127,11 @@ def _texts_of(column: Column) -> list[str | None]:
 
 
 _SPARE_ROWS = 32  # looked at beyond k, so that rounding and ties cannot cost a hit its place
+_FEW_ROWS = 512  # scanned whole, since cells fitted on half of them could miss the rest
 _SCORES_AT_ONCE = 2**26
 
 
-class Index:
+class Index(Guarded):
     """Finds the best of many responses to a query. `model.index(responses)` makes one.
 
     Later training of that model does not change it. `len(index)` counts its responses.
@@ -125,12 +144,11 @@ class Index:
         'In Paris.'
     """
 
-    def __init__(self, form: Form, measure: str, method: str, probes: Tensor) -> None:
+    def __init__(self, form: Projector, measure: str, method: str, probes: Tensor) -> None:
         self._form, self._measure, self._probes = form, measure, probes
         self._method = one_of("method", method, ("exact", "faiss", "ivf"))
         self._responses = Responses(form.width, form.space.device)
         self._inverted: InvertedFile | None = None
-        self._lock = threading.Lock()  # faiss may not be searched while it is added to
 
     @property
     def method(self) -> str:
@@ -188,26 +206,33 @@ class Index:
         """
         k = whole_number("k", k, 0) if top_k is None else whole_number("top_k", top_k, 0)
         effort = positive_number("effort", effort)
-        tally, results = Tally(), []
+        tally = Tally()
+        results = self._search(queries, k, effort, return_documents, tally)
+        tally.warn("they have no hits")
+        return results
+
+    def _search(
+        self, queries: Any, k: int, effort: float, return_documents: bool, tally: Tally
+    ) -> list[Hits]:
+        results = []
         at_once = max(1, _SCORES_AT_ONCE // max(len(self._responses.vectors), 1))
         for _, batch, usable in self._form.batch_vectors(queries, "x", tally):
             vectors = batch.float()
-            with self._lock:
+            with self._lock:  # faiss may not be searched while it is added to
                 lists = [
                     self._shortlists(part, k, effort) for part in torch.split(vectors, at_once)
                 ]
-            for query, rows, flag in zip(
-                vectors, itertools.chain(*lists), usable.tolist(), strict=True
-            ):
-                results.append(self._hits(query, rows[rows >= 0], k * flag, return_documents))
-        tally.warn("they have no hits")
+                for query, rows, flag in zip(
+                    vectors, itertools.chain(*lists), usable.tolist(), strict=True
+                ):
+                    results.append(self._hits(query, rows[rows >= 0], k * flag, return_documents))
         return results
 
     def _shortlists(self, queries: Tensor, k: int, effort: float) -> Tensor:
         """For each query, rows that include its best ones. A negative row stands for none."""
         vectors = self._responses.vectors
         size = min(k + _SPARE_ROWS, len(vectors))
-        if self._inverted:
+        if self._inverted and len(vectors) > _FEW_ROWS:
             rows = self._inverted.shortlists(queries, size, effort)
         elif self._method == "faiss" and size:
             import faiss
@@ -234,11 +259,17 @@ class Index:
             tied = (torch.mv(responses.vectors, query) >= reach).nonzero()[:, 0]
             if len(tied) > len(rows):
                 return self._hits(query, tied, k, return_documents)
+        best_rows, scores = rows[best.indices[:k]].tolist(), best.values[:k].tolist()
+        return self._as_hits(best_rows, scores, k, return_documents)
+
+    def _as_hits(
+        self, rows: list[int], scores: list[float], k: int, return_documents: bool
+    ) -> Hits:
+        """The first k responses that stand in these rows, which are best first."""
+        responses = self._responses
         found = sorted(
             (-score, response, row)
-            for score, row in zip(
-                best.values[:k].tolist(), rows[best.indices[:k]].tolist(), strict=True
-            )
+            for score, row in zip(scores, rows, strict=True)
             for response in responses.ids[row][:k]
         )[:k]
         texts = {response: responses.texts[row] for _, response, row in found}
@@ -261,15 +292,40 @@ class Index:
         }
 
     def _to_state(self) -> dict[str, Any]:
-        return {
-            "measure": self._measure,
-            "method": self._method,
-            "space": self._form.space.to_state(),
-            "form": self._form.to_state(),
-            "probes": self._probes,
-            "responses": self._responses.to_state(),
-            "inverted": self._inverted.to_state() if self._inverted else None,
-        }
+        with self._lock:
+            return {
+                "measure": self._measure,
+                "method": self._method,
+                "space": self._form.space.to_state(),
+                "form": self._form.to_state(),
+                "probes": self._probes,
+                **self._responses_state(),
+            }
+
+    def _responses_state(self) -> dict[str, Any]:
+        """A snapshot: a row, once added, is never written again."""
+        with self._lock:
+            inverted = self._inverted.to_state() if self._inverted else None
+            return {"responses": self._responses.to_state(), "inverted": inverted}
+
+    def _restore_responses(self, state: dict[str, Any]) -> None:
+        width, device = self._form.width, self._form.space.device
+        self._responses = Responses.from_state(state["responses"], width, device)
+        self._inverted = None
+        if state["inverted"] is not None:
+            self._inverted = InvertedFile.from_state(state["inverted"], width)
+            self._inverted.add(self._responses.vectors)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy gets rows of its own to add to, and none of the spare room after them.
+        state = self._responses_state()
+        state["responses"]["vectors"] = state["responses"]["vectors"].clone()
+        return super().__getstate__() | {"_responses": state, "_inverted": None}
+
+    @in_plain_mode
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._restore_responses(state["_responses"])
 
     @classmethod
     def _from_state(cls, state: dict[str, Any], device: torch.device, **given: Any) -> Self:
@@ -280,8 +336,5 @@ class Index:
         probes = saved_floats("the sample queries", state["probes"], None, form.width).float()
         measure = one_of("measure", state["measure"], ("phsic", "kernel-pmi"))
         index = cls(form, measure, state["method"], probes)
-        index._responses = Responses.from_state(state["responses"], form.width, device)
-        if state["inverted"] is not None:
-            index._inverted = InvertedFile.from_state(state["inverted"], form.width)
-            index._inverted.add(index._responses.vectors)
+        index._restore_responses(state)
         return index

@@ -71,7 +71,9 @@ class InvertedFile:
     def is_outgrown(self, count: int) -> bool:
         """Whether `count` responses are far more than the cells were made for."""
         trained_for = max(len(self.centroids) * _ROWS_PER_CELL, len(self.centroids) ** 2 // 4)
-        return count > 4 * trained_for or count <= 4096
+        # While they are few, the bases are fitted anew each time that their number doubles.
+        has_doubled = count.bit_length() > int(self._faiss.ntotal).bit_length()
+        return count > 4 * trained_for or (has_doubled and count <= 4096)
 
     def add(self, vectors: Tensor) -> None:
         from faiss.contrib.ivf_tools import add_preassigned
