@@ -271,7 +271,7 @@ def _report(model: "StreamingPMI", show: ShowOptions) -> None:
         and lacks_spaces(stream.vocabulary.words[:1000], 8)
     ):
         warnings.warn(SEGMENTING_HINT, stacklevel=1)
-    if not rows and not facts["pairs"]:
+    elif not rows and not facts["pairs"]:
         say("there is no pair to list: no record has two words to pair")
     elif not rows:
         say(f"no pair to list was seen {facts['min_count']} times or more (--min-count)")

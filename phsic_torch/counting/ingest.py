@@ -125,9 +125,9 @@ class Feed:
         self.records += size
         return records, size
 
-    def warnings(self) -> list[str]:
+    def warnings(self, place: str = "") -> list[str]:
         count = self._incomplete_pairs
-        left_out = [f"left out {counted(count, 'pair')} with an empty side"] if count else []
+        left_out = [f"{place}left out {counted(count, 'pair')} with an empty side"] if count else []
         return left_out + [SEGMENTING_HINT] * self._lacks_spaces
 
 

@@ -243,7 +243,7 @@ def count_input(ledger: Ledger, cursor: Cursor, progress: Callable[[int], Any]) 
                 feed.add([source.batch(columns, cursor.mark.records)], advance)
         except ValueError as error:
             raise InputError(f"{source.path}: {error}") from None
-    return [f"{source.path}: {message}" for message in feed.warnings()]
+    return feed.warnings(f"{source.path}: ")
 
 
 def _read_ahead(batches: Iterator[Columns]) -> Iterator[Columns]:

@@ -3,6 +3,7 @@ import random
 import pyarrow as pa
 import pytest
 
+from phsic_streaming import words
 from phsic_streaming.settings import format_size, parse_size
 from phsic_streaming.words import Vocabulary, distinct_values, tokenize
 
@@ -10,8 +11,8 @@ from phsic_streaming.words import Vocabulary, distinct_values, tokenize
 def tokens(texts, tokenizer="words", lowercase=False, stop_words=()):
     vocabulary = Vocabulary(lowercase, stop_words, 0)
     ids, lengths = tokenize(pa.array(texts, pa.string()), tokenizer, vocabulary)
-    words = iter(None if number < 0 else vocabulary.words[number] for number in ids)
-    return [[next(words) for _ in range(length)] for length in lengths]
+    found = iter(None if number < 0 else vocabulary.words[number] for number in ids)
+    return [[next(found) for _ in range(length)] for length in lengths]
 
 
 @pytest.mark.parametrize(
@@ -23,10 +24,57 @@ def tokens(texts, tokenizer="words", lowercase=False, stop_words=()):
         ("Привет, мир! नमस्ते दुनिया।", "Привет мир नमस्ते दुनिया"),
         ("猫がカメラ2台。", "猫 が カメラ2 台"),
         (" \t... \x1b[32ma_b\x1b[0m ", "a_b"),
+        (
+            "_very_ __good__ well\u2011known col·lecció coŀla",
+            "very good well-known col·lecció col·la",
+        ),
+        ("ﬁne ｆｉｎｅ don´t ｶﾞ x² น้ำ", "fine fine don't ガ x² น้ำ"),
+        (
+            "the U.S., U.S non-U.S. U.S.-led e.g. Ph.D. AT&T",
+            "the U.S. U.S. non-U.S. U.S.-led e.g. Ph.D. AT&T",
+        ),
+        ("I❤️you 👨‍👩‍👧👍🏽 🇫🇷 Tea®", "I ❤ you 👨‍👩‍👧 👍🏽 🇫🇷 Tea"),
+        ("Amazon.com and/or 3.5/5 end.Next", "Amazon.com and or 3.5 5 end Next"),
     ],
 )
 def test_the_words_tokenizer(path, text, expected):
     assert tokens([text, "", None, text]) == [expected.split(), [], [], expected.split()]
+
+
+@pytest.mark.parametrize(
+    "address",
+    ["https://a.org/b?c=d-e#f", "(www.a.de)", "<a.b+c@d.co.uk>", "t.co/Ab1", "ftp://1.2.3.4/é."],
+)
+def test_an_address_is_a_gap(address):
+    assert tokens([f"see {address} now"]) == [["see", None, "now"]]
+
+
+@pytest.mark.parametrize("lowercase", [False, True])
+def test_a_usual_spelling_is_its_own(lowercase):
+    draw, vocabulary = random.Random(0), Vocabulary(lowercase, (), 0)
+    alphabet = "iIİa\u0307\u0323\u0345ΣſﬁĿŉʼ’ｶﾞＩ\ufb1f\u2011"
+    for _ in range(3000):
+        word = vocabulary.normalize("".join(draw.choices(alphabet, k=4)))
+        assert vocabulary.normalize(word) == word
+
+
+def test_the_vocabulary_agrees_with_a_dict(monkeypatch):
+    monkeypatch.setattr(words, "_REMEMBERED_SPELLINGS", 20)
+    draw, vocabulary, ids = random.Random(0), Vocabulary(True, (), 0), {}
+    for _ in range(150):
+        numbers = draw.choices(range(5000), k=draw.choice([0, 1, 5, 200]))
+        batch = [draw.choice([n, f"{n}", f"É{n}", f"é{n}"]) for n in numbers]
+        usual = [word.lower() if isinstance(word, str) else word for word in batch]
+        assert vocabulary.add(batch).tolist() == [ids.setdefault(w, len(ids)) for w in usual]
+        vocabulary.hashes("cpu")
+        if draw.random() < 0.1:
+            ids = dict(list(ids.items())[:-30])
+            vocabulary.truncate(len(ids))
+    assert list(vocabulary.words) == list(ids) and vocabulary.find("absent") == -1
+    restored = Vocabulary(True, (), 0)
+    restored.restore(vocabulary.to_state())
+    assert [restored.find(word) for word in ids] == list(ids.values())
+    assert restored.hashes("cpu").equal(vocabulary.hashes("cpu"))
 
 
 def test_the_whitespace_tokenizer_agrees_with_str_split(path):

@@ -74,6 +74,25 @@ def test_a_killed_worker_changes_nothing_even_when_pairs_are_pruned(cluster, tex
     assert model.lists() == expected.lists()
 
 
+def test_workers_that_keep_dying_get_our_message(cluster, text, monkeypatch):
+    distributed = pytest.importorskip("distributed")
+
+    def killed(*_, **__):  # as the scheduler answers once a task has outlived its retries
+        raise distributed.KilledWorker("task", None, 3)
+
+    monkeypatch.setattr(distributed.Future, "result", killed)
+    model = StreamingPMI()
+    with pytest.raises(OSError, match="workers keep dying while counting"):
+        model.update_files(text, client=cluster)
+    assert model._summary()["pairs"] == 0
+
+
+def test_paragraphs_beside_an_empty_file(cluster, tmp_path):
+    files = [write(tmp_path / "a.txt", ["a\nb\n\n"] * 13), write(tmp_path / "b.txt", [])]
+    model = StreamingPMI().update_files(files, 1, paragraphs=True, client=cluster)
+    assert model.update_files(files, 1, client=cluster).count("a", "b") == 13
+
+
 def test_the_verb_stream_in_32mb(cluster, data):
     from benchmarks.counting_support.truth import Truth
 

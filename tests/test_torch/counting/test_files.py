@@ -64,7 +64,8 @@ def test_a_grown_moved_or_recompressed_file_is_not_counted_twice(tmp_path):
 
 def test_new_files_are_counted_whole_even_if_they_start_alike(tmp_path):
     model = StreamingPMI().update_files(write(tmp_path / "a.txt", LINES), 1)
-    model.update_files(write(tmp_path / "b.txt", LINES[:50]), 1)
+    with pytest.warns(UserWarning, match="32 records or more that came before in a.txt"):
+        model.update_files(write(tmp_path / "b.txt", LINES[:50]), 1)
     with pytest.warns(UserWarning, match="not the a.txt counted before"):
         model.update_files(write(tmp_path / "other" / "a.txt", LINES[7:20]), 1)
     assert counts_of(model) == oracle.pair_counts(DOCUMENTS + DOCUMENTS[:50] + DOCUMENTS[7:20], 1)
