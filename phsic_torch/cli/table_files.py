@@ -5,8 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from phsic_torch.cli.console import _tsv_value
-from phsic_torch.io import atomic_write, format_suffix
-from phsic_torch.io.writers import _csv_cell
+from phsic_torch.io import atomic_write, csv_cell, format_suffix
 
 Rows = Sequence[Sequence[object]]
 
@@ -36,7 +35,7 @@ def _lines(suffix: str, columns: Sequence[str], rows: Rows) -> Iterator[str]:
         yield from (json.dumps(record, ensure_ascii=False) for record in objects)
     elif suffix == ".csv":
         for row in (columns, *rows):
-            yield ",".join(_csv_cell(v) if isinstance(v, str) else _tsv_value(v) for v in row)
+            yield ",".join(csv_cell(v) if isinstance(v, str) else _tsv_value(v) for v in row)
     else:
         yield from ("\t".join(map(_tsv_value, row)) for row in (columns, *rows))
 

@@ -4,19 +4,14 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from phsic_streaming.saved_state import require, saved_int
 from phsic_streaming.sentences import as_texts, text_bytes
-
-if TYPE_CHECKING:
-    from phsic_torch.counting.ingest import Input
-
-# Arrow arrays of texts, and perhaps a NumPy array of weights, with one row a record.
-Columns = list[Any]
+from phsic_torch.counting.ingest import Columns, Input
 
 HEAD_RECORDS = 16
 _TAIL_RECORDS = 4
@@ -64,7 +59,7 @@ def next_milestone(records: int) -> int:
 class Cursor:
     """An input being read. `mark` covers the records passed, whatever the batch sizes were."""
 
-    def __init__(self, source: "Input", batches: Iterator[Columns] | None = None) -> None:
+    def __init__(self, source: Input, batches: Iterator[Columns] | None = None) -> None:
         self.source = source
         self.mark = Bookmark(Path(source.path).name, str(source.reading))
         self._batches = source.columns() if batches is None else batches
@@ -133,7 +128,7 @@ class Cursor:
         return cells
 
 
-def holds_tail(source: "Input", mark: Bookmark) -> bool:
+def holds_tail(source: Input, mark: Bookmark) -> bool:
     """Whether the records just before a bookmark's last are anywhere in a file."""
     wanted = mark.tail[:-1]
     hashes: list[int] = []

@@ -1,9 +1,8 @@
-"""Batches and files into a count, so that an error or Ctrl-C never leaves a batch half counted."""
+"""Files as batches of records: how they are read, and hints where that looks wrong."""
 
 import json
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,27 +11,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from phsic_kernels.checks import warn
-from phsic_streaming.counts import StreamCounts
 from phsic_streaming.pairing import (
     MAX_WINDOW,
-    Documents,
-    Records,
     describe_pairing,
     describe_units,
-    encode_documents,
-    encode_pairs,
 )
 from phsic_streaming.sentences import Paragraphs, looks_wrapped
 from phsic_streaming.settings import checked_integer
-from phsic_streaming.word_rules import SEGMENTING_HINT, lacks_spaces
 from phsic_torch.counting.batching import PAIRS_PER_BATCH, PairArrays, as_documents, as_weights
-from phsic_torch.counting.bookmarks import Columns
-from phsic_torch.counting.ledger import uninterrupted
 from phsic_torch.errors import InputError
 from phsic_torch.io import (
     PairFile,
     TextFile,
-    counted,
     format_suffix,
     read_conllu,
     read_pairs,
@@ -40,100 +30,19 @@ from phsic_torch.io import (
     strings,
 )
 
-_SAMPLE = 1000  # the first words or lines, which hints are drawn from
+# Arrow arrays of texts, and perhaps a NumPy array of weights, with one row a record.
+Columns = list[Any]
+
+_TEXTS_SAMPLED = 1000
+_FIRST_CONLLU_TOKEN = r"^1(\t[^\t]+){9}$"
+_TEXTS_PER_BATCH = 2**16
+_TEXT_BYTES_PER_BATCH = 2**23
 
 
 def checked_window(window: int | None, two_sided: bool) -> int | None:
     if window is None and two_sided:
         raise ValueError("`two_sided=True` needs a window: give `window=`")
     return None if window is None else checked_integer("window", window, 1, MAX_WINDOW)
-
-
-class Feed:
-    """One call's worth of input: pairs, or documents with the way to pair their words."""
-
-    def __init__(
-        self,
-        stream: StreamCounts,
-        window: int | None = None,
-        two_sided: bool = False,
-        units: str = "",
-    ) -> None:
-        self.stream, self.two_sided = stream, bool(two_sided)
-        self.window = checked_window(window, two_sided)
-        self.units = units
-        self.records = 0
-        self._incomplete_pairs = 0
-        self._lacks_spaces = False
-
-    @classmethod
-    def of(cls, stream: StreamCounts, reading: "Reading") -> "Feed":
-        """The feed for files that are read in this way."""
-        return cls(stream, reading.window, reading.two_sided, reading.units)
-
-    def add(self, batches: Iterable[PairArrays | pa.Array], done: Callable[[int], Any]) -> None:
-        """Count all the batches or none. `done` is told the number of records in each."""
-        self.stream.check_can_grow()
-        with self._undoing_new_words():
-            encoded = [self._encode(batch) for batch in batches]
-            self.stream.marginals.check_room_for(sum(part.most_pairs() for part, _ in encoded))
-            for records, _ in encoded:
-                self.stream.check_adoption(records.symmetric)
-        encoded.reverse()
-        while encoded:
-            with uninterrupted():
-                records, size = encoded.pop()
-                self.stream.push(records)
-                done(size)
-
-    def amend(self, half: PairArrays | pa.Array, whole: PairArrays | pa.Array) -> int:
-        """Count a record in place of its first part, as `StreamCounts.amend` does."""
-        with self._undoing_new_words():
-            before, after = self._encode(half)[0], self._encode(whole)[0]
-            self.stream.marginals.check_room_for(after.most_pairs())
-        return self.stream.amend(before, after)
-
-    @contextmanager
-    def _undoing_new_words(self) -> Iterator[None]:
-        words = len(self.stream.vocabulary)
-        try:
-            yield
-        except BaseException:
-            self.stream.vocabulary.truncate(words)
-            raise
-
-    def _encode(self, batch: PairArrays | pa.Array) -> tuple[Records, int]:
-        """The batch in word ids, and its number of records before any is cut into sentences."""
-        vocabulary, device = self.stream.vocabulary, self.stream.device
-        records: Records
-        if isinstance(batch, tuple):
-            xs, ys, weights = batch
-            size = len(xs)
-            records = encode_pairs(xs, ys, weights, vocabulary, device)
-            if not self.stream.settings.stop_words:
-                self._incomplete_pairs += int((records.keys < 0).count_nonzero())
-        else:
-            size, known = len(batch), len(vocabulary)
-            tokenizer = self.stream.settings.tokenizer
-            records = encode_documents(
-                batch, self.window, self.two_sided, tokenizer, vocabulary, device, self.units
-            )
-            if len(vocabulary) > known and not pa.types.is_large_list(batch.type):
-                self._lacks_spaces |= lacks_spaces(vocabulary.words[known : known + _SAMPLE])
-            if isinstance(records, Documents):
-                records.check_widths(self.records + 1)
-        self.records += size
-        return records, size
-
-    def warnings(self, place: str = "") -> list[str]:
-        count = self._incomplete_pairs
-        left_out = [f"{place}left out {counted(count, 'pair')} with an empty side"] if count else []
-        return left_out + [SEGMENTING_HINT] * self._lacks_spaces
-
-
-_FIRST_CONLLU_TOKEN = r"^1(\t[^\t]+){9}$"
-_TEXTS_PER_BATCH = 2**16
-_TEXT_BYTES_PER_BATCH = 2**23
 
 
 @dataclass(frozen=True)
@@ -260,7 +169,7 @@ class Input:
             return columns[0], columns[1], weights
         if self.file is not None:
             if not first_row:
-                self._check_first_texts(columns[0][:_SAMPLE])
+                self._check_first_texts(columns[0][:_TEXTS_SAMPLED])
             return columns[0]
         documents = map(json.loads, columns[0].to_pylist())
         if (

@@ -15,12 +15,12 @@ from phsic_kernels.checks import warn
 from phsic_torch.counting.bookmarks import (
     HEAD_RECORDS,
     Bookmark,
-    Columns,
     Cursor,
     holds_tail,
     next_milestone,
 )
-from phsic_torch.counting.ingest import Feed, Input
+from phsic_torch.counting.feed import Feed
+from phsic_torch.counting.ingest import Columns, Input
 from phsic_torch.counting.ledger import Ledger, uninterrupted
 from phsic_torch.errors import InputError
 from phsic_torch.io import counted
@@ -95,8 +95,8 @@ class Survey:
         """The error for an input that was changed after it was counted."""
         return InputError(
             f"{self.source.label} starts like the {mark.records:,} records counted from "
-            f"{mark.name} but then differs. Restore it or start a new count; if it is new data, "
-            "give it as a file of another name"
+            f"{mark.name} but then differs. Restore it or start a new count. If it is new data, "
+            "give the rotated file with it, or give it another name"
         )
 
 
@@ -176,11 +176,16 @@ def _check(survey: Survey, free: list[Bookmark]) -> None:
             f"{source.label} starts with {counted(repeated[mark], 'record')} or more that came "
             f"before in {mark.name}. It is taken as new, so they count again"
         )
-    elif survey.mark is None and namesakes and source.is_file:
+    elif namesakes and source.is_file and not (survey.mark and _is_sure(survey, survey.mark)):
         warn(
-            f"{source.label} is not the {survey.name} counted before, so all of it is counted. "
+            f"{source.label} is not the {survey.name} counted before, so it is counted as new. "
             "If that one was rotated, give it too, and what it has gained is counted"
         )
+
+
+def _is_sure(survey: Survey, mark: Bookmark) -> bool:
+    """Whether a match is more than the banner of some other log."""
+    return mark.name == survey.name or mark.records >= _MORE_THAN_A_BANNER
 
 
 def _was_edited(survey: Survey, mark: Bookmark) -> bool:

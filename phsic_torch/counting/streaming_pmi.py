@@ -38,7 +38,8 @@ from phsic_torch.counting.batching import (
 )
 from phsic_torch.counting.checkpoints import checkpoints, sole_writer
 from phsic_torch.counting.cluster import check_distributable, count_on_cluster
-from phsic_torch.counting.ingest import Feed, Input, Reading
+from phsic_torch.counting.feed import Feed
+from phsic_torch.counting.ingest import Input, Reading
 from phsic_torch.counting.ledger import Ledger
 from phsic_torch.counting.resume import count_rest, surveyed
 from phsic_torch.devices import DeviceLike, resolve_device

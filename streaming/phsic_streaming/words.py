@@ -201,9 +201,12 @@ class Vocabulary:
         require(len(self) == len(lengths), "vocabulary")
 
 
-def tokenize(texts: pa.Array, tokenizer: str, vocabulary: Vocabulary) -> tuple[Ints, Ints]:
+def tokenize(
+    texts: pa.Array, tokenizer: str | Tokenizer, vocabulary: Vocabulary
+) -> tuple[Ints, Ints]:
     """The ids of all tokens end to end, and the number of tokens in each text."""
-    rules = RULES[vocabulary.word_rules].tokenizers[tokenizer]
+    named = RULES[vocabulary.word_rules].tokenizers
+    rules = named[tokenizer] if isinstance(tokenizer, str) else tokenizer
     if texts.nbytes <= 4 * _SLICE_BYTES:
         return _tokenize(texts, rules, vocabulary)
     # Tokenising takes many times a text's size, so a very long one goes a slice at a time.
