@@ -54,7 +54,7 @@ def saved_floats(name: str, value: object, *shape: int | None) -> Tensor:
         and value.element_size() >= 4
         and value.ndim == len(shape)
         and all(wanted in (None, size) for wanted, size in zip(shape, value.shape, strict=True))
-        and value.sum().isfinite()
+        and (value.sum().isfinite() or value.isfinite().all())  # the first is far quicker
     ):
         return value
     raise ValueError(f"{name} is not a finite tensor of shape {shape}")

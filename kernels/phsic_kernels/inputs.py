@@ -1,5 +1,6 @@
 """One side of a batch of pairs, on its way to becoming features."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -24,8 +25,9 @@ class Inputs:
         self.usable = torch.ones(len(values), dtype=torch.bool, device=device)
         self.truncated = 0
         self._encoded: dict[object, Encoded] = {}
+        self.largest = 1.0  # of the given numbers, by size
         if isinstance(self.values, Tensor):
-            _refuse_non_finite(self.values, side, range(len(values)) if rows is None else rows)
+            self.largest = _largest(self.values, side, range(len(values)) if rows is None else rows)
 
     def __len__(self) -> int:
         return len(self.values)
@@ -54,13 +56,15 @@ class Inputs:
         self.usable = self.usable & ~unscorable
 
 
-def _refuse_non_finite(vectors: Tensor, side: Side, rows: Sequence[int]) -> None:
-    # One sum is far cheaper than a test of every value, and is finite only if they all are.
-    if not vectors.is_floating_point() or vectors.detach().sum().isfinite():
-        return
-    bad = (~vectors.isfinite().all(dim=1)).nonzero()
-    if len(bad):
+def _largest(vectors: Tensor, side: Side, rows: Sequence[int]) -> float:
+    """The largest absolute value, which is finite only if they all are."""
+    if not vectors.is_floating_point() or not vectors.numel():
+        return 1.0
+    largest = float(torch.stack(torch.aminmax(vectors.detach())).abs().max())
+    if not math.isfinite(largest):
+        bad = (~vectors.isfinite().all(dim=1)).nonzero()
         raise ValueError(
             f"row {rows[int(bad[0])]} of {side} (counted from 0) holds a NaN or an infinite "
             "value: remove or repair that row"
         )
+    return largest

@@ -72,6 +72,11 @@ class Pluggable(ABC):
         ]
         return f"{type(self).__name__}({', '.join([repr(base), *shown] if base else shown)})"
 
+    def __getstate__(self) -> Any:
+        """A copy, since another thread may add an attribute while this one is being pickled."""
+        state = super().__getstate__()
+        return state.copy() if isinstance(state, dict) else state
+
     def _to_state(self) -> dict[str, Any]:
         """JSON values and tensors: the kind, the settings, and what tells if it has changed."""
         cls, probe, base = type(self), self._behaviour(), base_of(self)

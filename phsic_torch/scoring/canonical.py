@@ -57,6 +57,8 @@ def _cholesky(covariance: Tensor) -> Tensor:
     """Rounding can leave a singular covariance slightly negative; then its diagonal is raised."""
     root, failed = torch.linalg.cholesky_ex(covariance)
     lift = 1e-7 * float(covariance.diagonal().abs().max()) or 1.0
+    if not math.isfinite(lift):
+        raise ValueError("the vectors are too large to multiply: scale them down")
     while failed:
         covariance.diagonal().add_(lift)
         root, failed = torch.linalg.cholesky_ex(covariance)

@@ -7,13 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phsic_kernels.checks import saved_floats, whole_number
+from phsic_kernels.checks import require_memory, saved_floats, warn, whole_number
 from phsic_kernels.products import column_products, inner_products, transposed
 from phsic_torch.scoring.space import Space, Tally
 
 _BLOCK = 384  # rows of a product at a time, which stay in the cache and skip a symmetric half
 _PROVISIONAL_ROWS = 64
 _REFERENCE_ROWS = 512
+_OUTLYING = 20  # times the length that nine rows in ten stay within
+_BOUNDED = 4  # longer than the features of kernels that end at 1, even of a sum of several
 
 
 @dataclass
@@ -32,6 +34,10 @@ class Moments:
     def empty(
         cls, widths: dict[str, int], names: tuple[str, ...], device: torch.device
     ) -> "Moments":
+        size = 8 * sum(widths[name[0]] * widths[name[1]] for name in names)
+        what = f"the covariances of {widths['x']:,} and {widths['y']:,} features"
+        require_memory(size, device, what, "lower the rank or width")
+
         def zeros(sides: str) -> Tensor:
             return torch.zeros([widths[s] for s in sides], dtype=torch.float64, device=device)
 
@@ -44,6 +50,7 @@ class Moments:
             return
         centred, means, rests = {}, {}, {}
         for side, rows in features.items():
+            _warn_of_outliers(rows, side)
             sample = rows[:: max(1, count // _PROVISIONAL_ROWS)]
             provisional = sample.mean(dim=0)
             if (provisional.abs() <= (sample - provisional).abs().mean(dim=0) * 2).all():
@@ -134,6 +141,20 @@ class Moments:
                 square = packed.new_zeros(rows, rows)
                 comoments[name] = square.masked_scatter_(_upper(square), packed)
         return cls(whole_number("count", state["count"], 0, 2**62), means, comoments)
+
+
+def _warn_of_outliers(features: Tensor, side: str) -> None:
+    """Under a kernel with no upper bound, a few rows can make up a covariance by themselves."""
+    lengths = torch.linalg.vector_norm(features.detach(), dim=1)
+    if lengths.max() <= _BOUNDED:
+        return
+    usual = lengths.kthvalue(max(1, len(lengths) * 9 // 10)).values
+    squares, is_far = lengths.double().square(), lengths > _OUTLYING * usual
+    if usual > 0 and squares[is_far].sum() > squares[~is_far].sum():
+        warn(
+            f"a few rows of {side} are so much larger than the rest that they decide the fit: "
+            "remove them, or use Cosine() or Gaussian(), which withstand outliers"
+        )
 
 
 def _upper(square: Tensor) -> Tensor:

@@ -1,4 +1,5 @@
 import os
+import random
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from phsic_kernels.encoders import hashed
 from phsic_torch import HashedNgrams
 
 
@@ -80,3 +82,20 @@ def test_another_process_gives_the_same_vector():
 def test_bad_settings_are_named(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         HashedNgrams(**settings)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"words": (1, 3), "chars": (1, 2, 9)}, {"words": (), "style": False}]
+)
+def test_a_text_read_in_pieces_gets_the_vector_of_the_whole(settings, monkeypatch):
+    draw = random.Random(0)
+    parts = ["a", "Bc", "7", " ", "  ", ",", "\n", "\0", "é", "東京", "x" * 25, "!!"]
+    texts = ["".join(draw.choices(parts, k=draw.randrange(25))) for _ in range(40)]
+    texts += ["\0" * 30, "y" * 40]
+    encoder = HashedNgrams(4096, **settings)
+    whole = encoder(texts)
+    symbols, sizes = hashed._symbols, []
+    monkeypatch.setattr(hashed, "_CHUNK_CHARACTERS", 7)
+    monkeypatch.setattr(hashed, "_symbols", lambda t, d: sizes.append(len(t)) or symbols(t, d))
+    assert torch.equal(encoder(texts), whole)
+    assert max(sizes) <= 9

@@ -1,6 +1,8 @@
 import bz2
 import gzip
 import lzma
+import struct
+import zipfile
 
 import numpy as np
 import pytest
@@ -85,3 +87,26 @@ def test_fasttext_binary_agrees_with_its_text_twin(data):
     binary, text = (WordVectors(data / f"vectors/crime-and-punishment.{s}") for s in ("bin", "vec"))
     words = [word for word in text._load()[0] if word != "</s>"]  # which has no subwords
     np.testing.assert_allclose(binary(words), text(words), atol=1e-4)
+
+
+def zipped(path, members):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return WordVectors(path)
+
+
+@pytest.mark.parametrize("content", [b"a 1 2\n", b"1 2\na " + struct.pack("<2f", 1, 2)])
+def test_a_zip_of_one_vector_file_is_read(tmp_path, content):
+    members = {"v/": "", "v/words": content, "v/README.txt": "Hi", "__MACOSX/v/._words": "?"}
+    assert zipped(tmp_path / "v.zip", members)("a").tolist() == [[1, 2]]
+    with pytest.raises(ValueError, match=r"zip archive of 2 files \(50d.txt, 100d.txt\)"):
+        zipped(tmp_path / "v.zip", {"50d.txt": content, "100d.txt": content})("a")
+    with pytest.raises(ValueError, match=r"cut\.zip cannot be read"):
+        vectors_from(tmp_path, (tmp_path / "v.zip").read_bytes()[:-30], "cut.zip")("a")
+
+
+def test_a_supervised_fasttext_model_is_refused_as_such(tmp_path):
+    settings = struct.pack("<14id", 793712314, 12, 2, 5, 5, 1, 5, 1, 3, 3, 0, 0, 0, 100, 1e-4)
+    with pytest.raises(ValueError, match=r"supervised fastText model.*\.vec"):
+        vectors_from(tmp_path, settings + struct.pack("<3i2q", 3, 1, 2, 9, -1), "v.bin")("a")

@@ -1,5 +1,6 @@
 """Word and character n-grams, hashed into a fixed width."""
 
+import itertools
 import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
@@ -9,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from phsic_kernels.checks import MAX_WIDTH, whole_number
+from phsic_kernels.checks import MAX_WIDTH, require_memory, whole_number
 from phsic_kernels.encoders.base import Encoded, Encoder, Side, composed
 from phsic_kernels.subclasses import Given
 
@@ -99,14 +100,23 @@ class HashedNgrams(Encoder):
 
     def _encode_side(self, texts: list[str], side: Side, device: torch.device) -> Encoded:
         stripped = [text.strip() for text in composed(texts)]
-        vectors = torch.zeros(len(texts), self.width, device=device)
+        what = f"{len(texts):,} vectors of width {self.width:,}"
+        require_memory(4 * len(texts) * self.width, device, what, "encode fewer texts at a time")
+        vectors = torch.zeros(len(texts), self.width, dtype=torch.float32, device=device)
         sizes = np.fromiter(map(len, stripped), dtype=np.int64, count=len(texts))
         usable = torch.from_numpy(sizes > 0).to(device)
         chunk_of_text = np.cumsum(sizes + self.width // 16) // _CHUNK_CHARACTERS
-        starts = np.flatnonzero(np.diff(chunk_of_text, prepend=-1)).tolist()
+        is_long = sizes > _CHUNK_CHARACTERS
+        # A long text begins a chunk of itself, and must also end it.
+        begins = (np.diff(chunk_of_text, prepend=-1) > 0) | np.roll(is_long, 1)
+        starts = np.flatnonzero(begins).tolist()
         for start, stop in zip(starts, [*starts[1:], len(texts)], strict=False):
             chunk = vectors[start:stop]
-            for hashes, rows in self._ngrams(stripped[start:stop], device):
+            if is_long[start]:
+                ngrams = self._ngrams_piecewise(stripped[start], device)
+            else:
+                ngrams = self._ngrams(stripped[start:stop], device)
+            for hashes, rows in ngrams:
                 mixed = _mixed(hashes)
                 columns = (((mixed >> 32) & 0x7FFFFFFF) * self.width) >> 31
                 signs = (mixed >> 63).float() * 2 + 1
@@ -119,16 +129,10 @@ class HashedNgrams(Encoder):
         return Encoded(vectors, usable)
 
     def _ngrams(self, texts: list[str], device: torch.device) -> Iterator[_Run]:
-        padded = f" {'  '.join(texts)} ".encode("utf-32-le", "surrogatepass")
-        lower, shape = (
-            torch.from_numpy(table).to(device, torch.long)
-            for table in lower_and_shape(np.frombuffer(padded, dtype="<u4"))
-        )
+        lower, shape = _symbols(f" {'  '.join(texts)} ", device)
         sizes = torch.tensor([len(text) + 2 for text in texts], device=device)
         rows = torch.repeat_interleave(sizes, output_size=len(lower))
-        # Where ideographs count as words, runs of them are too rare to add anything but noise.
-        is_word = shape == IDEOGRAPH
-        letters = lower.masked_fill(is_word, SPACE) if self.words else lower
+        letters = self._letters(lower, shape)
         for length in self.chars:
             yield _windows(_Run(letters, rows), length, _CHARACTER)
         if self.words or self.style:
@@ -137,6 +141,73 @@ class HashedNgrams(Encoder):
                 yield _windows(words, length, _WORD)
             if self.style:
                 yield from _style(words, _Run(shape, rows), sizes)
+
+    def _ngrams_piecewise(self, text: str, device: torch.device) -> Iterator[_Run]:
+        """What `_ngrams` gives for one text, in memory that does not grow with its length."""
+        pieces = (
+            text[at : at + _CHUNK_CHARACTERS] for at in range(0, len(text), _CHUNK_CHARACTERS)
+        )
+        seams, reader = _Seams(), _WordReader(device)
+        last_word = last_shape = torch.zeros(0, dtype=torch.long, device=device)
+        for piece in itertools.chain([""], pieces, [""]):  # with the padding at each end
+            lower, shape = _symbols(piece or " ", device)
+            letters, words = self._letters(lower, shape), reader.finished(lower, shape)
+            yield from (seams.windows(letters, length, _CHARACTER) for length in self.chars)
+            yield from (seams.windows(words, length, _WORD) for length in self.words)
+            if self.style:
+                if not len(last_word):
+                    yield _windows(_one_text(words[:1]), 1, _FIRST)
+                last_word = words[-1:] if len(words) else last_word
+                shapes = torch.cat([last_shape, shape if piece else shape * 0])
+                pattern, last_shape = shapes[_changes(shapes)][len(last_shape) :], shapes[-1:]
+                yield from (seams.windows(pattern, length, _SHAPE) for length in (2, 3))
+        if self.style:
+            yield _windows(_one_text(last_word), 1, _LAST)
+            yield from _sizes(torch.tensor([len(text) + 2], device=device))
+
+    def _letters(self, lower: Tensor, shape: Tensor) -> Tensor:
+        # Where ideographs count as words, runs of them are too rare to add anything but noise.
+        return lower.masked_fill(shape == IDEOGRAPH, SPACE) if self.words else lower
+
+
+class _Seams:
+    """Windows over symbols that come in pieces, those across two pieces included."""
+
+    def __init__(self) -> None:
+        self._tails: dict[tuple[int, int], Tensor] = {}
+
+    def windows(self, symbols: Tensor, length: int, salt: int) -> _Run:
+        symbols = torch.cat([self._tails.get((length, salt), symbols[:0]), symbols])
+        self._tails[length, salt] = symbols[max(len(symbols) - length + 1, 0) :]
+        return _windows(_one_text(symbols), length, salt)
+
+
+class _WordReader:
+    """The hashes of `_words` for a text that comes in pieces, where a word may span any number."""
+
+    def __init__(self, device: torch.device) -> None:
+        # Of the word that may yet go on. Its start is counted from that of the next piece.
+        self._hash = self._start = torch.zeros(1, dtype=torch.long, device=device)
+        self._shape = self._hash + SPACE
+
+    def finished(self, lower: Tensor, shape: Tensor) -> Tensor:
+        joins = _joins(torch.cat([self._shape, shape]))
+        begins = ~(joins[1:] & joins[:-1])
+        starts, word = torch.cat([self._start, begins.nonzero()[:, 0]]), begins.cumsum(0)
+        hashes, shapes = _word_hashes(lower, starts, word), torch.cat([self._shape, shape[begins]])
+        hashes[:1] += self._hash
+        self._hash, self._start, self._shape = hashes[-1:], starts[-1:] - len(lower), shapes[-1:]
+        return hashes[:-1][shapes[:-1] != SPACE]
+
+
+def _one_text(symbols: Tensor) -> _Run:
+    return _Run(symbols, torch.zeros_like(symbols))
+
+
+def _symbols(text: str, device: torch.device) -> tuple[Tensor, Tensor]:
+    codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), dtype="<u4")
+    lower, shape = (torch.from_numpy(t).to(device, torch.long) for t in lower_and_shape(codes))
+    return lower, shape
 
 
 def _lengths(name: str, lengths: Sequence[int]) -> tuple[int, ...]:
@@ -168,13 +239,21 @@ def _windows(run: _Run, length: int, salt: int) -> _Run:
 
 
 def _words(lower: Tensor, shape: Tensor, rows: Tensor) -> _Run:
-    joins = (shape == LOWER) | (shape == UPPER) | (shape == DIGIT)
+    joins = _joins(shape)
     begins = ~(joins & joins.roll(1))
     starts = begins.nonzero()[:, 0]
-    word = begins.cumsum(0) - 1
-    places = torch.arange(len(lower), device=lower.device) - starts[word]
-    hashes = torch.zeros_like(starts).scatter_add_(0, word, _mixed(lower + (places << 21)))
+    hashes = _word_hashes(lower, starts, begins.cumsum(0) - 1)
     return _Run(hashes, rows[starts]).where(shape[starts] != SPACE)
+
+
+def _joins(shape: Tensor) -> Tensor:
+    return (shape == LOWER) | (shape == UPPER) | (shape == DIGIT)
+
+
+def _word_hashes(lower: Tensor, starts: Tensor, word: Tensor) -> Tensor:
+    """`word` says for each character which of the `starts` it follows."""
+    places = torch.arange(len(lower), device=lower.device) - starts[word]
+    return torch.zeros_like(starts).scatter_add_(0, word, _mixed(lower + (places << 21)))
 
 
 def _style(words: _Run, shapes: _Run, sizes: Tensor) -> Iterator[_Run]:
@@ -187,7 +266,11 @@ def _style(words: _Run, shapes: _Run, sizes: Tensor) -> Iterator[_Run]:
     pattern = pattern.where(_changes(pattern.symbols) | ends)
     yield _windows(pattern, 2, _SHAPE)
     yield _windows(pattern, 3, _SHAPE)
-    # Half-octaves of length; three overlapping ones, so that near lengths are alike.
+    yield from _sizes(sizes)
+
+
+def _sizes(sizes: Tensor) -> Iterator[_Run]:
+    """Half-octaves of length; three overlapping ones, so that near lengths are alike."""
     half_octaves = torch.frexp(sizes.double().square()).exponent.long()
     rows = torch.arange(len(sizes), device=sizes.device)
     for step in range(3):

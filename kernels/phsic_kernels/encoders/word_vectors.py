@@ -1,11 +1,15 @@
 """A text as the sum or mean of its words' vectors, from a word2vec, GloVe or fastText file."""
 
 import functools
+import gzip
 import itertools
 import lzma
 import os
 import re
+import shutil
 import struct
+import tempfile
+import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,8 +37,8 @@ class WordVectors(Encoder):
     its punctuation. A text with no known word is unscorable. The file is read on first use.
 
     Args:
-        path: A word2vec, GloVe or fastText file, perhaps compressed as .gz, .bz2 or .xz. It may be
-            text, or binary with the `vectors` extra installed.
+        path: A word2vec, GloVe or fastText file, perhaps compressed as .gz, .bz2, .xz or .zip. It
+            may be text, or binary with the `vectors` extra installed.
         pooling: "mean" or "sum".
         limit: How many of the file's first words to keep. By default all.
 
@@ -147,6 +151,8 @@ _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}  # under fsspec's na
 _FASTTEXT_MAGIC = struct.pack("<i", 793712314)
 _HEADER = re.compile(rb"(\d+) (\d+)\s*")
 _CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+_ZIP_MAGIC = b"PK\x03\x04"
+_PAPERWORK = re.compile(r"__MACOSX/|(^|/)(\.|readme|licen[cs]e)|\.(json|md)$|/$", re.IGNORECASE)
 _BOM = b"\xef\xbb\xbf"
 _LINES_PER_BLOCK = 4096
 
@@ -158,9 +164,13 @@ def read_vectors(path: Path, limit: int | None) -> Vectors:
             start = file.read(4096)
         first_line, _, rest = start.partition(b"\n")
         if start.startswith(_FASTTEXT_MAGIC):
-            words, vectors = _read_fasttext(path, limit)
+            with _unzipped(path) as name:
+                words, vectors = _read_fasttext(name, limit)
         elif _HEADER.fullmatch(first_line) and _CONTROL_BYTES.search(rest):
-            words, vectors = _read_word2vec(path, limit)
+            with _unzipped(path) as name:
+                words, vectors = _read_word2vec(name, limit)
+        elif start[257:262] == b"ustar" and b"\0" in start[:257]:
+            raise ValueError("it is a tar archive: unpack it, and name the file of vectors")
         else:
             with _opened(path) as file:
                 words, vectors = _read_text(file, limit)
@@ -173,6 +183,8 @@ def read_vectors(path: Path, limit: int | None) -> Vectors:
         AssertionError,
         struct.error,
         zlib.error,
+        zipfile.BadZipFile,
+        gzip.BadGzipFile,
         lzma.LZMAError,
     ) as error:
         raise ValueError(
@@ -185,10 +197,42 @@ def read_vectors(path: Path, limit: int | None) -> Vectors:
 def _opened(path: Path) -> Iterator[IO[bytes]]:
     from fsspec.compression import compr
 
+    if _is_zip(path):
+        with zipfile.ZipFile(path) as archive:
+            names = [name for name in archive.namelist() if not _PAPERWORK.search(name)]
+            if len(names) != 1:
+                raise ValueError(
+                    f"it is a zip archive of {len(names)} files ({', '.join(names[:6])}): "
+                    "unzip it, and name the one that you want"
+                )
+            try:
+                member = archive.open(names[0])
+            except RuntimeError as error:  # a password, or a method that Python lacks
+                raise ValueError(f"{error}: unzip it first") from error
+            with member:
+                yield member
+        return
     # Not fsspec.open, which would read a name with * or :: in it as a pattern or a URL.
     decompress = compr[_COMPRESSIONS.get(path.suffix.lower())]
     with path.open("rb") as raw, decompress(raw, mode="rb") as file:
         yield file
+
+
+def _is_zip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
+
+
+@contextmanager
+def _unzipped(path: Path) -> Iterator[Path]:
+    """For gensim, which wants a file's name and knows the other compressions."""
+    if not _is_zip(path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        with _opened(path) as source, Path(folder, "vectors").open("wb") as target:
+            shutil.copyfileobj(source, target)
+        yield Path(folder, "vectors")
 
 
 def _gensim_models() -> Any:
@@ -203,7 +247,13 @@ def _gensim_models() -> Any:
 
 
 def _read_fasttext(path: Path, limit: int | None) -> Vectors:
-    loaded = _gensim_models().fasttext.load_facebook_vectors(str(path))
+    try:
+        loaded = _gensim_models().fasttext.load_facebook_vectors(str(path))
+    except NotImplementedError as error:
+        raise ValueError(
+            "it is a supervised fastText model, a classifier: use the .vec file that was "
+            "written beside it"
+        ) from error
     return loaded.index_to_key[:limit], np.array(loaded.vectors[:limit])
 
 

@@ -159,7 +159,7 @@ class Kernel(Pluggable):
         else:
             generator = torch.Generator().manual_seed(seed)
             landmarks = random_pivots(similarity_to, vectors, diagonal, self.rank, generator)
-            landmarks = self._refined(landmarks, vectors)
+            landmarks = self._refined(similarity_to, landmarks, vectors)
         whitening = whitening_for(similarity_to, landmarks)
         return LandmarkMap(self.encoder, similarity_to, landmarks, whitening, bandwidth)
 
@@ -213,7 +213,7 @@ class Kernel(Pluggable):
             )
         return diagonal
 
-    def _refined(self, landmarks: Tensor, vectors: Tensor) -> Tensor:
+    def _refined(self, similarity_to: SimilarityTo, landmarks: Tensor, vectors: Tensor) -> Tensor:
         return landmarks
 
     def _settings(self) -> dict[str, Any]:

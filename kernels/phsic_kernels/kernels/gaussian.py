@@ -1,15 +1,20 @@
 """The Gaussian kernel."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from phsic_kernels.kernels.landmarks import SimilarityTo
+from phsic_kernels.kernels.spread import FARTHEST, centre_of
 from phsic_kernels.kernels.stationary import StationaryKernel
 from phsic_kernels.modes import in_plain_mode
 from phsic_kernels.products import inner_products
 
 _LEAST_EXPONENT = -40.0  # further down, products become subnormal numbers, which are very slow
+# The bandwidths from the centre within which an expanded square keeps about four decimals.
+_FLOAT32_REACH, _FLOAT64_REACH = 30, 1e5
 
 
 class Gaussian(StationaryKernel):
@@ -57,15 +62,27 @@ class Gaussian(StationaryKernel):
 
     def _similarity_to(self, landmarks: Tensor, bandwidth: float) -> Callable[[Tensor], Tensor]:
         # Expanding the square gives one matrix product, accurate only near the origin.
-        centre = landmarks.mean(dim=0)
-        moved = landmarks - centre
-        scale = bandwidth**-2
-        weights, bias = moved * scale, moved.square().sum(dim=1) * (-scale / 2)
+        centre = centre_of(landmarks)
+
+        def moved(vectors: Tensor) -> Tensor:
+            return (vectors - centre).div_(bandwidth).clamp_(-FARTHEST, FARTHEST)
+
+        weights = moved(landmarks)
+        squares = weights.square().sum(dim=1)
+        reach = _FLOAT64_REACH if landmarks.dtype == torch.float64 else _FLOAT32_REACH
+        far, bias = (squares > reach**2).nonzero()[:, 0], squares / -2
+        is_remote = len(far) and squares.max() > _FLOAT64_REACH**2
+        method = "donot_use_mm_for_euclid_dist" if is_remote else "use_mm_for_euclid_dist"
+        far_landmarks = (landmarks[far].double() - centre) / bandwidth
 
         def similarity(vectors: Tensor) -> Tensor:
-            near = vectors - centre
-            exponents = inner_products(near, weights, bias)
-            exponents.sub_(torch.linalg.vecdot(near, near)[:, None], alpha=scale / 2)
+            rows = moved(vectors)
+            exponents = inner_products(rows, weights, bias)
+            exponents.sub_(torch.linalg.vecdot(rows, rows)[:, None], alpha=0.5)
+            if len(far):
+                wide = (vectors.double() - centre) / bandwidth
+                distances = torch.cdist(wide, far_landmarks, compute_mode=method)
+                exponents[:, far] = (distances.square() / -2).to(exponents.dtype)
             return exponents.clamp_(_LEAST_EXPONENT, 0).exp_()
 
         return similarity
@@ -73,11 +90,11 @@ class Gaussian(StationaryKernel):
     def _frequencies(self, empty: Tensor, generator: torch.Generator) -> Tensor:
         return empty.normal_(generator=generator)
 
-    def _refined(self, landmarks: Tensor, vectors: Tensor) -> Tensor:
+    def _refined(self, similarity_to: SimilarityTo, landmarks: Tensor, vectors: Tensor) -> Tensor:
         """One step of k-means: the centre of a few rows explains more than any one of them."""
-        centre = landmarks.mean(dim=0)
-        moved, rows = landmarks - centre, vectors - centre
-        nearest = inner_products(rows, moved, -moved.square().sum(dim=1) / 2).argmax(dim=1)
-        shifts = torch.zeros_like(moved).index_add_(0, nearest, vectors - landmarks[nearest])
+        closeness, nearest = similarity_to(landmarks)(vectors).max(dim=1)
+        is_near = closeness > 2 * math.exp(_LEAST_EXPONENT)  # an outlier would drag one away
+        vectors, nearest = vectors[is_near], nearest[is_near]
+        shifts = torch.zeros_like(landmarks).index_add_(0, nearest, vectors - landmarks[nearest])
         counts = torch.bincount(nearest, minlength=len(landmarks)).clamp(min=1)
         return landmarks + shifts / counts[:, None]

@@ -4,7 +4,6 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from phsic_kernels.checks import warn, whole_number
 from phsic_kernels.encoders.base import Encoder
@@ -13,6 +12,8 @@ from phsic_kernels.inputs import Inputs
 from phsic_kernels.kernels.base import EncoderLike, Kernel, as_encoder
 from phsic_kernels.modes import in_plain_mode
 
+_FLOAT32_RANGE = 1e7  # a score is of the fourth power of the vectors' size
+
 
 class IdentityMap(VectorMap):
     def __init__(self, encoder: Encoder | None, input_width: int) -> None:
@@ -20,6 +21,8 @@ class IdentityMap(VectorMap):
         self.width = input_width
 
     def __call__(self, inputs: Inputs) -> Tensor:
+        if inputs.largest and not 1 / _FLOAT32_RANGE < inputs.largest < _FLOAT32_RANGE:
+            inputs.dtype = torch.float64
         return self.vectors(inputs)
 
 
@@ -29,10 +32,19 @@ class UnitMap(IdentityMap):
         if not inputs.is_text:
             # Given vectors may differ only far down their digits, which float32 would round away.
             vectors = vectors.double()
-        lengths = torch.linalg.vector_norm(vectors, dim=1, keepdim=True)
-        inputs.leave_out(lengths[:, 0] == 0)
-        unit: Tensor = vectors / lengths.masked_fill(lengths == 0, 1)
+        unit, is_zero = _directions(vectors)
+        inputs.leave_out(is_zero)
         return unit
+
+
+def _directions(vectors: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows at length 1, and which of them are zero."""
+    lengths = torch.linalg.vector_norm(vectors, dim=1, keepdim=True)
+    if not ((lengths > 1e-15) & (lengths < 1e15)).all():  # their squares may have left the range
+        largest = vectors.detach().abs().amax(dim=1, keepdim=True)
+        vectors = vectors / largest.masked_fill(largest == 0, 1)
+        lengths = torch.linalg.vector_norm(vectors, dim=1, keepdim=True)
+    return vectors / lengths.masked_fill(lengths == 0, 1), lengths[:, 0] == 0
 
 
 class _ExactKernel(Kernel):
@@ -118,7 +130,7 @@ class Cosine(_ExactKernel):
         Returns:
             The (n, m) tensor of k(a[i], b[j]).
         """
-        return normalize(a, dim=1) @ normalize(b, dim=1).T
+        return _directions(a)[0] @ _directions(b)[0].T
 
     def _fit(self, sample: Inputs, seed: int) -> IdentityMap:
         fitted = super()._fit(sample, seed)

@@ -13,9 +13,8 @@ from phsic_kernels.features import FeatureMap, VectorMap
 from phsic_kernels.inputs import Inputs
 from phsic_kernels.kernels.base import DEFAULT_RANK, EncoderLike, Kernel
 from phsic_kernels.kernels.landmarks import SimilarityTo
+from phsic_kernels.kernels.spread import deviation, median_distance
 from phsic_kernels.products import inner_products
-
-_MEDIAN_ROWS = 512  # 130,000 distances
 
 
 class StationaryKernel(Kernel):
@@ -61,16 +60,23 @@ class StationaryKernel(Kernel):
         return vectors.new_ones(len(vectors))
 
     def _bandwidth_for(self, vectors: Tensor) -> float:
-        return self.bandwidth_scale * self._unscaled_bandwidth(vectors)
+        bandwidth = self.bandwidth_scale * self._unscaled_bandwidth(vectors)
+        limits = torch.finfo(torch.promote_types(vectors.dtype, torch.float32))
+        if not limits.tiny < bandwidth < limits.max:
+            raise ValueError(
+                f"a bandwidth of {bandwidth:.3g} is beyond what {limits.dtype} holds: "
+                "rescale the vectors, or use float64"
+            )
+        return bandwidth
 
     def _unscaled_bandwidth(self, vectors: Tensor) -> float:
         if not isinstance(self.bandwidth, str):
             return self.bandwidth
         if self.bandwidth == "median":
-            return _median_distance(vectors, self._norm)
+            return median_distance(vectors, self._norm)
         count, width = vectors.shape
         # The rules scale each coordinate's spread; the norm turns those into one distance.
-        spread = float(vectors.double().std(dim=0, correction=0).norm(self._norm))
+        spread = deviation(vectors, self._norm)
         effective = count if self.bandwidth == "scott" else count * (width + 2) / 4
         return float(spread * effective ** (-1 / (width + 4))) or 1.0
 
@@ -90,15 +96,6 @@ class StationaryKernel(Kernel):
         if self.method != "fourier":
             return super()._restore(state)
         return FourierMap(self.encoder, state["frequencies"], state["phases"])
-
-
-def _median_distance(vectors: Tensor, norm: int) -> float:
-    """The median of the positive distances, since repeated rows would pull it to zero."""
-    distances = torch.pdist(vectors[:_MEDIAN_ROWS], p=norm)
-    if not distances.any():
-        distances = (vectors - vectors[0]).norm(norm, dim=1)
-    positive = distances[distances > 0]
-    return float(positive.median()) if len(positive) else 1.0
 
 
 class FourierMap(VectorMap):
