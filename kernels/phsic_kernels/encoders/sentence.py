@@ -28,7 +28,7 @@ from phsic_kernels.encoders.sentence_identity import (
     saved_identity,
     weight_hashes,
 )
-from phsic_kernels.encoders.sentence_loading import load_model, private_copy
+from phsic_kernels.encoders.sentence_loading import load_model, load_revision, private_copy
 from phsic_kernels.encoders.sentence_model import SentenceModel, resolved_precision
 from phsic_kernels.modes import in_plain_mode
 from phsic_kernels.subclasses import Given, pickled_on_base
@@ -155,7 +155,8 @@ class SentenceEncoder(Encoder):
                 return shared.loaded
             watch, revision = None, shared.revision
             if shared.given_model is None:
-                model, revision = load_model(self.name or "", revision)
+                name = self.name or ""
+                model, revision = load_revision(name, revision) if revision else load_model(name)
             else:
                 watch, model = Watch(shared.given_model), private_copy(shared.given_model)
             loaded = SentenceModel(

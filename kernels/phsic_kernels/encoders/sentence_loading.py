@@ -15,7 +15,15 @@ from phsic_kernels.checks import warn
 _ORGANISATION = "sentence-transformers/"
 
 
-def load_model(name: str, revision: str | None) -> tuple[Any, str | None]:
+def load_revision(name: str, revision: str) -> tuple[Any, str | None]:
+    """That revision or, if the hub has dropped it, the latest, which may prove to be the same."""
+    if not Path(name).is_absolute():
+        with suppress(Exception):
+            return _hub_model(name, revision), revision
+    return load_model(name)
+
+
+def load_model(name: str) -> tuple[Any, str | None]:
     """A model from a folder, the local hub cache or else the hub, and its revision on the hub."""
     if Path(name).is_absolute() and not Path(name).is_dir():
         raise OSError(f"the sentence model's folder {name} does not exist")
@@ -23,10 +31,6 @@ def load_model(name: str, revision: str | None) -> tuple[Any, str | None]:
         if Path(name).is_dir():
             with _quiet_loading():
                 return _model(name, None, local=True), None
-        if revision:
-            # If the hub has dropped that revision, the latest may still prove to be the same.
-            with suppress(Exception):
-                return _hub_model(name, revision), revision
         return _hub_model(name, None), _cached_revision(name)
     except Exception as error:  # the hub, its HTTP client and the loaders share no error class
         if "trust_remote_code" in str(error):
