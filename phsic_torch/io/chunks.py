@@ -170,12 +170,11 @@ class FileTable(ABC):
         if not any(changes):
             return take(objects.records[0], origins)
         values, written = objects.columns[0], objects.records[0].to_pylist()
-        return strings(
-            [
-                (self.composed(changed(values[at], new)) if new else written[at]).encode()
-                for at, new in zip(origins.tolist(), changes, strict=True)
-            ]
+        both = zip(origins.tolist(), changes, strict=True)
+        texts = (
+            self.composed(changed(values[at], new)) if new else written[at] for at, new in both
         )
+        return strings([text.encode("utf-8", "backslashreplace") for text in texts])
 
     def values(self, records: Any) -> list[Any]:
         """A chunk's `records` as lists or dicts of Python values, to write in another format."""

@@ -53,7 +53,7 @@ CONVERSATION_NAME = re.compile(
 )
 SPEAKER_NAME = re.compile(r"(speaker|sender|participant)(id|idx|name|role|type)?|role|from|who")
 AUTHOR_NAME = re.compile(r"(author|user|character|actor)(id|name|role|type)?|name")
-_TIME_NAME = re.compile(r"(created|updated|sent)(at|date|time)?|date|time|datetime|timestamp")
+TIME_NAME = re.compile(r"(created|updated|sent)(at|date|time)?|date|time|datetime|timestamp")
 _SPEAKERS = re.compile(
     r"(user|usr|human|customer|client|caller|visitor|prompter|patient|student|agent|assistant|bot"
     r"|chatbot|ai|gpt|model|system|sy|operator|support|doctor|teacher|tool|speaker[ab]?|person)\d?"
@@ -79,6 +79,15 @@ def kind_of(texts: Iterable[str]) -> str:
     return "number" if all(map(is_number, filled)) else "text"
 
 
+def has_shaped_names(names: Sequence[str]) -> bool:
+    """Whether these name a turn and whose it is, or a chosen and a rejected reply."""
+    keys = {name_key(name) for name in names if not re.search(r"[.?!]", name)}
+    whose = any(CONVERSATION_NAME.fullmatch(key) for key in keys) and any(
+        map(SPEAKER_NAME.fullmatch, keys)
+    )
+    return {"chosen", "rejected"} <= keys or (whose and not keys.isdisjoint(TURN_TEXT_NAMES))
+
+
 def are_speakers(values: Iterable[Any]) -> bool:
     """Whether a field holds only words like `user` and `agent`, and more than one of them."""
     keys = {name_key(str(value)[:20]) for value in values if value}
@@ -89,7 +98,7 @@ def wordy_fields(preview: Preview) -> list[int]:
     """The fields that could hold what someone wrote: no numbers, ids or times."""
     texts = (index for index, kind in enumerate(preview.kinds) if kind == "text")
     return [
-        i for i in texts if not _is_id(preview, i) and not _TIME_NAME.fullmatch(_key(preview, i))
+        i for i in texts if not _is_id(preview, i) and not TIME_NAME.fullmatch(_key(preview, i))
     ]
 
 
@@ -197,21 +206,23 @@ def _mere_tag(preview: Preview, index: int, other: int) -> str | None:
         texts
     )
     is_named = _key(preview, other) in (*TEXT_NAMES, *TURN_TEXT_NAMES, *X_NAMES)
-    if not (is_named or is_prose):
+    if key.startswith(("rejected", "negative")):
+        return "a wrong reply"
+    if not (is_named or is_prose or (SPEAKER_NAME.fullmatch(key) and are_speakers(values))):
         return None  # pairs of ids or words, as counting takes
-    is_author = is_named and AUTHOR_NAME.fullmatch(key) and not _holds_sentences(values)
+    is_author = is_named and AUTHOR_NAME.fullmatch(key) and not holds_sentences(values)
     if (
-        (SPEAKER_NAME.fullmatch(key) and not _holds_sentences(values))
+        (SPEAKER_NAME.fullmatch(key) and not holds_sentences(values))
         or is_author
         or are_speakers(values)
     ):
         return "a speaker"
     if _is_id(preview, index) or _is_numbering(values):
         return "an id"
-    return "a time" if _TIME_NAME.fullmatch(key) else None
+    return "a time" if TIME_NAME.fullmatch(key) else None
 
 
-def _holds_sentences(values: list[Any]) -> bool:
+def holds_sentences(values: list[Any]) -> bool:
     return any(re.search(r"[?!]|\w{2}\.$|( \w+){3}", str(value)[:200]) for value in values)
 
 

@@ -18,8 +18,8 @@ from phsic_torch.errors import InputError
 from phsic_torch.io.chunks import PREVIEW_ROWS, START, Chunk, FileTable, Position, strings
 from phsic_torch.io.fields import usual_pair
 from phsic_torch.io.lines import HEAD_BYTES, LineRun, Lines
-from phsic_torch.io.nested import NestedFields, Number
-from phsic_torch.io.options import MAX_JSON_DEPTH, BadRows, RowError
+from phsic_torch.io.nested import TOO_DEEP, NestedFields, Number, check_depth
+from phsic_torch.io.options import BadRows, RowError
 from phsic_torch.io.sources import BrokenStream
 from phsic_torch.io.turns import is_conversation, is_message
 
@@ -28,8 +28,6 @@ _RUN_CHARACTERS = 2**20
 _SPACE = re.compile(r"[ \t\r\n]*")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _JSON_START = re.compile(rb'\s*(\{\s*["}]|\[\s*(\{\s*"|\[\s*["\[\d-]|"[^"\t\n]*"\s*[,\]]))')
-TOO_DEEP = f"the JSON is nested over {MAX_JSON_DEPTH} levels deep (`format='text'` skips parsing)"
-_ALL_BUT_BRACKETS = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[^"\[\]{}]+', re.S)
 
 VERBATIM = json.JSONDecoder(
     parse_int=Number, parse_float=Number, parse_constant=Number, strict=False
@@ -50,14 +48,6 @@ def parse(text: str, decoder: json.JSONDecoder = VERBATIM) -> Any:
 def broken(error: json.JSONDecodeError, column: int | None = None) -> str:
     where = f", column {column}" if column else ""
     return f"the JSON is broken ({error.msg.removesuffix(' at')}{where})"
-
-
-def check_depth(text: str) -> None:
-    if text.count("[") + text.count("{") <= MAX_JSON_DEPTH:
-        return
-    steps = (1 if bracket in "[{" else -1 for bracket in _ALL_BUT_BRACKETS.sub("", text))
-    if max(itertools.accumulate(steps), default=0) > MAX_JSON_DEPTH:
-        raise RowError(TOO_DEEP)
 
 
 def compose(value: Any) -> str:

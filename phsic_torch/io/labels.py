@@ -1,17 +1,18 @@
 """What a record says of wrong replies: a label on its own pair, or replies that were rejected."""
 
+import contextlib
 import re
 from typing import Any
 
 from phsic_torch.io.chunks import Preview
-from phsic_torch.io.fields import field_label, find_field, name_key
+from phsic_torch.io.fields import field_label, find_field, is_number, name_key
 from phsic_torch.io.nested import text_of
 from phsic_torch.io.options import ReadChoices, excerpt
 from phsic_torch.io.turns import is_conversation, is_transcript, reply_text, turns_in
 
 _LABEL_NAMES = ("label", "ktotag", "iscorrect", "istrue")
-_TRUE = ("1", "1.0", "true", "yes", "")
-_FALSE = ("0", "0.0", "false", "no", "-1", "-1.0")
+_TRUE = ("1", "true", "yes", "")
+_FALSE = ("0", "false", "no", "-1")
 _NEGATIVES = re.compile(
     r"rejected(response|reply|answer)?|neg|[a-z]*(negative|distractor)(response|repl(y|ie))?\d*"
 )
@@ -48,8 +49,11 @@ def find_label(
     for index in (i for i in range(len(preview.kinds)) if i not in taken):
         if preview.names and name_key(preview.names[index]) not in _LABEL_NAMES:
             continue
-        seen, label = set(map(_spelled, preview.values(index))), field_label(preview, index)
-        is_binary = seen <= {*_TRUE, *_FALSE} and not {"0", "-1"} <= seen
+        values, label = list(map(_spelled, preview.values(index))), field_label(preview, index)
+        seen, odd = set(values), [value for value in values if value not in (*_TRUE, *_FALSE)]
+        # Another number is another class, while a rare "n/a" is only a gap.
+        has_classes = {"0", "-1"} <= seen or any(map(is_number, odd))
+        is_binary = not has_classes and 4 * len(odd) < len(values)
         if preview.names and is_binary:
             return LabelField(index, label, guesses)
         if preview.names and seen & set(_FALSE):
@@ -75,4 +79,7 @@ def wrong_replies(value: Any) -> list[str]:
 
 
 def _spelled(value: Any) -> str:
-    return (str(value) if isinstance(value, list | dict) else text_of(value)).strip().lower()
+    text = (text_of(value) if isinstance(value, bool | None) else str(value)).strip().lower()
+    with contextlib.suppress(ValueError):
+        text = f"{float(text.replace(',', '.')) + 0:g}"
+    return text

@@ -15,6 +15,7 @@ from phsic_torch.io.fields import (
     ID_NAME,
     TEXT_NAMES,
     X_NAMES,
+    has_shaped_names,
     is_number,
     kind_of,
     name_key,
@@ -211,6 +212,8 @@ def _named_header(rows: list[Row], choices: ReadChoices) -> int | None:
 
 
 def _has_usual_names(cells: list[str], below: list[Row]) -> bool:
+    if has_shaped_names(cells):
+        return True
     pair = usual_pair(cells)
     if pair is None or any(re.search(r"[.?!]", cells[index]) for index in pair):
         return False

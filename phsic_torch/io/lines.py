@@ -76,8 +76,9 @@ class Lines:
         self.encoding = _MARKS.get(self.mark, choices.encoding)
         if self.encoding in ("utf-16", "utf-32"):  # or each piece written back would get a mark
             self.encoding += "-le"
-        if self.encoding is None and b"\0" in head.partition(b"\n")[0]:  # as UTF-16 has
-            self._guess_encoding(head)
+        first = head.partition(b"\n")[0]
+        if self.encoding is None and b"\0" in first and (first.isascii() or not is_utf8(first)):
+            self._guess_encoding(head)  # UTF-16 has such bytes
 
     def place(self, line: int) -> str:
         return f"{self.source.name}, line {line}"

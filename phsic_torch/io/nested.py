@@ -1,5 +1,6 @@
 """The fields of nested records, as JSON and Parquet hold them."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -9,10 +10,12 @@ import numpy as np
 
 from phsic_torch.io.chunks import Chunk, FieldPath, Preview, strings
 from phsic_torch.io.fields import kind_of, name_key
-from phsic_torch.io.options import BadRows, RowError, excerpt
+from phsic_torch.io.options import MAX_JSON_DEPTH, BadRows, RowError, excerpt
 
 _CONTENT_KEYS = ("content", "text", "value", "utterance", "message")
 _MAX_FIELD_DEPTH = 3
+TOO_DEEP = f"the JSON is nested over {MAX_JSON_DEPTH} levels deep (`format='text'` skips parsing)"
+_ALL_BUT_BRACKETS = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[^"\[\]{}]+', re.S)
 
 
 class Number(str):
@@ -69,6 +72,14 @@ class NestedFields:
     def _cell(self, record: Any, field: int) -> Any:
         value, width = value_at(record, self.paths[field]), self.widths[field]
         return _vector(value, width) if width else utf8(text_of(value))
+
+
+def check_depth(text: str) -> None:
+    if text.count("[") + text.count("{") <= MAX_JSON_DEPTH:
+        return
+    steps = (1 if bracket in "[{" else -1 for bracket in _ALL_BUT_BRACKETS.sub("", text))
+    if max(itertools.accumulate(steps), default=0) > MAX_JSON_DEPTH:
+        raise RowError(TOO_DEEP)
 
 
 def text_of(value: Any) -> str:

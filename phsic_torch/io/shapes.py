@@ -13,7 +13,15 @@ import numpy as np
 from phsic_torch.errors import InputError
 from phsic_torch.io.chunks import Chunk, FileTable, Position
 from phsic_torch.io.examples import Example, RecordShape, Sample
-from phsic_torch.io.fields import X_NAMES, Y_NAMES, choose_pair, name_key, usual_pair, wordy_fields
+from phsic_torch.io.fields import (
+    X_NAMES,
+    Y_NAMES,
+    choose_pair,
+    holds_sentences,
+    name_key,
+    usual_pair,
+    wordy_fields,
+)
 from phsic_torch.io.nested import optional, value_at
 from phsic_torch.io.options import BadRows, RowError, excerpt
 from phsic_torch.io.turn_rows import RowPerTurn
@@ -53,7 +61,9 @@ class Chat(RecordShape):
         preview = sample.preview
         if name := sample.chosen_twice():
             return cls(sample, name) if _holds_turns(sample, name) else None
-        if not sample.is_open or usual_pair(preview.top_names) or _first(sample, _CHOSEN_NAMES):
+        names = [name for name in preview.top_names if name != "source"]  # here, of the data
+        is_pair = usual_pair(names) or (_first(sample, ["source"]) and _first(sample, ["target"]))
+        if not sample.is_open or is_pair or _first(sample, _CHOSEN_NAMES):
             return None
         if any(isinstance(row, list) and is_conversation(row) for row in preview.rows):
             return cls(sample, None)
@@ -115,7 +125,9 @@ class Preference(Chat):
         if chat := _first(sample, CHAT_NAMES):
             return cls(sample, chat, chosen, None)
         others = [preview.top_name(index) for index in wordy_fields(preview)]
-        if prompt is None and all(name_key(n).startswith(("chosen", "rejected")) for n in others):
+        others = [name for name in others if not name_key(name).startswith(("chosen", "rejected"))]
+        is_asked = any(holds_sentences(preview.top_values(name)) for name in others)
+        if not is_asked and prompt in (None, _first(sample, ["source"])):
             raise InputError(
                 f"{sample.name} has chosen replies but no context that they answer. "
                 "Add a field named 'prompt', or name the context's field with `x=`"

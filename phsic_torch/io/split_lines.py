@@ -70,9 +70,11 @@ class SplitLines(FileTable):
                 cells = line.split(separator)
                 if index in spoilt:
                     bad.report(self.place(position.line + index), self.lines.undecodable)
+                elif not any(map(bytes.strip, cells)):
+                    continue
                 elif len(cells) == self.width:
                     rows[index] = cells
-                elif line.strip():
+                else:
                     problem = (
                         f"the row has {counted(len(cells), 'cell')} where {self.width} are expected"
                     )

@@ -1,6 +1,8 @@
 """The record shape of exports that give each turn of a conversation a row of its own."""
 
 import copy
+import datetime
+import math
 import re
 from collections import OrderedDict
 from typing import Any, NamedTuple, Self
@@ -11,8 +13,11 @@ from phsic_torch.io.fields import (
     AUTHOR_NAME,
     CONVERSATION_NAME,
     SPEAKER_NAME,
+    TIME_NAME,
     TURN_TEXT_NAMES,
+    Y_NAMES,
     are_speakers,
+    holds_sentences,
     is_number,
     name_key,
     usual_pair,
@@ -40,7 +45,7 @@ class _Columns(NamedTuple):
 class _SoFar(NamedTuple):
     turns: tuple[str, ...] = ()
     row: int = 0  # of the last turn
-    order: float = -1.0
+    order: float = -math.inf
 
 
 class RowPerTurn(RecordShape):
@@ -96,9 +101,11 @@ class RowPerTurn(RecordShape):
             self._key = text_of(value_at(record, [columns.conversation])).strip() or self._key
         before, row, last = self._open.get(self._answered(record), _SoFar())
         place = text_of(optional(record, columns.order)) if columns.order else ""
-        order = float(place.replace(",", "")) if is_number(place) else last
+        order = _rank(place, last)
         if order < last:
-            raise RowError(f"turn {place} comes after a later one, so the rows need sorting")
+            raise RowError(
+                f"the turn at {excerpt(place)} follows a later one, so the rows need sorting"
+            )
         text = content_text(optional(record, columns.text)) if self._speaks(record) else ""
         turns = (*before[1 - MAX_HISTORY :], text) if text else before
         self._open[self._key] = _SoFar(turns, self.records_read if text else row, order)
@@ -125,11 +132,24 @@ class RowPerTurn(RecordShape):
         return not is_unspoken(speaker) or (self._system_speaks and name_key(speaker) == "system")
 
 
+def _rank(place: str, default: float) -> float:
+    """A turn's number or time, to check the order by."""
+    if is_number(place):
+        return float(place.replace(",", ""))
+    try:
+        moment = datetime.datetime.fromisoformat(place)
+    except ValueError:
+        return default
+    return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
+
+
 def _columns(sample: Sample, text: str | None) -> _Columns | None:
     preview = sample.preview
 
     def named(pattern: re.Pattern[str]) -> str | None:
-        return next((n for n in preview.top_names if pattern.fullmatch(name_key(n))), None)
+        """A field of such a name, unless it holds what was said, as `user` or `ticket` may."""
+        alike = (name for name in preview.top_names if pattern.fullmatch(name_key(name)))
+        return next((n for n in alike if not holds_sentences(preview.top_values(n))), None)
 
     def repeats(name: str | None) -> bool:
         values = list(map(str, preview.top_values(name))) if name else []
@@ -141,23 +161,22 @@ def _columns(sample: Sample, text: str | None) -> _Columns | None:
     speaker = named(SPEAKER_NAME) or next(
         (name for name in preview.top_names if are_speakers(preview.top_values(name))), None
     )
-    if conversation and (parent or repeats(conversation)):
-        speaker = speaker or named(AUTHOR_NAME)
     wordy = [preview.top_name(index) for index in wordy_fields(preview)]
     wordy = [name for name in dict.fromkeys(wordy) if name not in (conversation, speaker, parent)]
     by_key = {name_key(name): name for name in wordy}
     usual = next((by_key[key] for key in TURN_TEXT_NAMES if key in by_key), None)
-    if text is None and speaker and conversation:
-        text = usual or (wordy[0] if len(wordy) == 1 else None)
-    elif text is None and speaker:
-        text = usual
-    elif text is None and len(wordy) == 1 and conversation != own and repeats(conversation):
-        text = wordy[0]
-    elif text is None and parent:
-        text = usual
+    is_thread = bool(parent) or (conversation != own and repeats(conversation))
+    author = named(AUTHOR_NAME) if usual and is_thread else None
+    others = [name for name in wordy if name not in (usual, author)]
+    if text is None and not any(name_key(name) in Y_NAMES and usual for name in others):
+        if speaker and conversation:
+            text = usual or (wordy[0] if len(wordy) == 1 else None)
+        elif speaker or parent or (is_thread and (author or not others)):
+            text = usual
+    speaker = speaker or author
     if text is None or text in (conversation, speaker):
         return None
-    order = None if parent or not conversation else named(_ORDER_NAME)
+    order = None if parent or not conversation else named(_ORDER_NAME) or named(TIME_NAME)
     return _Columns(text, conversation, speaker, None if order == text else order, parent)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from phsic_torch.io.fields import name_key
-from phsic_torch.io.nested import text_of, utf8
+from phsic_torch.io.nested import check_depth, text_of, utf8
 from phsic_torch.io.options import RowError
 
 MAX_HISTORY = 64  # turns, so that a long chat costs linear time and memory
@@ -25,11 +25,10 @@ _TOOL_MARKUP = re.compile(
     r"|(<functioncall>|\[TOOL_CALLS\]|<\|python_tag\|>).*",
     re.S,
 )
-_SPEAKER = re.compile(
-    r"(?:\A\s*|\n\n|(?=### )|\n(?=[A-Z]{2}))(?:### )?"
-    r"(Human|User|USER|Assistant|ASSISTANT|System|SYSTEM|FUNCTION RESPONSE):"
-)
-_END_MARK = re.compile(r"\s*(?:__(?:eou|eot|EOS)__\s*)+")
+_NAME = r"(?:### )?(Human|User|USER|Assistant|ASSISTANT|System|SYSTEM|FUNCTION RESPONSE):"
+_SPEAKER = re.compile(r"(?:\A\s*|\n\n|(?=### )|\n(?=[A-Z]{2}))" + _NAME)
+_SPEAKER_ON_ANY_LINE = re.compile(r"(?:\A\s*|\n)" + _NAME)
+_END_MARK = re.compile(r"__(?:eou|eot|EOS)__")
 
 
 class Turn(NamedTuple):
@@ -79,7 +78,7 @@ def written_like(value: Any, turns: Iterable[Turn]) -> Any:
 
 def context_turns(value: Any) -> list[str]:
     """A context of any form as its newest turns. There is always one, if only the empty text."""
-    if isinstance(value, str) and not is_conversation(value):
+    if isinstance(value, str) and not (is_transcript(value) or _parsed_list(value)):
         return [value]
     return [turn.text for turn in turns_in(value)[-MAX_HISTORY:]] or [""]
 
@@ -99,7 +98,9 @@ def reply_text(value: Any) -> str:
 
 
 def without_end_marks(text: str) -> str:
-    return _END_MARK.sub(" ", text).strip() if has_end_marks(text) else text
+    if not has_end_marks(text):
+        return text
+    return " ".join(filter(None, map(str.strip, _END_MARK.split(text))))
 
 
 def has_end_marks(text: str) -> bool:
@@ -199,6 +200,8 @@ def _marked_turns(text: str) -> list[Turn]:
 
 def _transcript_turns(text: str) -> list[Turn]:
     starts = list(_SPEAKER.finditer(text))
+    if len(starts) == 1:
+        starts = list(_SPEAKER_ON_ANY_LINE.finditer(text))
     if not starts or starts[0].start():
         return _spoken([text])
     ends = [found.start() for found in starts[1:]] + [len(text)]
@@ -218,8 +221,9 @@ def _parsed_list(text: str) -> list[Any] | None:
     if not text.startswith(('[{"', '["')) or not text.endswith("]"):
         return None
     try:
+        check_depth(text)
         listed: list[Any] = json.loads(text)
-    except (ValueError, RecursionError):
+    except (ValueError, RowError):
         return None
     return listed
 

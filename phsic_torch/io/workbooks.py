@@ -1,4 +1,4 @@
-"""Excel and OpenDocument workbooks, read as the CSV that their first sheet would be saved as."""
+"""Excel and OpenDocument workbooks, read as the CSV that one of their sheets would be saved as."""
 
 import csv
 import datetime
@@ -13,7 +13,7 @@ WORKBOOK_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
 class Sheet(Source):
-    """The first sheet of a workbook that is visible and not empty."""
+    """The first visible sheet of a workbook that holds a table, or else any cells."""
 
     def __init__(self, workbook: Source) -> None:
         super().__init__(workbook.path)
@@ -40,14 +40,14 @@ class Sheet(Source):
                 if sheet.visible == calamine.SheetVisibleEnum.Visible
                 and sheet.typ == calamine.SheetTypeEnum.WorkSheet
             ]
+            chosen: tuple[str, list[list[Any]]] = ("", [])
             for name in shown:
-                if rows := book.get_sheet_by_name(name).to_python(skip_empty_area=False):
-                    if len(shown) > 1:
-                        self.guesses.append(
-                            f"of {len(shown)} sheets only {excerpt(name)} is read "
-                            "(to read another, move it first or save it as CSV)"
-                        )
-                    return rows
+                rows = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
+                is_table = sum(len(row) - row.count("") > 1 for row in rows) > 1  # no cover page
+                if is_table or not chosen[1]:
+                    chosen = name, rows
+                if is_table:
+                    break
         except BaseException as error:
             # A panic in Rust is no `Exception`, and has no importable name.
             if (
@@ -59,7 +59,12 @@ class Sheet(Source):
                 f"{self.name} is an office document but no workbook, or is damaged or locked by "
                 f"a password ({str(error)[:100]}). Save it as CSV"
             ) from None
-        return []
+        if len(shown) > 1:
+            self.guesses.append(
+                f"of {len(shown)} sheets only {excerpt(chosen[0])} is read "
+                "(to read another, save it as CSV)"
+            )
+        return chosen[1]
 
 
 def _text(cell: Any) -> str:

@@ -41,7 +41,6 @@ Sink = Callable[[Any, Any], object]  # takes a file's table and some of its reco
 Target = tuple[Sink, Any, int]  # with the mask of the pairs that it takes, and which side's file
 
 _BATCH_ROWS = 8192
-_csv_cell = csv_cell
 
 
 def write_scored(

@@ -36,7 +36,7 @@ def workbook(*sheets):
 def test_a_workbook_is_read_as_its_csv_is(write, caplog):
     cells = [(7, "007"), (2.5, datetime.date(2031, 3, 1)), ("two\nlines", True)]
     rows = [("Our FAQ",), (), *((None, *row) for row in [("Question", "Answer"), *PAIRS, *cells])]
-    path = write("faq.xlsx", workbook([], rows, [("notes",)]))
+    path = write("faq.xlsx", workbook([("Cover",)], rows, [("notes",)]))
     expected = [*PAIRS, ("7", "007"), ("2.5", "2031-03-01"), ("two\nlines", "TRUE")]
     assert list(read_pairs(path)) == expected
     assert "of 3 sheets only" in caplog.text

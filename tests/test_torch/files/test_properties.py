@@ -9,10 +9,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from phsic_torch import InputError, read_candidates, read_conllu, read_pairs, read_texts
-from phsic_torch.io import read_json_lines, write_scored, write_selected
+from phsic_torch.io import read_conversations, read_json_lines, write_scored, write_selected
 from phsic_torch.io.delimited import Grid
 
 from .samples import COMPRESSORS, FORMATS, PAIRS, json_lines, parquet, tsv
+from .test_shapes import FILES, LABELLED, TURN_ROWS
 from .test_structured import CHATS, SENTENCE, npy
 
 quick = settings(
@@ -80,7 +81,7 @@ def damaged(draw, seeds):
 
 def use_every_way(path, output, **options):
     """Anything but a result or an InputError escapes."""
-    readers = (read_texts, read_conllu, read_candidates, read_json_lines)
+    readers = (read_conversations, read_texts, read_conllu, read_candidates, read_json_lines)
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         for read in readers:
             with contextlib.suppress(InputError):
@@ -103,6 +104,35 @@ def use_every_way(path, output, **options):
 )
 def test_any_bytes_give_a_result_or_an_input_error(write, data, suffix, skip):
     use_every_way(write("data" + suffix, data), "/dev/null", skip_bad_rows=skip)
+
+
+SHAPED = [text for text in {**FILES, **TURN_ROWS, **LABELLED}.values() if isinstance(text, str)]
+KEYS = st.sampled_from(
+    """messages chosen rejected prompt response instruction input history label role content text
+    type parts from value tool_calls speaker chat_id turn id parent_id negatives""".split()  # noqa: SIM905
+)
+LEAVES = st.sampled_from([None, True, 0, 1, "", "user", "system", "Tea?", "a __eou__ b", "User: a"])
+VALUES = st.recursive(
+    LEAVES,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
+    max_leaves=8,
+)
+ODD_RECORDS = st.lists(
+    st.dictionaries(KEYS, VALUES, min_size=1, max_size=4), min_size=1, max_size=3
+)
+
+
+@settings(quick, max_examples=150)
+@given(
+    data=damaged([text.encode() for text in [*SHAPED, "a ||| b\nc ||| d\n"]])
+    | ODD_RECORDS.map(lambda rows: json_lines(rows * 2).encode()),
+    suffix=st.sampled_from(["", ".csv", ".jsonl", ".parquet"]),
+    skip=st.booleans(),
+)
+def test_any_record_of_any_shape_gives_a_result_or_an_input_error(
+    write, tmp_path, data, suffix, skip
+):
+    use_every_way(write("data", data), tmp_path / f"out{suffix}", skip_bad_rows=skip)
 
 
 @pytest.mark.parametrize("separator", ",\t")

@@ -61,6 +61,7 @@ CHATS = {
     "sgd": {"turns": messages(TURNS, "speaker", "utterance", ("USER", "SYSTEM"))},
     "gemini": {"contents": messages([[{"text": t}] for t in TURNS], content="parts")},
     "guanaco": {"text": transcript(TURNS, "### ")},
+    "lines": {"chat": transcript(TURNS, "\n")},
     "last-apart": {"messages": messages(TURNS[:3]), "response": "No."},
     **PREFERENCES,
 }
@@ -290,6 +291,10 @@ def test_vectors_may_be_labelled(write):
         ("id,response\n1,Yes.\n2,No.\n", "one field of text, 'response'.*an id"),
         ('{"uuid": "a-1", "text": "Yes."}\n', "an id"),
         ("1\tYes, please.\n2\tNo thanks.\n", "an id"),
+        ('{"chosen": "Yes.", "rejected": "Paris.", "source": "web"}\n', "no context"),
+        ('{"response": "Yes.", "rejected": "Paris."}\n', "a wrong reply"),
+        ("chat_id,speaker,message,reply\n1,Ann,Tea?,Yes.\n1,Bo,Milk?,No.\n", "cannot tell"),
+        ("chat,role,text,date\n1,bot,Yes.,2031-03-02\n1,user,Tea?,2031-03-01\n", "need sorting"),
         ("1,user,Tea?\n1,agent,Yes.\n", "a speaker"),
         ("author,text\nAnn,Good fun\nBo,Too long\n", "a speaker"),
         (json_lines([{"chat_a": [ASK, ANSWER], "chat_b": [ASK, ANSWER]}]), "'chat_a' and 'chat_b'"),
@@ -315,6 +320,24 @@ def test_pairs_of_ids_are_still_pairs(write):
         ("1", "7"),
         ("2", "9"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("chat_id,user,assistant\n1,tea,yes\n1,milk,no\n", [("tea", "yes"), ("milk", "no")]),
+        ("session_id,item_name\n1,tea\n1,milk\n", [("1", "tea"), ("1", "milk")]),
+        ("ticket,text\nTea?,Yes.\nTea?,No.\n", [("Tea?", "Yes."), ("Tea?", "No.")]),
+    ],
+)
+def test_pairs_that_look_a_little_like_turns_are_pairs(write, content, expected):
+    assert list(read_pairs(write("a.csv", content), header=True)) == expected
+
+
+def test_labels_may_be_spelled_as_spreadsheets_do(write):
+    labels = ["1,0", "0,0", "0.0E+00", "\uff11", "n/a", " No"]
+    path = write("a.csv", spreadsheet([("a", "b", v) for v in labels], ("x", "y", "label")))
+    assert labelled(read_pairs(path))[0] == [True, False, False, True, True, False]
 
 
 def test_a_numbered_table_has_a_header(write):
