@@ -10,12 +10,23 @@ from phsic_torch.errors import import_extra
 Row = TypeVar("Row")
 
 SHOWN_ROWS = 50
-_ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160), 0x2028, 0x2029)}
+# Controls, line breaks and all that reorders text. Joiners stay: scripts and emoji need them.
+_STEERING = (
+    *(*range(32), *range(127, 160), 0x061C, 0x200E, 0x200F),
+    *(*range(0x2028, 0x202F), *range(0x2066, 0x2070), *range(0xFFF9, 0xFFFC)),
+)
+_ESCAPES = {code: repr(chr(code))[1:-1] for code in _STEERING}
+_LINE_ESCAPES = {c: spelt for c, spelt in _ESCAPES.items() if c < 160 or c in (0x2028, 0x2029)}
 
 
 def visible(text: str) -> str:
     """Spell out control characters, so that no text can steer a terminal or break a row."""
     return text.translate(_ESCAPES)
+
+
+def on_one_line(text: str) -> str:
+    """For another program to read: marks of direction are part of the text, and stay."""
+    return text.translate(_LINE_ESCAPES)
 
 
 def cell_text(value: object) -> str:

@@ -63,7 +63,7 @@ def save(model: Any, path: PathLike, *, compact: bool = False) -> None:
             "without `compact=True`"
         )
     state = model._to_compact_state() if compact else model._to_state()
-    data = _serialised(_COMPACT + kind if compact else kind, state)
+    data = _serialised(_COMPACT + kind if compact or "compacted" in state else kind, state)
     start, end = _checksum_span(data)
     with atomic_write(path, compress=False) as file:
         if file.isatty():
@@ -135,6 +135,12 @@ def rounded(matrix: torch.Tensor) -> dict[str, Any]:
     return {_ROUNDED: (rows / steps).round().to(torch.int16), "steps": steps}
 
 
+def unrounded(state: dict[str, Any]) -> torch.Tensor:
+    rows: torch.Tensor = state[_ROUNDED].float()
+    steps: torch.Tensor = state["steps"]
+    return rows * steps.view(len(rows), 1)
+
+
 def read_state(path: PathLike) -> tuple[str, dict[str, Any]]:
     """The kind and the state in a file that is whole, ours, and of a version that we know."""
     name = os.fspath(path)
@@ -196,10 +202,7 @@ def _with_tensors(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
         if _TENSOR in value:
             return tensors.pop(value[_TENSOR])  # once each, or a small file could fill the memory
         entries = {key: _with_tensors(child, tensors) for key, child in value.items()}
-        if _ROUNDED in entries:
-            rows = entries[_ROUNDED]
-            return rows.float() * entries["steps"].view(len(rows), 1)
-        return entries
+        return unrounded(entries) if _ROUNDED in entries else entries
     if isinstance(value, list):
         return [_with_tensors(child, tensors) for child in value]
     return value

@@ -13,7 +13,7 @@ from typing import Any
 
 import typer
 
-from phsic_torch.results import cell_text, visible
+from phsic_torch.results import cell_text, on_one_line, visible
 
 _ROWS_PER_WRITE = 4096
 
@@ -45,7 +45,7 @@ def _tsv_value(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.0f}" if value.is_integer() and abs(value) < 1e18 else f"{value:.7g}"
     text = str(value)
-    return text if text.isprintable() else visible(text)
+    return text if text.isprintable() else on_one_line(text)
 
 
 def _shown(value: object) -> str:

@@ -39,8 +39,11 @@ def merge(
     check_outputs([output], paths)
     merged = load(paths[0])
     kind = kind_of(merged)
-    if not hasattr(merged, "merge"):
-        raise ValueError(f"{paths[0]} is an {kind}, which cannot be merged. Merge the models")
+    if kind not in ("phsic", "kernel-pmi", "streaming-pmi"):
+        raise ValueError(
+            f"{paths[0]} is {'an' if kind == 'index' else 'of kind'} {kind}, which cannot be merged. "
+            "Merge the models or the counts, or fit once on all the data"
+        )
     for path in paths[1:]:
         other = load(path)
         if kind_of(other) != kind:

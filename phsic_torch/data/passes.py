@@ -1,6 +1,7 @@
 """Passes over the pairs: in this process, or shard by shard on a Dask cluster."""
 
 import functools
+import io
 import itertools
 import pickle
 import warnings
@@ -9,16 +10,19 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
+from torch import Tensor
 
 from phsic_torch.data.columns import (
     Column,
     joined,
 )
 from phsic_torch.data.pairs import Batch, Pairs
+from phsic_torch.devices import in_plain_mode
 from phsic_torch.errors import import_extra
 from phsic_torch.results import progress_bar
 
 Result = TypeVar("Result")
+_Parcel = tuple[bytes, list[tuple[Tensor, str]]]  # a pickle, and its tensors with their devices
 
 _SHARDS_PER_WORKER = 2
 _SKIMMING_ROWS = 16_384
@@ -95,7 +99,7 @@ class Passes:
         level = self._submitted(work)
         while len(level) > 1:
             twos = zip(level[::2], level[1::2], strict=False)
-            merged = [self._client.submit(merge, *two, pure=False) for two in twos]
+            merged = [self._client.submit(_merged, merge, *two, pure=False) for two in twos]
             level = merged + level[2 * len(merged) :]
         result: Result = self._gathered(label, level)[0]
         return result
@@ -114,7 +118,7 @@ class Passes:
         try:
             with progress_bar(label, len(futures), " shards") as bar:
                 for future in futures:
-                    results.append(future.result())
+                    results.append(_unpacked(future.result()))
                     bar.update()
         except distributed.KilledWorker as error:
             raise OSError(
@@ -123,8 +127,41 @@ class Passes:
         return results
 
 
-def _run(work: bytes, shard: bytes) -> Any:
-    return pickle.loads(work)(pickle.loads(shard))
+@in_plain_mode
+def _run(work: bytes, shard: bytes) -> _Parcel:
+    return _packed(pickle.loads(work)(pickle.loads(shard)))
+
+
+@in_plain_mode
+def _merged(merge: Callable[[Any, Any], Any], first: _Parcel, second: _Parcel) -> _Parcel:
+    return _packed(merge(_unpacked(first), _unpacked(second)))
+
+
+def _packed(result: Any) -> _Parcel:
+    """Dask cannot serialise a tensor on a GPU or with a gradient, so they travel on the CPU."""
+    tensors: list[tuple[Tensor, str]] = []
+
+    def set_aside(_: object, value: object) -> int | None:
+        if not isinstance(value, Tensor):
+            return None
+        tensors.append((value.detach().cpu(), str(value.device)))
+        return len(tensors) - 1
+
+    base = import_extra("cloudpickle", "dask").Pickler
+    rest = io.BytesIO()
+    type("Packer", (base,), {"persistent_id": set_aside})(rest).dump(result)
+    return rest.getvalue(), tensors
+
+
+def _unpacked(parcel: _Parcel) -> Any:
+    rest, tensors = parcel
+
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, place: int) -> Tensor:
+            tensor, device = tensors[place]
+            return tensor.to(device)
+
+    return Unpacker(io.BytesIO(rest)).load()
 
 
 def _count_rows(shard: Shard) -> int:

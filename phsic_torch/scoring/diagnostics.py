@@ -1,13 +1,13 @@
 """What a score is worth against mismatched pairs, and which training pairs gave it."""
 
 import math
-import warnings
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from phsic_kernels.checks import warn
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.results import Table, html_table
 from phsic_torch.scoring.form import Form, Solve
@@ -131,10 +131,9 @@ def explain(
     passes.first()
     terms = passes.each("explaining", terms_of)[0]
     if tally.rows - tally.unscorable != count:
-        warnings.warn(
+        warn(
             f"the model was fitted on {count:,} pairs but {tally.rows - tally.unscorable:,} were "
-            "passed in, so the terms do not add up to the score",
-            stacklevel=6,
+            "passed in, so the terms do not add up to the score"
         )
     raising, lowering = (_strongest(terms, sign, top_k, passes) for sign in (1, -1))
     return Explanation(score, raising, lowering, terms, score - float(terms.sum()))

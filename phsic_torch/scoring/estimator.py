@@ -178,6 +178,7 @@ def one_number_for_sklearn(score: Score) -> Score:
     return cast(Score, scoring)
 
 
+@in_plain_mode
 @torch.no_grad()
 def _share_outscored(model: Estimator, xs: Any, ys: Any = None) -> float:
     """How often an x scores its own y above another's: 0.5 by chance, 1 at best. Ties are half."""

@@ -1,7 +1,7 @@
 """A fitted score as an inner product: one vector for x, one for y."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from phsic_kernels.checks import positive_number, saved_floats
+from phsic_kernels.checks import positive_number, require_memory, saved_floats
 from phsic_kernels.encoders.base import Side
 from phsic_kernels.features import Projection
 from phsic_kernels.inputs import Inputs
@@ -43,7 +43,7 @@ class Form:
     chosen: dict[str, float] = field(default_factory=dict)  # the settings used, for display
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_projections"}
+        return {name: value for name, value in vars(self).copy().items() if name != "_projections"}
 
     @cached_property
     def _projections(self) -> dict[Side, Projection]:
@@ -101,17 +101,34 @@ class Form:
         return scores.masked_fill(~(x.usable & y.usable), math.nan)
 
     def score_matrix(self, xs: Any, ys: Any, tally: Tally) -> Tensor:
+        xs, ys = self.as_rows(xs, "x"), self.as_rows(ys, "y")
+        if isinstance(xs, Sized) and isinstance(ys, Sized):
+            self._require_room(len(xs), len(ys), torch.float32)  # before anything is encoded
         a, usable_x = self.column_vectors(xs, "x", tally)
         b, usable_y = self.column_vectors(ys, "y", tally)
         dtype = torch.promote_types(a.dtype, b.dtype)
+        self._require_room(len(a), len(b), dtype)
         scores = inner_products(a.to(dtype), b.to(dtype))
         return scores.masked_fill_(~usable_x[:, None], math.nan).masked_fill_(~usable_y, math.nan)
+
+    def _require_room(self, rows: int, columns: int, dtype: torch.dtype) -> None:
+        require_memory(
+            rows * columns * dtype.itemsize,
+            self.space.device,
+            f"a matrix of {rows:,} x {columns:,} scores",
+            "score it in blocks of rows, or find the best with index(ys).search(xs)",
+        )
+
+    def as_rows(self, column: Any, side: Side) -> Any:
+        """A bare text, number or vector as a column of one row. Any other column as it is."""
+        rows = as_one_row_if_flat(column, self.space.maps[side].input_width)
+        return [rows] if isinstance(rows, str | int | float) else rows
 
     def batch_vectors(
         self, column: Any, side: Side, tally: Tally
     ) -> Iterator[tuple[Column, Tensor, Tensor]]:
         """For each batch of one side: its rows, their vectors, and which of them are usable."""
-        column = as_one_row_if_flat(column, self.space.maps[side].input_width)
+        column = self.as_rows(column, side)
         start = 0
         with progress_bar("encoding", len(column) if isinstance(column, list) else None) as bar:
             for batch in column_batches(column, self.space.batch_rows()):
@@ -131,6 +148,13 @@ class Form:
             return none, none[:, 0].bool()
         vectors, usable = zip(*batches, strict=True)
         return torch.cat(vectors), torch.cat(usable)
+
+    def encoded(self, column: Any, side: Side) -> Tensor:
+        """The vectors of a whole column for a user, with NaN in the rows that are unscorable."""
+        tally = Tally()
+        vectors, usable = self.column_vectors(column, side, tally)
+        tally.warn("their vectors are nan")
+        return vectors.masked_fill(~usable[:, None], math.nan)
 
     def within(self, space: Space) -> "Form":
         """This form in a copy of its space on another device."""

@@ -79,9 +79,7 @@ class KernelPMI(Scorer):
         self._lexical_weight = _optional_weight("lexical_weight", lexical_weight)
         self._cosine_weight = _optional_weight("cosine_weight", cosine_weight)
 
-    def hsic(self) -> float:
-        """The squared norm of the features' cross-covariance, as `PHSIC` has it for this kernel."""
-        space, moments = self._ready().space, self._ready().statistics.moments
+    def _hsic(self, space: Space, moments: Moments) -> float:
         x, y = (self._feature_weights(space, moments, side) for side in SIDES)
         return float(x @ moments.covariance("xy")[: len(x), : len(y)].square() @ y)
 

@@ -52,9 +52,8 @@ class PHSIC(Scorer):
         super().__init__(kernel, kernel_y, device, seed)
         self._centred = bool(centred)
 
-    def hsic(self) -> float:
-        """The squared norm of C, which is the mean score of the training pairs."""
-        return float(self._covariance(self._ready().statistics.moments).square().sum())
+    def _hsic(self, space: Space, moments: Moments) -> float:
+        return float(self._covariance(moments).square().sum())
 
     def _settings(self) -> dict[str, Any]:
         return {"centred": self._centred}

@@ -2,8 +2,8 @@
 
 import copy
 import functools
-import warnings
 from abc import abstractmethod
+from collections.abc import Sized
 from typing import Any, ClassVar, Self
 
 import torch
@@ -13,16 +13,13 @@ from phsic_kernels.checks import whole_number
 from phsic_kernels.encoders.base import Encoder, Side
 from phsic_kernels.kernels.base import EncoderLike, Kernel, as_encoder
 from phsic_kernels.restoring import Restorer
-from phsic_torch.data.columns import (
-    Column,
-    as_one_row_if_flat,
-    whole_column,
-)
+from phsic_torch.data.columns import Column, whole_column
 from phsic_torch.data.pairs import Batch, Pairs, as_pairs
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.devices import DeviceLike, in_plain_mode, on_device, resolve_device
 from phsic_torch.results import Hits, as_hits, html_table
 from phsic_torch.scoring import diagnostics
+from phsic_torch.scoring.compact import Compacted
 from phsic_torch.scoring.estimator import Estimator, one_number_for_sklearn
 from phsic_torch.scoring.form import Form, best_first
 from phsic_torch.scoring.index import Index
@@ -48,7 +45,8 @@ class Scorer(Estimator):
         self._choices: dict[Side, Choice] = {"x": _as_choice(kernel), "y": _as_choice(kernel_y)}
         self._device = resolve_device(device)
         self._seed = whole_number("seed", seed, 0, 2**32)
-        self._fitted: Fitted | None = None
+        # Replaced whole and never changed, so whoever reads it once has a snapshot.
+        self._fitted: Fitted | Compacted | None = None
 
     @abstractmethod
     def _settings(self) -> dict[str, Any]:
@@ -66,8 +64,7 @@ class Scorer(Estimator):
         """For one pair, the vectors that turn a training pair's features into its term."""
 
     @abstractmethod
-    def hsic(self) -> float:
-        """The squared norm of the features' cross-covariance: 0 if x and y are independent."""
+    def _hsic(self, space: Space, moments: Moments) -> float: ...
 
     @property
     def n_pairs(self) -> int:
@@ -87,7 +84,7 @@ class Scorer(Estimator):
         Returns:
             This model.
         """
-        passes = Passes(as_pairs(xs, ys), client)
+        passes = Passes(as_pairs(xs, ys).true_ones(), client)
         fitted = self._training(passes).fitted()
         if fitted.count < 2:
             raise ValueError(
@@ -96,7 +93,8 @@ class Scorer(Estimator):
             )
         fitted.form(self._solve)
         fitted.statistics.tally.warn("they were left out of the fit")
-        self._fitted = fitted
+        with self._lock:
+            self._fitted = fitted
         return self
 
     @in_plain_mode
@@ -111,20 +109,17 @@ class Scorer(Estimator):
         Returns:
             This model.
         """
-        pairs, before = as_pairs(xs, ys), self._fitted
-        if pairs.known_count() == 0:
-            return self
-        training = self._training(Passes(pairs, client), before.space if before else None)
-        added = training.fitted(self.n_pairs)
-        added.statistics.tally.warn("they were left out of the fit")
-        if before is None and added.count < added.space.wanted_landmarks():
-            warnings.warn(
-                f"the first partial_fit fixes the landmarks, and it had only {added.count:,} pairs "
-                f"for a rank of {added.space.wanted_landmarks():,}: give it more, or pass the "
-                "whole stream to fit",
-                stacklevel=3,
-            )
-        self._fitted = before.merged(added.space, added.statistics) if before else added
+        pairs = as_pairs(xs, ys).true_ones()
+        with self._lock:
+            before = self._fitted and self._whole("be trained further", least=0)
+            if pairs.known_count() == 0:
+                return self
+            training = self._training(Passes(pairs, client), before.space if before else None)
+            added = training.fitted(self.n_pairs)
+            added.statistics.tally.warn("they were left out of the fit")
+            if before is None:
+                added.warn_of_poor_start()
+            self._fitted = before.merged(added.space, added.statistics) if before else added
         return self
 
     @in_plain_mode
@@ -147,7 +142,9 @@ class Scorer(Estimator):
                 )
         if self._fitted is None or other._fitted is None:
             raise ValueError("cannot merge a model that is not fitted: call fit on both first")
-        self._fitted = self._fitted.merged(other._fitted.space, other._fitted.statistics)
+        with self._lock:
+            mine, theirs = (model._whole("be merged", least=0) for model in (self, other))
+            self._fitted = mine.merged(theirs.space, theirs.statistics)
         return self
 
     @in_plain_mode
@@ -157,7 +154,7 @@ class Scorer(Estimator):
         Returns:
             A model with these fitted features and no pairs.
         """
-        space = self._ready(least=0).space
+        space = self._whole("be trained further", least=0).space
         empty = copy.copy(self)
         empty._fitted = Fitted(space, Statistics.empty(space, self._comoments))
         return empty
@@ -168,18 +165,21 @@ class Scorer(Estimator):
         """Score each x with the y in the same row.
 
         Args:
-            xs: One side, or the pairs, as `fit` takes them.
+            xs: One side, or the pairs, as `fit` takes them. A single x is scored with every y.
             ys: The other side.
             client: A `distributed.Client`, to do the work on a Dask cluster.
 
         Returns:
             A tensor (n,), with NaN where a side is blank. Gradients reach given tensors.
         """
-        work = functools.partial(_scores_of, form=self._form())
+        form = self._form()
+        if ys is not None and _is_one(form.as_rows(xs, "x")) and not _is_one(form.as_rows(ys, "y")):
+            return self.score_matrix(xs, ys)[0]
+        work = functools.partial(_scores_of, form=form)
         results = Passes(self._pairs(xs, ys), client).each("scoring", work)
         sum((tally for _, tally in results), Tally()).warn("their scores are nan")
         scores = [batch for batches, _ in results for batch in batches]
-        return torch.cat(scores) if scores else torch.zeros(0, device=self._device)
+        return torch.cat(scores).to(self._device) if scores else torch.zeros(0, device=self._device)
 
     @in_plain_mode
     def score_matrix(self, xs: Any, ys: Any) -> Tensor:
@@ -196,6 +196,31 @@ class Scorer(Estimator):
         scores = self._form().score_matrix(xs, ys, tally)
         tally.warn("their scores are nan")
         return scores
+
+    @in_plain_mode
+    def encode_query(self, xs: Any) -> Tensor:
+        """Give the vectors to search a vector database with, by inner product.
+
+        Args:
+            xs: n texts or vectors. A bare text is one row.
+
+        Returns:
+            A tensor (n, width), such that `encode_query(xs) @ encode_document(ys).T` is
+            `score_matrix(xs, ys)`. A blank text has a row of NaN. Do not normalise the rows.
+        """
+        return self._form().encoded(xs, "x")
+
+    @in_plain_mode
+    def encode_document(self, ys: Any) -> Tensor:
+        """Give the vectors to store in a vector database. They change with any further training.
+
+        Args:
+            ys: m texts or vectors. A bare text is one row.
+
+        Returns:
+            A tensor (m, width), as `encode_query` describes.
+        """
+        return self._form().encoded(ys, "y")
 
     @in_plain_mode
     @torch.no_grad()
@@ -234,9 +259,17 @@ class Scorer(Estimator):
         Returns:
             An `Index`.
         """
-        form, sample = self._form(), self._ready().statistics.reference.features["x"]
-        probes = form.vectors_of_features(sample, "x").float()
-        return Index(form, self._measure, method, probes).add(responses)
+        fitted = self._ready()
+        probes = fitted.probes if isinstance(fitted, Compacted) else fitted.probes(self._solve)
+        return Index(self._form(fitted), self._measure, method, probes).add(responses)
+
+    @in_plain_mode
+    def hsic(self) -> float:
+        """The squared norm of the features' cross-covariance: 0 if x and y are independent."""
+        fitted = self._ready()
+        if isinstance(fitted, Compacted):
+            return fitted.hsic
+        return self._hsic(fitted.space, fitted.statistics.moments)
 
     @in_plain_mode
     def percentile(self, xs: Any, ys: Any = None) -> Tensor:
@@ -266,9 +299,10 @@ class Scorer(Estimator):
             The chance of so high an HSIC if the sides were unrelated.
         """
         permutations = whole_number("permutations", permutations)
-        space, features = self._ready().space, self._ready().statistics.reference.features
+        fitted = self._whole("test for dependence")
+        space, features = fitted.space, fitted.statistics.reference.features
         if xs is not None:
-            passes = Passes(self._pairs(xs, ys))
+            passes = Passes(self._pairs(xs, ys).true_ones())
             passes.first()
             rows, sample = passes.sample(_P_VALUE_ROWS, self._seed)
             features, _ = space.features(*space.inputs(rows, *sample), Tally())
@@ -293,20 +327,30 @@ class Scorer(Estimator):
             An `Explanation`.
         """
         top_k = whole_number("top_k", top_k)
-        form, pair = self._form(), (self._one(x, "x"), self._one(y, "y"))
+        fitted = self._whole("explain a score")
+        form, pair = self._form(fitted), (self._one(x, "x"), self._one(y, "y"))
         features, usable = form.space.features(*form.space.inputs([0], *pair), Tally())
         if not usable.all():
             raise ValueError("the pair has a blank text or no known word, so it has no score")
         score = float(form.score([0], *pair, Tally()))
-        passes = Passes(as_pairs(train_xs, train_ys))
+        passes = Passes(as_pairs(train_xs, train_ys).true_ones())
         directions = self._directions(form, features)
-        return diagnostics.explain(form, directions, self.n_pairs, passes, score, top_k)
+        return diagnostics.explain(form, directions, fitted.count, passes, score, top_k)
 
     def _move(self, device: torch.device) -> None:
         self._fitted = self._fitted and self._fitted.to(device)
 
+    @in_plain_mode
     def _percentiles(self, scores: Tensor) -> Tensor:
-        return diagnostics.percentiles(scores, self._ready().mismatched(self._solve))
+        return diagnostics.percentiles(scores, self._mismatched())
+
+    @in_plain_mode
+    def _mismatched(self) -> Tensor:
+        """The sorted scores of mismatched training pairs."""
+        fitted = self._ready()
+        return (
+            fitted.mismatched if isinstance(fitted, Compacted) else fitted.mismatched(self._solve)
+        )
 
     def _choice(self, side: Side) -> Choice:
         return self._choices[side] or self._choices["x"]
@@ -317,7 +361,7 @@ class Scorer(Estimator):
         space = space or Space.fit(self._recipes(passes.first()), passes, self._device, self._seed)
         return Training(passes, space.covering(passes), self._comoments, self._solve, self._seed)
 
-    def _ready(self, least: int = 2) -> Fitted:
+    def _ready(self, least: int = 2) -> Fitted | Compacted:
         fitted = self._fitted
         if fitted is None or fitted.count < least:
             raise ValueError(
@@ -326,21 +370,28 @@ class Scorer(Estimator):
             )
         return fitted
 
+    def _whole(self, purpose: str, least: int = 2) -> Fitted:
+        """What was fitted, for a `purpose` that needs the training statistics."""
+        fitted = self._ready(least)
+        if isinstance(fitted, Compacted):
+            raise ValueError(
+                f"this {type(self).__name__} cannot {purpose}: it comes from a compact file, which "
+                "leaves out the training statistics. Use the model saved without `compact=True`"
+            )
+        return fitted
+
     @in_plain_mode
-    def _form(self) -> Form:
-        return self._ready().form(self._solve)
+    def _form(self, fitted: Fitted | Compacted | None = None) -> Form:
+        fitted = fitted or self._ready()
+        return fitted.form if isinstance(fitted, Compacted) else fitted.form(self._solve)
 
     def _pairs(self, xs: Any, ys: Any) -> Pairs:
         if ys is None:
             return as_pairs(xs)
-        return as_pairs(self._rows(xs, "x"), self._rows(ys, "y"))
-
-    def _rows(self, column: Any, side: Side) -> Any:
-        rows = as_one_row_if_flat(column, self._ready().space.maps[side].input_width)
-        return [rows] if isinstance(rows, int | float) else rows
+        return as_pairs(self._form().as_rows(xs, "x"), self._form().as_rows(ys, "y"))
 
     def _column(self, column: Any, side: Side) -> Column:
-        return whole_column(self._rows(column, side))
+        return whole_column(self._form().as_rows(column, side))
 
     def _one(self, value: Any, side: Side) -> Column:
         values = self._column(value, side)
@@ -358,6 +409,7 @@ class Scorer(Estimator):
     def _repr_html_(self) -> str:
         return html_table([], self._summary().items(), type(self).__name__)
 
+    @in_plain_mode
     def _summary(self) -> dict[str, str | int | float]:
         facts: dict[str, str | int | float] = {"pairs": self.n_pairs}
         if self._fitted:
@@ -365,31 +417,53 @@ class Scorer(Estimator):
             for side, recipe in space.recipes.items():
                 facts[f"kernel_{side}"] = " + ".join(map(repr, recipe.learnt))
                 facts[f"features_{side}"] = space.kernel_width(side)
+        if isinstance(self._fitted, Compacted):
+            facts["compact"] = "yes"
         if self.n_pairs >= 2:
             facts |= {**self._form().chosen, "hsic": self.hsic()}
         return facts
 
+    def _arguments_state(self) -> dict[str, Any]:
+        choices = {side: _choice_state(choice) for side, choice in self._choices.items()}
+        return {"choices": choices, "settings": self._settings(), "seed": self._seed}
+
     def _to_state(self) -> dict[str, Any]:
         fitted = self._ready(least=0)
-        return {
-            "choices": {side: _choice_state(choice) for side, choice in self._choices.items()},
-            "settings": self._settings(),
-            "seed": self._seed,
+        if isinstance(fitted, Compacted):
+            return self._to_compact_state()
+        return self._arguments_state() | {
             "space": fitted.space.to_state(),
             "statistics": fitted.statistics.to_state(),
-            "form": self._form().to_state() if fitted.count >= 2 else None,
+            "form": self._form(fitted).to_state() if fitted.count >= 2 else None,
         }
+
+    def _to_compact_state(self) -> dict[str, Any]:
+        model, sample = copy.copy(self), None  # a copy, which no other thread trains
+        fitted = model._ready()
+        if isinstance(fitted, Fitted):
+            sample, probes = fitted.statistics.reference.features, fitted.probes(self._solve)
+            fitted = Compacted(
+                model._form(), fitted.count, model.hsic(), model._mismatched(), probes
+            )
+        return self._arguments_state() | {"compacted": fitted.to_state(sample)}
 
     @classmethod
     def _from_state(cls, state: dict[str, Any], device: torch.device, **given: Any) -> Self:
         state, restorer = on_device(state, device), Restorer(**given)
         choices = [_restored_choice(state["choices"][side], side, restorer) for side in SIDES]
         model = cls(choices[0], choices[1], device, seed=state["seed"], **state["settings"])
+        if "compacted" in state:
+            model._fitted = Compacted.from_state(state["compacted"], restorer, device)
+            return model
         space = Space.from_state(state["space"], restorer, device)
         statistics = Statistics.from_state(state["statistics"], space, cls._comoments)
         form = None if state["form"] is None else Form.from_state(state["form"], space)
         model._fitted = Fitted(space, statistics, form)
         return model
+
+
+def _is_one(rows: Any) -> bool:
+    return isinstance(rows, Sized) and len(rows) == 1
 
 
 def _as_choice(kernel: KernelLike) -> Choice:

@@ -1,7 +1,6 @@
 """The fitted feature maps of the two sides."""
 
 import functools
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -9,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from phsic_kernels.checks import MAX_WIDTH
+from phsic_kernels.checks import MAX_WIDTH, warn
 from phsic_kernels.encoders.base import Side
 from phsic_kernels.features import FeatureMap, StackedMap, VectorMap
 from phsic_kernels.inputs import Inputs
@@ -47,16 +46,14 @@ class Tally:
     def warn(self, consequence: str | None) -> None:
         """Warn of truncated texts, and of unscorable rows if there is a `consequence` to tell."""
         if self.unscorable and consequence:
-            warnings.warn(
+            warn(
                 f"{self.unscorable:,} of {self.rows:,} rows have a blank text, no known word or "
-                f"a zero vector: {consequence}",
-                stacklevel=4,
+                f"a zero vector: {consequence}"
             )
         if self.truncated:
-            warnings.warn(
+            warn(
                 f"{self.truncated:,} texts are longer than the sentence model reads, and were "
-                "truncated. `keep='end'` keeps their ends instead of their starts",
-                stacklevel=4,
+                "truncated. `keep='end'` keeps their ends instead of their starts"
             )
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Shard
+from phsic_torch.devices import in_plain_mode
 from phsic_torch.io import PairBatch
 from phsic_torch.results import progress_bar
 from phsic_torch.scoring.scorer import Scorer
@@ -20,6 +21,7 @@ class ScoreStream:
         self._form, self._tally = scorer._form(), Tally()
         self._bar = progress_bar("scoring")
 
+    @in_plain_mode
     def score(self, batch: PairBatch) -> Tensor:
         shard = Shard(as_pairs(batch.xs, batch.ys), self._tally.rows, self._bar.update)
         chunks = shard.batches(self._form.space.batch_rows())

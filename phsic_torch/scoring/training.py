@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from phsic_kernels.checks import require_memory, warn
 from phsic_kernels.inputs import Inputs
 from phsic_torch.data.columns import (
     Column,
@@ -19,11 +20,12 @@ from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.devices import on_device
 from phsic_torch.scoring.diagnostics import mismatched_scores
 from phsic_torch.scoring.form import Form, Solve
-from phsic_torch.scoring.space import Space, Tally
+from phsic_torch.scoring.space import SIDES, Space, Tally
 from phsic_torch.scoring.statistics import Moments, Statistics, draw_lots
 
 FOLDS = 5
 _LEFT_OUT = 255
+_COPIES_TO_SOLVE = 2  # of the covariances, beside the moments themselves
 
 
 class Fitted:
@@ -49,6 +51,29 @@ class Fitted:
             self._mismatched = mismatched_scores(self.space, self.statistics, solve)
         return self._mismatched
 
+    def probes(self, solve: Solve) -> Tensor:
+        """The vectors of sample queries, for which an index arranges its responses."""
+        sample = self.statistics.reference.features["x"]
+        return self.form(solve).vectors_of_features(sample, "x").float()
+
+    def warn_of_poor_start(self) -> None:
+        """Say so if these pairs are too few, or too alike, to fix the features of all to come."""
+        for side in SIDES:
+            rows = self.statistics.reference.features[side][:, self.space.columns(side, "main")]
+            is_sampled = self.space.recipes[side].main._sample_size() > 0
+            if is_sampled and len(rows) > 1 and torch.allclose(rows, rows[0], atol=1e-5):
+                warn(
+                    f"the first partial_fit fixes the landmarks, and its {side} is all one value, "
+                    "so later values will hardly be told apart: shuffle the pairs, or use "
+                    "Delta() for labels"
+                )
+        if self.count < self.space.wanted_landmarks():
+            warn(
+                f"the first partial_fit fixes the landmarks, and it had only {self.count:,} pairs "
+                f"for a rank of {self.space.wanted_landmarks():,}: give it more, or pass the "
+                "whole stream to fit"
+            )
+
     def to(self, device: torch.device) -> "Fitted":
         space, names = self.space.to(device), tuple(self.statistics.moments.comoments)
         state = on_device(self.statistics.to_state(), device)
@@ -70,8 +95,22 @@ class Training(NamedTuple):
     solve: Solve
     seed: int
 
+    def require_room(self, fits: int = 1) -> None:
+        """Refuse at once if the moments of so many fits, and solving one, cannot be held."""
+        widths = self.space.widths
+        size = 8 * sum(
+            widths[first] * widths[second] for first, second in map(tuple, self.comoments)
+        )
+        require_memory(
+            size * (fits + _COPIES_TO_SOLVE),
+            self.space.device,
+            f"the covariances of {widths['x']:,} and {widths['y']:,} features",
+            "lower the kernel's rank or the encoder's width",
+        )
+
     def fitted(self, rows_before: int = 0) -> Fitted:
         """The statistics of all the pairs, which may follow some that were fitted earlier."""
+        self.require_room()
         work = functools.partial(
             _statistics_of,
             space=self.space,
@@ -118,6 +157,7 @@ class CrossFit:
 
     @classmethod
     def prepare(cls, training: Training) -> "CrossFit":
+        training.require_room(FOLDS + 1)
         folds = training.passes.each("reading", functools.partial(_folds_of, seed=training.seed))
         return cls(training, np.concatenate(folds))
 

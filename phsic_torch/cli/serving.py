@@ -1,0 +1,105 @@
+"""`phsic serve`."""
+
+import ipaddress
+import os
+import signal
+import socket
+import warnings
+from typing import Annotated
+
+import typer
+
+from phsic_torch.cli.console import say
+from phsic_torch.cli.options import RunOptions
+from phsic_torch.errors import import_extra
+
+KEY_VARIABLE = "PHSIC_API_KEY"
+_SPARE_CONNECTIONS = 1024
+_KEEP_ALIVE_SECONDS = 75  # longer than clients keep theirs, or one could reuse it as it closes
+
+
+def serve(
+    model: Annotated[str, typer.Argument(help="A fitted model, or an index.")],
+    *,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Where to listen. 0.0.0.0 is every network.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any free port.")
+    ] = 8000,
+    max_documents: Annotated[
+        int, typer.Option(metavar="N", min=1, help="The most candidates in one request.")
+    ] = 1000,
+    max_body_mb: Annotated[
+        float, typer.Option(metavar="MB", min=0.001, max=4096, help="The largest request.")
+    ] = 4,
+    max_queue: Annotated[
+        int, typer.Option(metavar="N", min=1, help="The most requests that may wait.")
+    ] = 128,
+    run: RunOptions,
+) -> None:
+    """Answer rerank requests over HTTP, as Cohere, Jina and TEI do.
+
+    If PHSIC_API_KEY is set, requests must carry it as a bearer token.
+    """
+    uvicorn, _ = import_extra("uvicorn", "serve"), import_extra("fastapi", "serve")
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    with bound_socket(host, port) as listener:
+        from phsic_torch.integrations.server import Service
+
+        address, port = listener.getsockname()[:2]
+        if warning := exposure(address, key):
+            say(warning)
+        # A blank or long text is for its client to mind, and would fill the log.
+        warnings.filterwarnings("ignore", r"[\d,]+ (of [\d,]+ rows|texts are longer)")
+        service = Service(
+            run.load(model, "kernel-pmi", "phsic", "reranker", "index", "reranker-index"),
+            key,
+            max_body_bytes=int(max_body_mb * 2**20),
+            max_documents=max_documents,
+            max_queue=max_queue,
+        )
+        config = uvicorn.Config(
+            service.app,
+            log_level="error",
+            access_log=False,
+            ws="none",
+            limit_concurrency=max_queue + _SPARE_CONNECTIONS,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        server = uvicorn.Server(config)
+        # uvicorn finishes what is in flight and then raises the signal again, which would kill us.
+        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+        listener.listen(config.backlog)
+        say(f"serving on http://{f'[{address}]' if ':' in address else address}:{port}")
+        server.run([listener])
+
+
+def exposure(address: str, key: str) -> str | None:
+    """The warning for a server that strangers could use."""
+    if key or ipaddress.ip_address(address).is_loopback:
+        return None
+    return (
+        f"warning: anyone who can reach {address} can use this server: "
+        f"set {KEY_VARIABLE} to demand an API key"
+    )
+
+
+def bound_socket(host: str, port: int) -> socket.socket:
+    """Bound before the model is loaded, so that a port in use is told at once."""
+    listener = None
+    try:
+        family, kind, protocol, _, place = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)[0]
+        # asyncio turns Nagle's delay off only on a socket that names its protocol.
+        listener = socket.socket(family, kind, protocol)
+        if os.name == "posix":
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(place)
+    except OSError as error:
+        if listener:
+            listener.close()
+        raise ValueError(
+            f"cannot listen on {host}, port {port}: {error.strerror}. "
+            "Choose another `host=` or `port=`"
+        ) from None
+    return listener

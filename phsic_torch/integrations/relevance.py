@@ -1,0 +1,118 @@
+"""Any scorer or index as other systems want a reranker: many queries at once, scores in [0, 1]."""
+
+import itertools
+import math
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from phsic_torch.data.columns import Texts
+from phsic_torch.data.contexts import Turns, as_turns
+from phsic_torch.devices import in_plain_mode
+from phsic_torch.saving import load
+from phsic_torch.scoring.form import Form, best_first
+from phsic_torch.scoring.index import Index
+from phsic_torch.scoring.space import Tally
+
+_SAMPLED_RESPONSES = 512
+
+
+class Question(NamedTuple):
+    turns: Turns
+    documents: Sequence[str]
+
+
+class Ranked(NamedTuple):
+    position: int
+    relevance: float  # from 0 to 1
+    score: float | None  # the model's own; None for a text that it cannot score
+
+
+class Relevance:
+    """A `Reranker`'s probabilities stay as they are. A kernel score s becomes
+
+        1/2 + arctan((s - median) / deviation) / pi
+
+    by the median and deviation of mismatched pairs. Unlike a percentile or a logistic curve, that
+    never reaches 1, so the best candidates keep their order.
+    """
+
+    @in_plain_mode
+    def __init__(self, model: Any) -> None:
+        if not hasattr(model, "rank") and not isinstance(model, Index):
+            raise TypeError(
+                "model must be a fitted PHSIC, KernelPMI or Reranker, or the path of a saved one, "
+                f"got {type(model).__name__}"
+            )
+        self.model = model
+        self._form: Form | None = None
+        if model._measure == "reranker":
+            return
+        if isinstance(model, Index):
+            assert isinstance(model._form, Form)
+            vectors = model._responses.vectors
+            sample = vectors[:: max(1, len(vectors) // _SAMPLED_RESPONSES)]
+            self._form, mismatched = model._form, (model._probes @ sample.T).flatten()
+        else:
+            self._form, mismatched = model._form(), model._mismatched()
+        is_spread = len(mismatched) > 1 and bool(mismatched.std() > 0)
+        self._median = float(mismatched.median()) if is_spread else 0.0
+        self._deviation = float(mismatched.std()) if is_spread else 1.0
+
+    @classmethod
+    def of(cls, model: Any) -> "Relevance":
+        """From a model, or the path of a saved one."""
+        return cls(load(model) if isinstance(model, str | os.PathLike) else model)
+
+    def of_score(self, score: float) -> float:
+        if math.isnan(score):
+            return 0.0
+        if self._form is None:
+            return score
+        return math.atan2(self._deviation, self._median - score) / math.pi
+
+    def rank(self, query: Any, documents: Sequence[str]) -> list[Ranked]:
+        return self.rank_all([Question(as_turns(query), documents)])[0]
+
+    @in_plain_mode
+    @torch.no_grad()
+    def rank_all(self, questions: Sequence[Question]) -> list[list[Ranked]]:
+        """For each question its documents, best first. Each distinct text is encoded once."""
+        sizes = [len(question.documents) for question in questions]
+        documents = [text for question in questions for text in question.documents]
+        if not documents:
+            return [[] for _ in questions]
+        contexts = [turns for turns, texts in questions for _ in texts]
+        return [self._ranked(part) for part in self._scores(contexts, documents).cpu().split(sizes)]
+
+    def search_all(self, searches: Sequence[tuple[Turns, int]]) -> list[list[dict[str, Any]]]:
+        """For each context and number, that many of the index's best hits."""
+        contexts, counts = zip(*searches, strict=True)
+        queries = list(contexts) if self._form is None else list(map(_last, contexts))
+        found = self.model.search(queries, max(counts))
+        return list(map(list, map(itertools.islice, found, counts)))
+
+    def _scores(self, contexts: list[Turns], documents: list[str]) -> Tensor:
+        if self._form is None:
+            scores: Tensor = self.model.score(contexts, documents)
+            return scores
+        queries, query_rows = Texts(list(map(_last, contexts))).distinct()
+        replies, reply_rows = Texts(documents).distinct()
+        a, usable_x = self._form.column_vectors(queries, "x", Tally())
+        b, usable_y = self._form.column_vectors(replies, "y", Tally())
+        usable = usable_x[query_rows] & usable_y[reply_rows]
+        return (a[query_rows] * b[reply_rows]).sum(dim=1).masked_fill(~usable, math.nan)
+
+    def _ranked(self, scores: Tensor) -> list[Ranked]:
+        order = best_first(scores)
+        return [
+            Ranked(position, self.of_score(score), None if math.isnan(score) else score)
+            for position, score in zip(order.tolist(), scores[order].tolist(), strict=True)
+        ]
+
+
+def _last(turns: Turns) -> str:
+    return turns[-1] if turns else ""

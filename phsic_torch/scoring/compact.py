@@ -1,0 +1,141 @@
+"""A scorer without its training statistics: small to store, and good only for scoring."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from phsic_kernels.checks import positive_number, saved_floats, whole_number
+from phsic_kernels.features import FeatureMap
+from phsic_kernels.kernels.base import Kernel
+from phsic_kernels.kernels.landmarks import LandmarkMap
+from phsic_kernels.restoring import Restorer
+from phsic_torch.saving import rounded, unrounded
+from phsic_torch.scoring.form import Form
+from phsic_torch.scoring.space import SIDES, Space
+
+_QUANTILES = 16_384
+_TRIAL_ROWS = 256
+_TOLERANCE = 0.003  # the most that rounding one matrix may move its products, of their spread
+
+
+@dataclass(frozen=True)
+class Compacted:
+    """Stands in for `Fitted` in a model that was loaded from a compact file."""
+
+    form: Form
+    count: int
+    hsic: float
+    mismatched: Tensor
+    probes: Tensor
+
+    @property
+    def space(self) -> Space:
+        return self.form.space
+
+    def to(self, device: torch.device) -> "Compacted":
+        form = self.form.within(self.space.to(device))
+        mismatched, probes = self.mismatched.to(device), self.probes.to(device)
+        return replace(self, form=form, mismatched=mismatched, probes=probes)
+
+    def to_state(self, sample: dict[str, Tensor] | None = None) -> dict[str, Any]:
+        """`sample` holds the features of some training pairs, on which rounding is tried."""
+        count = min(len(self.mismatched), _QUANTILES)
+        middles = (torch.arange(count, dtype=torch.float64) + 0.5) * len(self.mismatched) / count
+        return {
+            "count": self.count,
+            "hsic": self.hsic,
+            "mismatched": self.mismatched.cpu()[middles.long()],
+            "probes": rounded(self.probes),
+            **compact_state(self.form, sample),
+        }
+
+    @classmethod
+    def from_state(
+        cls, state: dict[str, Any], restorer: Restorer, device: torch.device
+    ) -> "Compacted":
+        form = restored_form(state, restorer, device)
+        return cls(
+            form,
+            whole_number("count", state["count"], 2, 2**62),
+            positive_number("hsic", state["hsic"], or_zero=True),
+            saved_floats("the mismatched scores", state["mismatched"], None).double(),
+            saved_floats("the sample queries", state["probes"], None, form.width).float(),
+        )
+
+
+def compact_state(form: Form, sample: dict[str, Tensor] | None) -> dict[str, Any]:
+    """A form and its space. Each side's matrix becomes one block for each of its kernels.
+
+    A landmark map's whitening absorbs its block, which is then the identity and is stored as None.
+    With no `sample`, the form came from a compact file: its other blocks are rounded if they were.
+    """
+    space, state = form.space.to_state(), form.to_state()
+    state["means"], state["matrices"] = {}, {}
+    for side in SIDES:
+        stacked, matrix = form.space.maps[side], form.matrices[side]
+        means, blocks = [], []
+        for at, kernel in enumerate(form.space.recipes[side].learnt):
+            columns = stacked.columns_of(at)
+            mean = form.means[side][columns]
+            block: Any = None if matrix is None else matrix[columns]
+            parts = space[side]["map"]["parts"]
+            if _can_fold(kernel, stacked.parts[at]):
+                parts[at] = _folded(stacked.parts[at], block)
+                mean, block = mean if block is None else mean @ block, None
+            elif block is not None and sample is not None:
+                block = _rounded_if_harmless(block, sample[side][:, columns].double() - mean)
+            elif block is not None and torch.equal(block.float().double(), block):
+                block = rounded(block)
+            means.append(mean)
+            blocks.append(block)
+        state["means"][side] = torch.cat(means)
+        state["matrices"][side] = None if matrix is None else blocks
+    return {"space": space, "form": state}
+
+
+def restored_form(state: dict[str, Any], restorer: Restorer, device: torch.device) -> Form:
+    """The form whose `compact_state` this is."""
+    space = Space.from_state(state["space"], restorer, device)
+    matrices = {}
+    for side in SIDES:
+        blocks = state["form"]["matrices"][side]
+        whole = [
+            torch.eye(part.width, device=device) if block is None else block
+            for part, block in zip(space.maps[side].parts, blocks or (), strict=False)
+        ]
+        matrices[side] = torch.cat(whole) if whole else None
+    return Form.from_state(state["form"] | {"matrices": matrices}, space)
+
+
+def _can_fold(kernel: Kernel, part: FeatureMap) -> bool:
+    # A user's kernel keeps its true whitening, by which loading tells that its code has changed.
+    return type(part) is LandmarkMap and kernel._if_changed() is None
+
+
+def _folded(part: Any, block: Tensor | None) -> dict[str, Any]:
+    """The state of the landmark map whose features are those of `part` times `block`."""
+    landmarks, whitening = part.landmarks.double(), part.whitening.double()
+    whitening = whitening if block is None else block.T @ whitening
+    # Between two landmarks lies a row that is like the data, and is itself no landmark.
+    trial = torch.lerp(landmarks, landmarks.roll(1, 0), 0.25)[:_TRIAL_ROWS]
+    exact = part.similarity_to(landmarks)(trial)
+    stored: Any = rounded(landmarks)
+    moved = part.similarity_to(unrounded(stored).double())(trial)
+    if not _is_close(moved @ whitening.T, exact @ whitening.T):
+        stored = part.landmarks
+    small: Any = rounded(whitening)
+    if not _is_close(exact @ unrounded(small).double().T, exact @ whitening.T):
+        small = whitening.to(part.whitening.dtype)
+    state: dict[str, Any] = part.to_state()
+    return state | {"landmarks": stored, "whitening": small}
+
+
+def _rounded_if_harmless(block: Tensor, rows: Tensor) -> Any:
+    small = rounded(block)
+    return small if _is_close(rows @ unrounded(small).double(), rows @ block) else block
+
+
+def _is_close(found: Tensor, exact: Tensor) -> bool:
+    return bool((found - exact).norm() <= _TOLERANCE * (exact - exact.mean(dim=0)).norm())
