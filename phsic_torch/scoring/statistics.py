@@ -34,7 +34,8 @@ class Moments:
     def empty(
         cls, widths: dict[str, int], names: tuple[str, ...], device: torch.device
     ) -> "Moments":
-        size = 8 * sum(widths[name[0]] * widths[name[1]] for name in names)
+        # Twice over, since solving copies each of them.
+        size = 2 * 8 * sum(widths[name[0]] * widths[name[1]] for name in names)
         what = f"the covariances of {widths['x']:,} and {widths['y']:,} features"
         require_memory(size, device, what, "lower the rank or width")
 

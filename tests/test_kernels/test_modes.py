@@ -14,9 +14,11 @@ from phsic_torch import (
     HashedNgrams,
     KernelPMI,
     Laplacian,
+    SentenceEncoder,
     read_pairs,
     sample_path,
 )
+from tests.tiny_models import save_transformer
 
 aten = torch.ops.aten
 
@@ -90,6 +92,16 @@ def test_the_callers_settings_change_no_result(setting):
         torch.testing.assert_close(got, usual, rtol=0, atol=1e-4 * float(usual.abs().max()))
 
 
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_the_callers_settings_change_no_embedding(setting, tmp_path):
+    folder, texts = save_transformer(tmp_path), ["a b c", "d"]
+    with SETTINGS[setting]():
+        encoder = SentenceEncoder(folder, inner_layer=True)
+        within = encoder(texts[:1])
+    usual = SentenceEncoder(folder, inner_layer=True)(texts)
+    torch.testing.assert_close(torch.cat([within, encoder(texts[1:])]), usual)
+
+
 def test_the_users_own_code_keeps_its_default_dtype():
     with default_dtype(torch.float64):
         a = torch.randn(30, 3, generator=torch.Generator().manual_seed(0))
@@ -109,3 +121,10 @@ def test_memory_that_cannot_be_had_is_refused_with_its_size():
     require_memory(2**27, torch.device("cpu"), "the table", "ask for less")
     with pytest.raises(ValueError, match=r"the table would take 1,048,576\.0 GB.*ask for less"):
         require_memory(2**50, torch.device("cpu"), "the table", "ask for less")
+
+
+def test_covariances_that_cannot_fit_are_refused_before_any_work(monkeypatch):
+    monkeypatch.setattr("phsic_kernels.checks._memory_limit", lambda: 3.9 * 2**30)
+    for scorer in (PHSIC, KernelPMI):
+        with pytest.raises(ValueError, match=r"would take [\d.]+ GB of memory"):
+            scorer(HashedNgrams(16384)).fit(["a", "b"], ["c", "d"])
