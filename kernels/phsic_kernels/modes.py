@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, ParamSpec, TypeVar
@@ -28,6 +29,8 @@ _FACTORIES = {
 }
 _CASTS = {"double", "half", "bfloat16"}
 
+_this_thread = threading.local()
+
 
 def in_plain_mode(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Run a function under `plain_mode`: for every public entry point, and every worker's task."""
@@ -50,10 +53,15 @@ def plain_mode() -> Iterator[None]:
         for kind in ("cpu", "cuda"):
             if torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
-        if products_are_rounded():
-            stack.enter_context(_FullProducts())
+        modes: list[TorchFunctionMode] = [_FullProducts()] if products_are_rounded() else []
         if torch.get_default_dtype() != torch.float32 or torch.get_default_device().type != "cpu":
-            stack.enter_context(_UsualDefaults())
+            modes.append(_UsualDefaults())
+        # Only once: an outer mode would take the calls that an inner one passes on for our own.
+        if modes and not getattr(_this_thread, "has_modes", False):
+            _this_thread.has_modes = True
+            stack.callback(setattr, _this_thread, "has_modes", False)
+            for mode in modes:
+                stack.enter_context(mode)
         yield
 
 

@@ -6,6 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from phsic_kernels.checks import require_memory
+from phsic_kernels.modes import plain_mode
 from phsic_torch import (
     PHSIC,
     Cosine,
@@ -103,7 +104,7 @@ def test_the_callers_settings_change_no_embedding(setting, tmp_path):
 
 
 def test_the_users_own_code_keeps_its_default_dtype():
-    with default_dtype(torch.float64):
+    with default_dtype(torch.float64), plain_mode():
         a = torch.randn(30, 3, generator=torch.Generator().manual_seed(0))
         own = PHSIC(CustomKernel(lambda u, v: u @ torch.eye(3) @ v.T)).fit(a, a).score(a, a)
     centred = a - a.mean(dim=0)

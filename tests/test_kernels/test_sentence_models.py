@@ -99,6 +99,15 @@ def test_keeping_the_end_keeps_the_prompt(folder, length, kept):
     torch.testing.assert_close(SentenceEncoder(model, keep="end")([TEXTS[3], "a"]), expected)
 
 
+def test_keeping_the_end_keeps_a_chat_template(folder, tmp_path):
+    chat = shutil.copytree(folder, tmp_path / "chat")
+    (chat / "chat_template.jinja").write_text("y {{ messages[-1]['content'] }} z")
+    model = stacked(*pooled(str(chat)))
+    assert model.preprocess(["a"])["input_ids"].shape == (1, 3)
+    expected = model.encode_query(["m n o p q r"], convert_to_tensor=True)
+    torch.testing.assert_close(SentenceEncoder(model, keep="end")(TEXTS[3]), expected)
+
+
 def test_a_half_checkpoint_runs_in_float32(tmp_path):
     folder = save_transformer(tmp_path, dtype=torch.bfloat16)
     peer = SentenceTransformer(folder, device="cpu", model_kwargs={"dtype": torch.float32})

@@ -26,7 +26,7 @@ _IDLE = {
 
 def weight_hashes(model: Any) -> dict[str, str]:
     return {
-        name: xxhash.xxh3_128_hexdigest(weights.cpu().float().contiguous().numpy())
+        name: xxhash.xxh3_128_hexdigest(weights.cpu().float().contiguous().view(-1).numpy().data)
         for name, weights in _weights(model).items()
     }
 
