@@ -97,21 +97,7 @@ class WordVectors(Encoder):
         rows, table = self._load()
         table = table.to(device)
         self._table = rows, table
-
-        @functools.cache
-        def look_up(part: str) -> list[int]:
-            for form in (part, part.lower()):
-                if form in rows:
-                    return [rows[form]]
-            pieces = _PIECES.findall(part)
-            return [] if pieces == [part] else [row for piece in pieces for row in look_up(piece)]
-
-        bags = [[row for part in text.split() for row in look_up(part)] for text in composed(texts)]
-        sizes = torch.tensor([len(bag) for bag in bags], dtype=torch.long, device=device)
-        words = torch.tensor(list(itertools.chain(*bags)), dtype=torch.long, device=device)
-        offsets = sizes.cumsum(0) - sizes
-        vectors = torch.nn.functional.embedding_bag(words, table, offsets, mode=self.pooling)
-        return Encoded(vectors, sizes > 0)
+        return pool_words(texts, rows, table, self.pooling)
 
     def _to_state(self) -> dict[str, Any]:
         settings = {"path": str(self.path), "pooling": self.pooling, "limit": self.limit}
@@ -138,6 +124,26 @@ class WordVectors(Encoder):
         if type(self) is not WordVectors:
             return pickled_on_base(self)
         return _worker_encoder, (tuple(self._to_state().items()),)
+
+
+def pool_words(texts: list[str], rows: dict[str, int], table: Tensor, pooling: str) -> Encoded:
+    """The mean or sum, for each text, of the rows of `table` that `rows` gives for its words."""
+    device = table.device
+
+    @functools.cache
+    def look_up(part: str) -> list[int]:
+        for form in (part, part.lower()):
+            if form in rows:
+                return [rows[form]]
+        pieces = _PIECES.findall(part)
+        return [] if pieces == [part] else [row for piece in pieces for row in look_up(piece)]
+
+    bags = [[row for part in text.split() for row in look_up(part)] for text in composed(texts)]
+    sizes = torch.tensor([len(bag) for bag in bags], dtype=torch.long, device=device)
+    words = torch.tensor(list(itertools.chain(*bags)), dtype=torch.long, device=device)
+    offsets = sizes.cumsum(0) - sizes
+    vectors = torch.nn.functional.embedding_bag(words, table, offsets, mode=pooling)
+    return Encoded(vectors, sizes > 0)
 
 
 @functools.lru_cache(maxsize=4)
