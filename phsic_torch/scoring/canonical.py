@@ -79,6 +79,6 @@ def leading_svd(matrix: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor, 
     for _ in range(_ITERATIONS):
         for step in (backward, forward):
             basis = torch.linalg.qr(inner_products(step, basis.T)).Q
-    basis = torch.linalg.qr(basis.double()).Q
+    basis = torch.linalg.qr(basis.to(matrix.dtype)).Q
     right, values, small = torch.linalg.svd(matrix.T @ basis, full_matrices=False)
     return basis @ small.T[:, :count], values[:count], right[:, :count]
