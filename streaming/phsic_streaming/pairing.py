@@ -359,9 +359,13 @@ def encode_pairs(
     (x_words, x_places, x_firsts), (y_words, y_places, y_firsts) = map(distinct_values, (xs, ys))
     # Number new words in the order x, y, x, y, so that ids do not depend on the batch size.
     order = np.argsort(np.concatenate([2 * x_firsts, 2 * y_firsts + 1]), kind="stable")
-    words = np.array(x_words.to_pylist() + y_words.to_pylist(), dtype=object)
-    ids = np.empty(len(words), np.int64)
-    ids[order] = vocabulary.add(words[order].tolist())
+    ids = np.empty(len(order), np.int64)
+    if all(pa.types.is_signed_integer(w.type) and not w.null_count for w in (x_words, y_words)):
+        integers = np.concatenate([x_words.to_numpy(), y_words.to_numpy()], dtype=np.int64)
+        ids[order] = vocabulary.add_integers(integers[order])
+    else:
+        words = np.array(x_words.to_pylist() + y_words.to_pylist(), dtype=object)
+        ids[order] = vocabulary.add(words[order].tolist())
     sides = ids.take(x_places), ids[len(x_words) :].take(y_places)
     keys = join(*(torch.from_numpy(side).to(device) for side in sides))
     return GivenPairs(keys, None if weights is None else torch.from_numpy(weights).to(device))

@@ -7,7 +7,7 @@ changed once it is released: a better rule goes into a new one.
 import functools
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -22,6 +22,7 @@ class Tokenizer(NamedTuple):
     replacements: tuple[tuple[str, str], ...] = ()  # by regular expression, before cutting
     gap: str = "(?!)"  # what is no word, but keeps its neighbours apart
     safe_cut: bytes = rb"\s"  # where a long text may be cut if it has no white space
+    ignored_ending: str = ""  # characters that the quick test strips from the end of a piece
 
     def cleaned(self, text: str) -> str:
         """The text with the replacements made."""
@@ -33,18 +34,6 @@ class Tokenizer(NamedTuple):
         """The tokens, with "" for each gap and a line feed for each line's end."""
         tokens: list[str] = _pattern(self.gap, self.token).findall(self.cleaned(text))
         return tokens
-
-    def spans(self, text: str) -> Iterator[tuple[int, int, str]]:
-        """Each token's start and stop in a short text as it was given, and the token itself."""
-        places = list(range(len(text)))  # where each character of the changed text came from
-        for old, new in self.replacements:
-            for found in reversed(list(re.finditer(old, text))):
-                start, stop = found.span()
-                places[start:stop] = [places[stop - 1]] * len(found.expand(new))
-            text = re.sub(old, new, text)
-        for found in _pattern(self.gap, self.token).finditer(text):
-            if found[0] != "\n":
-                yield places[found.start()], places[found.end() - 1] + 1, found[1] or ""
 
 
 @functools.cache
@@ -62,6 +51,7 @@ class WordRules(NamedTuple):
 
 
 _WHITESPACE = Tokenizer(r"\S+", pc.ascii_is_printable)
+_ENDING = ',.;:!?")'
 _PUNCTUATION = "[;!|]|,(?!\\d)|。|，|、".encode()
 # Chinese and Japanese put no spaces between words, so each of these characters stands alone.
 _ALONE = r"[\p{Han}\p{Hiragana}]"
@@ -74,7 +64,9 @@ def _first_words() -> Tokenizer:
     run = rf"{letter}[{letter}\p{{M}}\u200c\u200d]*"
     word = rf"{_ALONE}\p{{M}}*|{run}(?:(?:['-]|(?<=\d)[.,](?=\d)){run})*"
     replacements = ("’", "'"), (_UNPRINTED, "")
-    return Tokenizer(word, pc.ascii_is_alnum, replacements, safe_cut=_PUNCTUATION)
+    return Tokenizer(
+        word, pc.ascii_is_alnum, replacements, safe_cut=_PUNCTUATION, ignored_ending=_ENDING
+    )
 
 
 def _first_spelling(word: str, lowercase: bool) -> str:
@@ -104,7 +96,7 @@ def _second_words() -> Tokenizer:
         ("[\u2010\u2011]", "-"),
         (r"\.[A-Z](?<=\b[A-Z]\.[A-Z])(?![\w.])", r"\g<0>."),  # U.S is U.S.
     )
-    return Tokenizer(word, pc.ascii_is_alnum, replacements, address, _PUNCTUATION)
+    return Tokenizer(word, pc.ascii_is_alnum, replacements, address, _PUNCTUATION, _ENDING)
 
 
 # Ligatures, and letters or digits in another width, shape or font. Plain NFKC would also make

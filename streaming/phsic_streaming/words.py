@@ -86,7 +86,8 @@ Word = str | int
 LEFT_OUT = -1
 _UNSEEN = -2
 _CPU = torch.device("cpu")
-_REMEMBERED_SPELLINGS = 2**15
+_REMEMBERED_SPELLINGS = 2**16
+_WORDS_A_STEP = 2**15
 _SLICE_BYTES = 2**22
 TOKENIZERS = tuple(RULES[LATEST_RULES].tokenizers)
 
@@ -101,6 +102,7 @@ class Vocabulary:
         self.words = WordTable()
         self._given_stop_words = tuple(stop_words)
         self._hashes, self._hashed = torch.zeros(0, dtype=torch.int64, device=_CPU), 0
+        self._by_integer = np.zeros(0, np.int32)  # the ids of small integers that have been met
         self.follow(word_rules)
 
     def follow(self, word_rules: int) -> None:
@@ -110,7 +112,7 @@ class Vocabulary:
         self._stop_words = {spelling(word, False).lower() for word in self._given_stop_words}
         if word_rules > 1:
             self._stop_words = {spelling(word, True) for word in self._stop_words}
-        # The first spellings met are mostly the frequent ones, and a dict finds them fastest.
+        # The first spellings to recur are mostly the frequent ones, and a dict finds them fastest.
         self._ids: dict[Word | None, int] = {None: LEFT_OUT, "": LEFT_OUT}
 
     def __len__(self) -> int:
@@ -142,12 +144,27 @@ class Vocabulary:
         kept = list(dict.fromkeys(words))
         if self._stop_words:
             kept = [word for word in kept if not self._is_stop_word(word)]
+        known = len(self)
         ids = self.words.add(kept)
         if len(kept) < len(words):
             by_word = dict(zip(kept, ids.tolist(), strict=True))
             ids = np.fromiter(map(by_word.get, words, itertools.repeat(LEFT_OUT)), np.int64)
-        room = max(_REMEMBERED_SPELLINGS - len(self._ids), 0)
-        self._ids.update(zip(spellings[:room], ids[:room].tolist(), strict=True))
+        again = np.flatnonzero(ids < known)[: max(_REMEMBERED_SPELLINGS - len(self._ids), 0)]
+        remembered = map(spellings.__getitem__, again.tolist())
+        self._ids.update(zip(remembered, ids[again].tolist(), strict=True))
+        return ids
+
+    def add_integers(self, integers: Ints) -> Ints:
+        """As `add`, but integers of about the vocabulary's size are looked up in an array."""
+        is_small = (integers >= 0) & (integers < 4 * (len(self) + len(integers)))
+        places = np.where(is_small, integers + 1, 0)  # the first place stays unseen
+        if (size := int(places.max(initial=0)) + 1) > len(self._by_integer):
+            spare = 0, size * 5 // 4 - len(self._by_integer)
+            self._by_integer = np.pad(self._by_integer, spare, constant_values=_UNSEEN)
+        ids = self._by_integer.take(places).astype(np.int64)
+        unseen = np.flatnonzero(ids == _UNSEEN)
+        ids[unseen] = self.add(integers[unseen].tolist())
+        self._by_integer[places[unseen]] = np.where(is_small[unseen], ids[unseen], _UNSEEN)
         return ids
 
     def _is_stop_word(self, word: Word) -> bool:
@@ -158,8 +175,8 @@ class Vocabulary:
 
     def merge(self, other: "Vocabulary") -> Ints:
         """The id here of each of another vocabulary's words, which are taken as they are."""
-        starts = range(0, len(other) + 1, _REMEMBERED_SPELLINGS)
-        parts = (other.words[at : at + _REMEMBERED_SPELLINGS] for at in starts)
+        starts = range(0, len(other) + 1, _WORDS_A_STEP)
+        parts = (other.words[at : at + _WORDS_A_STEP] for at in starts)
         return np.concatenate(list(map(self.words.add, parts)))
 
     def truncate(self, size: int) -> None:
@@ -167,6 +184,7 @@ class Vocabulary:
         if size < len(self):
             self.words.truncate(size)
             self._ids = {word: number for word, number in self._ids.items() if number < size}
+            self._by_integer[self._by_integer >= size] = _UNSEEN
             self._hashed = min(self._hashed, size)
 
     def hashes(self, device: torch.device) -> Tensor:
@@ -175,8 +193,8 @@ class Vocabulary:
         self._hashes = self._hashes.to(device)
         if size > len(self._hashes):
             self._hashes = pad(self._hashes, (0, size * 3 // 2 - len(self._hashes)))
-        for start in range(self._hashed, size, _REMEMBERED_SPELLINGS):
-            fresh = self.words.encoded(np.arange(start, min(start + _REMEMBERED_SPELLINGS, size)))
+        for start in range(self._hashed, size, _WORDS_A_STEP):
+            fresh = self.words.encoded(np.arange(start, min(start + _WORDS_A_STEP, size)))
             digests = np.array([xxhash.xxh3_64_intdigest(w, self.seed) for w in fresh], np.uint64)
             self._hashes[start : start + len(fresh)] = torch.from_numpy(digests.view(np.int64))
         self._hashed = size
@@ -185,7 +203,8 @@ class Vocabulary:
     @property
     def nbytes(self) -> int:
         spellings = sum(map(sys.getsizeof, itertools.chain(self._ids, self._ids.values())))
-        return self.words.nbytes + self._hashes.nbytes + sys.getsizeof(self._ids) + spellings
+        arrays = self.words.nbytes + self._hashes.nbytes + self._by_integer.nbytes
+        return arrays + sys.getsizeof(self._ids) + spellings
 
     def to_state(self) -> State:
         data, lengths = self.words.packed()
@@ -245,7 +264,8 @@ def _tokenize(texts: pa.Array, tokenizer: Tokenizer, vocabulary: Vocabulary) -> 
 
 
 def _split_pieces(pieces: pa.Array, tokenizer: Tokenizer) -> tuple[list[str], Ints]:
-    whole = pc.and_(tokenizer.is_one_token(pieces), pc.not_equal(pieces, ""))
+    bare = pc.ascii_rtrim(pieces, tokenizer.ignored_ending) if tokenizer.ignored_ending else pieces
+    whole = pc.and_(tokenizer.is_one_token(bare), pc.not_equal(bare, ""))
     is_whole = whole.to_numpy(zero_copy_only=False)
     # One search serves all the other pieces, with a line end to close each.
     rest = "\n".join([*pieces.filter(pc.invert(whole)).to_pylist(), ""])
@@ -254,6 +274,6 @@ def _split_pieces(pieces: pa.Array, tokenizer: Tokenizer) -> tuple[list[str], In
     sizes = np.ones(len(pieces), np.int64)
     sizes[~is_whole] = np.diff(np.flatnonzero(is_end), prepend=-1) - 1
     tokens, from_whole = np.empty(sizes.sum(), object), is_whole.repeat(sizes)
-    tokens[from_whole] = pieces.filter(whole).to_numpy(zero_copy_only=False)
+    tokens[from_whole] = bare.filter(whole).to_numpy(zero_copy_only=False)
     tokens[~from_whole] = found[~is_end]
     return tokens.tolist(), sizes

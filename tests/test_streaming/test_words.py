@@ -1,5 +1,6 @@
 import random
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
@@ -66,6 +67,9 @@ def test_the_vocabulary_agrees_with_a_dict(monkeypatch):
         batch = [draw.choice([n, f"{n}", f"É{n}", f"é{n}"]) for n in numbers]
         usual = [word.lower() if isinstance(word, str) else word for word in batch]
         assert vocabulary.add(batch).tolist() == [ids.setdefault(w, len(ids)) for w in usual]
+        integers = np.array([*numbers[:50], -3, 2**63 - 1])
+        expected = [ids.setdefault(number, len(ids)) for number in integers.tolist()]
+        assert vocabulary.add_integers(integers).tolist() == expected
         vocabulary.hashes("cpu")
         if draw.random() < 0.1:
             ids = dict(list(ids.items())[:-30])
