@@ -1,9 +1,15 @@
 """Plots of a streaming count."""
 
+import itertools
+import math
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from phsic_streaming.queries import Associate, WordPair
+from phsic_streaming.settings import checked_integer
+from phsic_streaming.words import Word
 from phsic_torch.counting.streaming_pmi import StreamingPMI
 from phsic_torch.errors import import_extra
 from phsic_torch.plots.canvas import NEGATIVE, POSITIVE, axes_or_new, label, text_style
@@ -11,9 +17,18 @@ from phsic_torch.plots.canvas import NEGATIVE, POSITIVE, axes_or_new, label, tex
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_DIRECTIONS = {POSITIVE: "more often than chance", NEGATIVE: "less often than chance"}
+_SECOND = "#e08214"
+_RING_COLOURS = ("#fdd49e", "#d1e5f0", "white")
+_RING_NAMES = ("given", "an associate", "further out")
+_BRANCHES = 5
+_Link = tuple[Word, Associate | WordPair]
+
 
 def plot_associates(counts: StreamingPMI, word: str | int, *, ax: "Axes | None" = None) -> "Axes":
     """Draw a word's best associates as bars, each with the number of times it was seen.
+
+    A red bar is a word that it avoids: the two meet less often than chance.
 
     Args:
         counts: A `StreamingPMI` that has counted some pairs.
@@ -31,12 +46,10 @@ def plot_associates(counts: StreamingPMI, word: str | int, *, ax: "Axes | None" 
     """
     rows = counts.top(word)
     if not rows:
-        raise ValueError(
-            f"{word!r} has no associates: it is unknown, or its pairs are under min_count"
-        )
+        raise _no_associates(word)
     ax = axes_or_new(ax, 7, 1.1 + 0.3 * len(rows))
     labels, title = [label(row.y, 30) for row in rows], f"associates of {label(word, 40)}"
-    colours = [POSITIVE if row.score >= 0 else NEGATIVE for row in rows]
+    colours = [NEGATIVE if row.avoids else POSITIVE for row in rows]
     bars = ax.barh(range(len(rows)), [row.score for row in rows], color=colours)
     ax.bar_label(bars, [f"{row.count:,}×" for row in rows], padding=3, fontsize=8)
     ax.set_yticks(range(len(rows)), labels, **text_style(labels))
@@ -44,15 +57,83 @@ def plot_associates(counts: StreamingPMI, word: str | int, *, ax: "Axes | None" 
     ax.axvline(0, color="black", linewidth=0.8)
     ax.margins(x=0.12)
     ax.set(xlabel=counts._summary()["measure"], ylim=(len(rows) - 0.4, -0.6))
+    if NEGATIVE in colours:
+        shown = {name: bars[colours.index(c)] for c, name in _DIRECTIONS.items() if c in colours}
+        ax.legend(shown.values(), shown, fontsize=8, loc="lower right")
     return ax
 
 
-def plot_network(counts: StreamingPMI, k: int = 30, *, ax: "Axes | None" = None) -> "Axes":
-    """Draw the best pairs as a graph of words. A thicker line is a stronger score; red is negative.
+def plot_comparison(
+    first: StreamingPMI,
+    second: StreamingPMI,
+    word: str | int,
+    *,
+    names: tuple[str, str] = ("first", "second"),
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Draw a word's associates in two counts as pairs of bars, in the order of `compare`.
+
+    Args:
+        first: A `StreamingPMI`.
+        second: Another, listed by the same measure.
+        word: The word whose lists to compare. It must have associates in at least one.
+        names: What the legend calls the two counts.
+        ax: The matplotlib axes to draw on. By default a new figure is made.
+
+    Returns:
+        The matplotlib axes that were drawn on.
+
+    Example:
+        >>> from phsic_torch import StreamingPMI, plot_comparison
+        >>> old = StreamingPMI(min_count=1).update(["cold", "hot"], ["rain", "tea"])
+        >>> new = StreamingPMI(min_count=1).update(["cold", "hot"], ["war", "tea"])
+        >>> plot_comparison(old, new, "cold", names=("1850", "1950")).get_title()
+        'associates of cold'
+    """
+    if isinstance(names, str) or len(names) != 2:
+        raise ValueError(f"names must be two texts, one for each count, got {names!r}")
+    rows = first.compare(second, word)
+    if not rows:
+        raise _no_associates(word)
+    ax = axes_or_new(ax, 7, 1.4 + 0.36 * len(rows))
+    ys, scores, other_scores, counts, other_counts = zip(*rows, strict=True)
+    sides = (-0.2, POSITIVE, scores, counts), (0.2, _SECOND, other_scores, other_counts)
+    handles = []
+    for shift, colour, values, seen in sides:
+        bars = ax.barh(np.arange(len(rows)) + shift, np.nan_to_num(values), 0.4, color=colour)
+        texts = [f"{count:,}×" if count else "never" for count in seen]
+        ax.bar_label(bars, texts, padding=3, fontsize=7, color=colour)
+        handles.append(bars)
+    labels, title = [label(y, 30) for y in ys], f"associates of {label(word, 40)}"
+    ax.set_yticks(range(len(rows)), labels, **text_style(labels))
+    ax.set_title(title, pad=22, **text_style([title]))
+    _legend(ax, handles, [label(name, 30) for name in names], "lower center", 1)
+    ax.axvline(0, color="black", linewidth=0.8)
+    ax.margins(x=0.12)
+    ax.set(xlabel=first._summary()["measure"], ylim=(len(rows) - 0.4, -0.6))
+    return ax
+
+
+def plot_network(
+    counts: StreamingPMI,
+    k: int = 30,
+    *,
+    words: Iterable[str | int] | str | int | None = None,
+    depth: int = 2,
+    title: str | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Draw words as a graph that grows outwards from given ones, or else draw the best pairs.
+
+    A thicker line is a stronger score, and a red one joins words that avoid each other.
 
     Args:
         counts: A `StreamingPMI` that has counted some pairs.
-        k: How many of the best pairs to draw. Those of a word with itself are left out.
+        k: The most pairs to draw. Those of a word with itself are left out.
+        words: A word or several to start from. Each is joined to the best of its list, and those
+            to the best of theirs.
+        depth: How many such steps to take from `words`.
+        title: The title. By default it says what is drawn.
         ax: The matplotlib axes to draw on. By default a new figure is made.
 
     Returns:
@@ -60,34 +141,108 @@ def plot_network(counts: StreamingPMI, k: int = 30, *, ax: "Axes | None" = None)
 
     Example:
         >>> from phsic_torch import StreamingPMI, plot_network
-        >>> counts = StreamingPMI(min_count=1).update_documents(["hot tea", "wet rain"], 1)
-        >>> sorted(text.get_text() for text in plot_network(counts).texts)
-        ['hot', 'rain', 'tea', 'wet']
+        >>> counts = StreamingPMI(min_count=1).update_documents(["hot tea time", "wet rain"], 1)
+        >>> sorted(text.get_text() for text in plot_network(counts, words="hot").texts)
+        ['hot', 'tea', 'time']
     """
     networkx = import_extra("networkx", "plot")
-    pairs = [pair for pair in counts.best_pairs(k) if pair.x != pair.y]
-    if not pairs:
+    rings: dict[Word, int] = {}
+    if words is None:
+        links: list[_Link] = [(pair.x, pair) for pair in counts.best_pairs(k) if pair.x != pair.y]
+        subject = f"the {len(links)} best pairs"
+    else:
+        given = (
+            list(words) if isinstance(words, Iterable) and not isinstance(words, str) else [words]
+        )
+        links, rings = _grown(counts, given, checked_integer("k", k, 1), depth)
+        subject = "around " + label(", ".join(map(str, given)), 60)
+    if not links:
         raise ValueError("there is nothing to plot: no pair of two words reaches min_count")
-    graph = networkx.Graph([(pair.x, pair.y) for pair in pairs])
+    graph = networkx.Graph([(x, row.y) for x, row in links])
     places, (width, height) = _layout(networkx, graph)
-    ax = axes_or_new(ax, max(width, 4), max(height, 2))
-    strongest = max(abs(pair.score) for pair in pairs) or 1.0
-    for pair in pairs:
-        colour, thickness = POSITIVE if pair.score >= 0 else NEGATIVE, abs(pair.score) / strongest
-        line = np.transpose([places[pair.x], places[pair.y]])
-        ax.plot(*line, color=colour, linewidth=0.5 + 3 * thickness, alpha=0.6)
-    labels = {word: label(word, 16) for word in graph}
-    style: dict[str, Any] = text_style(labels.values()) | {
-        "ha": "center",
-        "va": "center",
-        "fontsize": 9,
-    }
+    ax = axes_or_new(ax, max(width, 6), height + 1)
+    scores = [row.score for _, row in links if math.isfinite(row.score)] or [0.0]
+    least, most = min(scores), max(scores)
+
+    def thickness(score: float) -> float:
+        return float(np.interp(score, [least, most], [0.8, 4])) if least < most else 2
+
+    for x, row in links:
+        line, colour = (
+            np.transpose([places[x], places[row.y]]),
+            NEGATIVE if row.avoids else POSITIVE,
+        )
+        ax.plot(*line, color=colour, linewidth=thickness(row.score), alpha=0.6)
+    labels = {word: label(word, 20) for word in graph}
+    style = text_style(labels.values()) | {"ha": "center", "va": "center", "fontsize": 9}
     for word, text in labels.items():
-        box = {"boxstyle": "round", "facecolor": "white", "edgecolor": "lightgrey"}
+        fill = _RING_COLOURS[min(rings.get(word, 2), 2)]
+        box = {"boxstyle": "round", "facecolor": fill, "edgecolor": "lightgrey"}
         ax.text(places[word][0], places[word][1], text, bbox=box, **style)
+
+    line_of = import_extra("matplotlib.lines", "plot").Line2D
+    patch_of = import_extra("matplotlib.patches", "plot").Patch
+    measure = counts._summary()["measure"]
+    key = {
+        f"{measure} {score:,.{2 * (abs(score) < 100)}f}": line_of(
+            [], [], color=POSITIVE, linewidth=thickness(score), alpha=0.6
+        )
+        for score in (least, most)
+    }
+    if any(row.avoids for _, row in links):
+        key[_DIRECTIONS[NEGATIVE]] = line_of([], [], color=NEGATIVE, linewidth=2, alpha=0.6)
+    for ring in sorted({min(ring, 2) for ring in rings.values()}):
+        key[_RING_NAMES[ring]] = patch_of(facecolor=_RING_COLOURS[ring], edgecolor="lightgrey")
+    _legend(ax, list(key.values()), list(key), "upper center", 0)
+    title = subject if title is None else title
+    ax.set_title(title, **text_style([title]))
     ax.set(xlim=(0, width), ylim=(height, 0))
     ax.set_axis_off()
     return ax
+
+
+def _grown(
+    counts: StreamingPMI, words: list[Any], k: int, depth: int
+) -> tuple[list[_Link], dict[Word, int]]:
+    """Up to k links outwards from the words, and each word's number of steps from them."""
+    depth = checked_integer("depth", depth, 1, 10)
+    for word in words:
+        if not counts.top(word):
+            raise _no_associates(word)
+    frontier = [counts._ledger.stream.vocabulary.words[counts._id(word)] for word in words]
+    rings = dict.fromkeys(frontier, 0)
+    links: dict[frozenset[Word], _Link] = {}
+    for ring in range(1, depth + 1):
+        # Each step gets twice the links of the one before.
+        steps_left = depth - ring + 1
+        quota = len(links) + max(math.ceil((k - len(links)) / (2**steps_left - 1)), len(words))
+        lists = [[(x, row) for row in counts.top(x)] for x in frontier]
+        if ring == 1:  # the given words take turns
+            offers = list(filter(None, itertools.chain(*itertools.zip_longest(*lists))))
+        else:  # a rare word's list soon runs into function words, so the strongest go first
+            offers = [link for offered in lists for link in offered[:_BRANCHES]]
+            offers.sort(key=lambda link: -link[1].score)
+        for x, row in offers:
+            if len(links) < min(quota, k) and x != row.y:
+                links.setdefault(frozenset((x, row.y)), (x, row))
+                rings.setdefault(row.y, ring)
+        frontier = [word for word, steps in rings.items() if steps == ring]
+    return list(links.values()), rings
+
+
+def _no_associates(word: object) -> ValueError:
+    return ValueError(
+        f"{word!r} has no associates: it is unknown, or its pairs are under min_count"
+    )
+
+
+def _legend(ax: "Axes", handles: list[Any], names: list[str], side: Any, height: float) -> None:
+    """One row, just above or below the axes."""
+    place: dict[str, Any] = {"loc": side, "bbox_to_anchor": (0.5, height), "borderaxespad": 0}
+    legend = ax.legend(handles, names, ncols=len(names), frameon=False, fontsize=8, **place)
+    style = text_style(names)
+    for text in legend.get_texts():
+        text.set(**style)
 
 
 def _layout(networkx: Any, graph: Any) -> tuple[dict[Any, Any], tuple[float, float]]:

@@ -61,7 +61,7 @@ def count_keys(keys: Tensor) -> KeyChunk:
 
 
 def sum_by_key(keys: Tensor, counts: Tensor) -> KeyChunk:
-    keys, counts = _sort_together(keys, counts)
+    keys, counts = sort_together(keys, counts)
     distinct, sizes = torch.unique_consecutive(keys, return_counts=True)
     if len(distinct) == len(keys):
         return keys, counts
@@ -69,7 +69,7 @@ def sum_by_key(keys: Tensor, counts: Tensor) -> KeyChunk:
     return distinct, sums.diff(prepend=sums.new_zeros(1))
 
 
-def _sort_together(keys: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+def sort_together(keys: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     """Sorting values is far faster than sorting indices, so counts ride in the keys' spare bits."""
     if not len(keys):
         return keys, counts

@@ -14,7 +14,7 @@ from phsic_streaming.pairing import Records
 from phsic_streaming.saved_state import State, require, saved_vector
 
 MAX_PAIRS = 2**60
-_SMOOTHING = 0.75
+SMOOTHING = 0.75
 
 
 class PairCounts(NamedTuple):
@@ -59,7 +59,7 @@ def positive_pmi(c: PairCounts) -> Tensor:
 
 def smoothed_pmi(c: PairCounts) -> Tensor:
     """PMI with c(y) raised to 0.75, which tempers rare y (Levy, Goldberg and Dagan 2015)."""
-    return (c.joint / c.y**_SMOOTHING * ((c.all_y.double() ** _SMOOTHING).sum() / c.x)).log2()
+    return (c.joint / c.y**SMOOTHING * ((c.all_y.double() ** SMOOTHING).sum() / c.x)).log2()
 
 
 def npmi(c: PairCounts) -> Tensor:
@@ -89,6 +89,11 @@ def log_likelihood(c: PairCounts) -> Tensor:
     return 2 * (terms[0] + terms[1] + terms[2] + terms[3]).clamp(min=0)
 
 
+def signed_log_likelihood(c: PairCounts) -> Tensor:
+    """G^2, negative for pairs that avoid each other."""
+    return log_likelihood(c) * (c.joint * c.n - c.x * c.y).sign()
+
+
 def average_mi(c: PairCounts) -> Tensor:
     """The mutual information in bits of "is x" and "is y": Rosenfeld's trigger-pair measure."""
     return log_likelihood(c) / (2 * c.n * math.log(2))
@@ -102,6 +107,7 @@ MEASURES: dict[str, Callable[[PairCounts], Tensor]] = {
     "log-dice": log_dice,
     "t-score": t_score,
     "log-likelihood": log_likelihood,
+    "signed-log-likelihood": signed_log_likelihood,
     "average-mi": average_mi,
 }
 

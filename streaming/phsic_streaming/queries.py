@@ -32,6 +32,11 @@ class Associate(NamedTuple):
     score: float
     count: int  # type: ignore[assignment]
 
+    @property
+    def avoids(self) -> bool:
+        """Whether the two words meet less often than chance, which log-likelihood does not tell."""
+        return isinstance(self, _Avoiding)
+
 
 class WordPair(NamedTuple):
     """Two words and how strongly they go together, from `StreamingPMI.lists` or `best_pairs`.
@@ -53,6 +58,28 @@ class WordPair(NamedTuple):
     score: float
     count: int  # type: ignore[assignment]
 
+    @property
+    def avoids(self) -> bool:
+        """Whether the two words meet less often than chance, which log-likelihood does not tell."""
+        return isinstance(self, _Avoiding)
+
+
+class _Avoiding:
+    """Marks a row without adding a field, so that it unpacks like any other."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return super().__repr__().removeprefix("_Avoiding")[:-1] + ", avoids=True)"
+
+
+class _AvoidingAssociate(_Avoiding, Associate):
+    __slots__ = ()
+
+
+class _AvoidingWordPair(_Avoiding, WordPair):
+    __slots__ = ()
+
 
 class MutualInformation(NamedTuple):
     """How much x tells about y over a whole stream, from `StreamingPMI.mutual_information`.
@@ -69,6 +96,26 @@ class MutualInformation(NamedTuple):
 
     bits: float
     exact: bool
+
+
+def associates(stream: StreamCounts, ranked: Ranked, of_cues: bool = False) -> list[Associate]:
+    ys = stream.vocabulary.words.at(split(ranked.keys)[1].cpu())
+    rows = zip(ys, ranked.scores.tolist(), ranked.counts.tolist(), strict=True)
+    avoiding = ranked.scores < 0 if of_cues else _avoiding(stream, ranked)
+    kinds = Associate, _AvoidingAssociate
+    return [kinds[avoids](*row) for avoids, row in zip(avoiding.tolist(), rows, strict=True)]
+
+
+def word_pairs(stream: StreamCounts, ranked: Ranked) -> list[WordPair]:
+    xs, ys = (stream.vocabulary.words.at(side.cpu()) for side in split(ranked.keys))
+    rows = zip(xs, ys, ranked.scores.tolist(), ranked.counts.tolist(), strict=True)
+    kinds, avoiding = (WordPair._make, _AvoidingWordPair._make), _avoiding(stream, ranked).tolist()
+    return [kinds[avoids](row) for avoids, row in zip(avoiding, rows, strict=True)]
+
+
+def _avoiding(stream: StreamCounts, ranked: Ranked) -> Tensor:
+    x, y = stream.marginals.of(ranked.keys)
+    return ranked.counts.double() * stream.marginals.total < x.double() * y
 
 
 def word_lists(stream: StreamCounts) -> Ranked:

@@ -1,0 +1,152 @@
+"""`phsic phrases` and `phsic vectors`."""
+
+import itertools
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from phsic_torch.cli.console import print_table, say
+from phsic_torch.cli.read_options import ReadOptions
+
+if TYPE_CHECKING:
+    from phsic_torch.counting.phrases import Phrases
+
+_ROWS_ON_A_TERMINAL = 100
+
+
+def _option(metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, show_default=False)
+
+
+def phrases(
+    files: Annotated[
+        list[str],
+        typer.Argument(help="Text with a document a line, or tables. - is standard input."),
+    ],
+    *,
+    output: Annotated[
+        str | None,
+        _option("MERGED", "Write the text with its phrases joined by _.", "--output", "-o"),
+    ] = None,
+    lowercase: Annotated[
+        bool, typer.Option("--lowercase", help="Write that text in lower case.")
+    ] = False,
+    min_count: Annotated[int | None, _option("M", "Leave out rarer phrases (default 5).")] = None,
+    threshold: Annotated[
+        float | None, _option("NPMI", "The least score, up to 1 (default 0.4).")
+    ] = None,
+    max_words: Annotated[int | None, _option("N", "From 2 to 5 (the default).")] = None,
+    connectors: Annotated[
+        str | None,
+        _option("FILE", "Words that may only stand inside a phrase, one a line (default English)."),
+    ] = None,
+    save: Annotated[str | None, _option("FILE", "Save the phrases.")] = None,
+    model: Annotated[
+        str | None, _option("FILE", "Join these saved phrases, and look for no others.")
+    ] = None,
+    device: Annotated[str | None, _option("NAME", "cpu (default) or cuda.")] = None,
+    reading: ReadOptions,
+) -> None:
+    """Find expressions such as "secretary of state", and join their words in the text."""
+    from phsic_torch import saving
+    from phsic_torch.counting.phrases import Phrases
+    from phsic_torch.io import check_outputs, expand_globs, read_texts
+
+    asked: dict[str, Any] = {"min_count": min_count, "threshold": threshold, "max_words": max_words}
+    settings = {name: value for name, value in asked.items() if value is not None}
+    if save == "-":
+        raise ValueError("--save needs a file")
+    if model and (settings or connectors or save or not output):
+        raise ValueError("--model joins saved phrases: give it -o, and no option for finding them")
+    paths = expand_globs(files)
+    check_outputs([output, save], [*paths, connectors, model])
+    if connectors:
+        settings["connectors"] = " ".join(read_texts(connectors, format="text")).split()
+    texts: Any = reading.texts(paths)
+    if model:
+        found = saving.load(model, device=device)
+        if not isinstance(found, Phrases):
+            raise ValueError(f"{model} is of kind {saving.kind_of(found)}, not saved phrases")
+        found.lowercase |= lowercase
+    else:
+        found = Phrases(**settings, lowercase=lowercase, device=device)
+        found.fit(
+            texts if output else itertools.chain.from_iterable(texts.batches(2**12, once=True))
+        )
+    if output:
+        _write_merged(found, texts, output)
+    if save:
+        saving.save(found, save)
+    if not model:
+        _report(found, listed=output != "-")
+
+
+def _write_merged(found: "Phrases", texts: Any, output: str) -> None:
+    from phsic_torch.io import atomic_write
+
+    with atomic_write(output) as file:
+        for text in texts:  # a cell of a table may hold line ends, and a document is one line
+            file.write(found.merge(text).replace("\r", " ").replace("\n", " ").encode() + b"\n")
+
+
+def _report(found: "Phrases", listed: bool) -> None:
+    rows = list(found.lists())
+    say(f"found {len(rows):,} phrases in {found._summary()['tokens']:,} words")
+    if not rows:
+        say("words must stand apart by spaces; for a short text, lower --min-count or --threshold")
+    if listed:
+        if sys.stdout.isatty() and len(rows) > _ROWS_ON_A_TERMINAL:
+            say(f"showing the {_ROWS_ON_A_TERMINAL} most frequent: redirect the output for all")
+            rows = rows[:_ROWS_ON_A_TERMINAL]
+        print_table(["phrase", "npmi", "count"], rows)
+
+
+def vectors(
+    counts: Annotated[str, typer.Argument(help="A count saved by phsic pmi --window 5 --save.")],
+    *,
+    output: Annotated[
+        str | None,
+        _option("FILE", "In word2vec's format, binary if named .bin; or .phsic for load().", "--output", "-o"),
+    ] = None,
+    dim: Annotated[int, _option("N", "The length of a vector (default 100).")] = 100,
+    max_words: Annotated[
+        int | None,
+        _option("N", "Only the N most frequent words (default: those of 98% of the pairs)."),
+    ] = None,
+    word: Annotated[
+        list[str] | None, _option("WORD", "Show this word's nearest words. May be repeated.")
+    ] = None,
+    device: Annotated[str | None, _option("NAME", "cpu (default) or cuda.")] = None,
+) -> None:
+    """Make word vectors from a saved count."""
+    if not output and not word:
+        raise ValueError("give -o FILE for the vectors, or --word WORD to see a word's neighbours")
+    if output == "-" and word:
+        raise ValueError("with --word, -o needs a file, since the table goes to standard output")
+    from phsic_torch import saving
+    from phsic_torch.counting.streaming_pmi import StreamingPMI
+    from phsic_torch.errors import InputError
+    from phsic_torch.io import check_outputs
+
+    check_outputs([output], [counts])
+    try:
+        loaded = saving.load(counts, device=device)
+    except InputError as error:
+        if "not a file saved by" not in str(error):
+            raise
+        raise InputError(f"{error}: count it first, with phsic pmi --window 5 --save") from None
+    if not isinstance(loaded, StreamingPMI):
+        raise ValueError(f"{counts} is of kind {saving.kind_of(loaded)}, not a count by phsic pmi")
+    made = loaded.word_vectors(dim, max_words=max_words)
+    if output:
+        if output.lower().endswith(".phsic"):
+            saving.save(made, output)
+        else:
+            made.save_word2vec(output)
+        say(f"wrote {len(made):,} vectors of length {dim:,}" + f" to {output}" * (output != "-"))
+    if word:
+        for missing in (given for given in word if given not in made):
+            say(f"warning: {missing!r} has no vector: it was not counted, or is too rare")
+        rows = [(given, *row) for given in word for row in made.most_similar(given)]
+        print_table(["word", "neighbour", "similarity"], rows)

@@ -1,0 +1,281 @@
+"""Expressions of several words, such as "secretary of state": found in texts, and joined there."""
+
+import functools
+import numbers
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Self, overload
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import regex
+import torch
+
+from phsic_streaming.ngrams import scored_runs
+from phsic_streaming.settings import checked_integer
+from phsic_streaming.word_rules import LATEST_RULES, RULES, Tokenizer
+from phsic_streaming.words import LEFT_OUT, Vocabulary, distinct_values, tokenize
+from phsic_torch.counting.batching import document_batches
+from phsic_torch.devices import DeviceLike, in_plain_mode, resolve_device
+from phsic_torch.results import Table, progress_bar
+
+MOST_WORDS = 5
+_ENGLISH_CONNECTORS = """
+    a an the this that these those some any no each every all both such other more most many much
+    of in on at to for from by with without within into onto upon over under about as than through
+    between among against during before after above below up down out off per via toward towards
+    and or but nor so if because while when where whether though although unless until since
+    i me my we us our you your he him his she her it its they them their who whom whose which what
+    myself ourselves yourself himself herself itself themselves there here how why then not also
+    very too just only am is are was were be been being have has had having do does did
+    will would shall should can cannot could may might must
+    i'm i've i'll i'd we're we've we'll you're you've you'll he's she's it's they're they've
+    that's there's what's let's isn't aren't wasn't weren't don't doesn't didn't won't can't
+    haven't hasn't wouldn't couldn't shouldn't
+"""
+
+_RUN = r"[\p{L}\p{N}][\p{L}\p{N}\p{M}\xad\u200c\u200d]*"
+_WORD = rf"{_RUN}(?:(?:[-\u2010\u2011'’.&_·]|(?<=\d),(?=\d)){_RUN})*"
+# Every punctuation mark is a gap, so no phrase spans a sentence's end, or even a comma.
+_TOKENIZER = Tokenizer(_WORD, pc.ascii_is_alnum, gap=r"[^\s\p{L}\p{N}]+")
+_BLANK_LINE = r"\n\s*\n"
+_AROUND_WORDS = regex.compile(f"({_WORD})")
+_GIVEN_WORD = regex.compile(r"[^\s\p{L}\p{N}]*+[\p{L}\p{N}]\S*(?<![\p{STerm}…,;:][\p{P}]*)")
+_END = ""  # in the tree of phrases, the key that marks a whole one
+
+
+class Phrase(NamedTuple):
+    """One expression that was found, from `Phrases.lists`.
+
+    Args:
+        phrase: Its words in lower case, joined by underscores.
+        score: The NPMI of its weakest joint: 0 for chance, 1 for parts that never occur apart.
+        count: How often it was seen, on its own or inside a longer one.
+
+    Example:
+        >>> from phsic_torch import Phrases
+        >>> Phrases(min_count=2).fit(["To New York.", "In New York."]).lists()[0]
+        Phrase(phrase='new_york', score=1.0, count=2)
+    """
+
+    phrase: str
+    score: float
+    count: int  # type: ignore[assignment]
+
+
+class Phrases:
+    """Finds expressions of two to five words in documents, and joins them into single tokens.
+
+    A phrase is a run of words that occurs far more often than its parts would by chance. It
+    spans no punctuation, and so no sentence's end. Phrases are found and matched in any case.
+
+    Args:
+        min_count: Runs of words seen fewer times are no phrases.
+        threshold: The least score of a phrase, from -1 to 1. Higher gives fewer and surer ones.
+        max_words: The most words in a phrase, connectors included: from 2 to 5.
+        connectors: Words such as "of", which may stand inside a phrase but at neither end. By
+            default, English function words.
+        lowercase: Whether `merge` puts everything in lower case.
+        device: Where to count, such as "cpu" (the default) or "cuda".
+
+    Example:
+        >>> from phsic_torch import Phrases
+        >>> phrases = Phrases(min_count=2).fit(["The Secretary of State.", "A secretary of state?"])
+        >>> phrases.merge(["ask", "the", "secretary", "of", "state"])
+        ['ask', 'the', 'secretary_of_state']
+        >>> phrases.merge("Ask the Secretary of State!")
+        'Ask the Secretary_of_State!'
+    """
+
+    def __init__(
+        self,
+        min_count: int = 5,
+        threshold: float = 0.4,
+        *,
+        max_words: int = MOST_WORDS,
+        connectors: Iterable[str] | None = None,
+        lowercase: bool = False,
+        device: DeviceLike = None,
+    ) -> None:
+        if not (isinstance(threshold, numbers.Real) and -1 <= float(threshold) <= 1):
+            raise ValueError(f"`threshold=` must be a number from -1 to 1, got {threshold!r}")
+        given = _ENGLISH_CONNECTORS.split() if connectors is None else list(connectors)
+        if isinstance(connectors, str) or not all(isinstance(word, str) for word in given):
+            raise TypeError(f"connectors must be a list of words, got {connectors!r:.60}")
+        self.min_count = checked_integer("`min_count=`", min_count, 1)
+        self.threshold = float(threshold)
+        self.max_words = checked_integer("`max_words=`", max_words, 2, MOST_WORDS)
+        self.connectors = tuple(sorted(set(given)))
+        self.lowercase = bool(lowercase)
+        self.device = resolve_device(device)
+        self._found: _Found | None = None
+
+    @in_plain_mode
+    def fit(self, documents: Any) -> Self:
+        """Find the phrases of some documents, in place of any that were found before.
+
+        The documents are read once, and held in memory as word ids.
+
+        Args:
+            documents: Texts, or lists of tokens: any iterable, a column, or `read_texts(...)`.
+                In a list, None or a token of punctuation ends a phrase.
+
+        Returns:
+            This object.
+        """
+        vocabulary, batches = Vocabulary(True, (), 0), []
+        with progress_bar("Reading", unit=" documents") as bar:
+            for batch in document_batches(documents):
+                batches.append(torch.from_numpy(_word_ids(batch, vocabulary)).to(self.device))
+                bar.update(len(batch))
+        if not len(vocabulary):
+            raise ValueError("the documents hold no words to find phrases in")
+        tokens = int(sum((ids >= 0).sum() for ids in batches))
+        words = np.array(list(vocabulary.words), object)
+        known = [number for number in map(vocabulary.find, self.connectors) if number != LEFT_OUT]
+        is_connector = torch.zeros(len(words), dtype=torch.bool, device=self.device)
+        is_connector[known] = True
+        rows: list[tuple[str, float, int]] = []
+        for runs in scored_runs(batches, is_connector, self.min_count, self.max_words):
+            ids, scores, counts = (part[runs.scores >= self.threshold].cpu() for part in runs)
+            phrases = map(" ".join, words[ids.numpy()])
+            rows += zip(phrases, scores.tolist(), counts.tolist(), strict=True)
+        rows.sort(key=lambda row: (-row[2], row[0]))
+        self._found = _Found(rows, tokens, LATEST_RULES)
+        return self
+
+    def lists(self) -> Table[Phrase]:
+        """List the phrases that were found.
+
+        Returns:
+            Rows of `Phrase` (phrase, score, count), the most frequent first.
+        """
+        rows = (Phrase(row[0].replace(" ", "_"), *row[1:]) for row in self._fitted().rows)
+        return Table(rows, Phrase._fields)
+
+    @overload
+    def merge(self, tokens: str) -> str: ...  # type: ignore[overload-overlap]
+    @overload
+    def merge(self, tokens: Iterable[str | None]) -> list[Any]: ...
+    def merge(self, tokens: Any) -> Any:
+        """Join the words of each phrase in one document by underscores, leftmost and longest first.
+
+        Args:
+            tokens: A list of tokens, or a text, which keeps its punctuation and spacing.
+
+        Returns:
+            A new list of tokens for a list, and a text for a text.
+        """
+        found = self._fitted()
+        if isinstance(tokens, str):
+            parts = _AROUND_WORDS.split(tokens)  # what lies between, and words, in turn
+            for start, stop in found.spans(parts[1::2], parts[2::2]):
+                parts[2 * start + 2 : 2 * stop : 2] = "_" * (stop - start - 1)
+            return "".join(parts).lower() if self.lowercase else "".join(parts)
+        given = list(tokens) if isinstance(tokens, Iterable) else [tokens]
+        for token in given:
+            if not (token is None or isinstance(token, str)):
+                raise TypeError(
+                    "merge takes one document, a text or a list of tokens that are strings, "
+                    f"got a {type(token).__name__}"
+                )
+        merged, done = [], 0
+        for start, stop in found.spans(given):
+            merged += [*given[done:start], "_".join(given[start:stop])]
+            done = stop
+        merged += given[done:]
+        return [token and token.lower() for token in merged] if self.lowercase else merged
+
+    def __iter__(self) -> Iterator[str]:
+        """The phrases as `lists` spells them, so that `"new_york" in phrases` works."""
+        return (row.phrase for row in self.lists())
+
+    def _fitted(self) -> "_Found":
+        if self._found is None:
+            raise ValueError("this Phrases has not been fitted: call fit(documents) first")
+        return self._found
+
+    def _to_state(self) -> dict[str, Any]:
+        found = self._fitted()
+        names = ("min_count", "threshold", "max_words", "connectors", "lowercase")
+        return {
+            "settings": {name: getattr(self, name) for name in names},
+            "word_rules": found.word_rules,
+            "tokens": found.tokens,
+            "phrases": [row[0] for row in found.rows],
+            "scores": torch.from_numpy(np.array([row[1] for row in found.rows], np.float64)),
+            "counts": torch.from_numpy(np.array([row[2] for row in found.rows], np.int64)),
+        }
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any], device: torch.device, **given: Any) -> Self:
+        model = cls(**state["settings"], device=device)
+        columns = state["phrases"], state["scores"].tolist(), state["counts"].tolist()
+        if state["word_rules"] not in RULES:
+            raise ValueError("its rules for words are unknown: install a newer phsic-torch")
+        rows = list(zip(*columns, strict=True))
+        model._found = _Found(rows, int(state["tokens"]), state["word_rules"])
+        return model
+
+    def _summary(self) -> dict[str, str | int | float]:
+        found = self._found
+        return {
+            **({"phrases": len(found.rows), "tokens": found.tokens} if found else {}),
+            "min_count": self.min_count,
+            "threshold": self.threshold,
+            "max_words": self.max_words,
+            "connectors": len(self.connectors),
+            "lowercase": self.lowercase,
+        }
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={value!r}" for name, value in self._summary().items())
+        return f"Phrases({shown})"
+
+
+class _Found:
+    """The phrases, with their words apart by spaces, and a tree by which to match them."""
+
+    def __init__(self, rows: list[tuple[str, float, int]], tokens: int, word_rules: int) -> None:
+        self.rows, self.tokens, self.word_rules = rows, tokens, word_rules
+        self._tree: dict[str, Any] = {}
+        for phrase, _, _ in rows:
+            words = [*phrase.split(" "), _END]
+            functools.reduce(lambda node, word: node.setdefault(word, {}), words, self._tree)
+
+    def spans(self, tokens: list[Any], gaps: list[str] | None = None) -> Iterator[tuple[int, int]]:
+        """Where each phrase starts and stops. In a text, `gaps` is what follows each token."""
+        spelling, tree = RULES[self.word_rules].spelling, self._tree
+        words: list[Any] = [spelling(token, True) if token else None for token in tokens]
+        words.append(None)
+        done = 0
+        for start in [place for place, word in enumerate(words) if word in tree]:
+            if start < done:
+                continue
+            node, at = tree[words[start]], start + 1
+            while words[at] in node and (gaps is None or _only_separates(gaps[at - 1])):
+                node, at = node[words[at]], at + 1
+                done = at if _END in node else done
+            if done > start:
+                yield start, done
+
+
+def _only_separates(gap: str) -> bool:
+    return gap == " " or (gap.isspace() and not re.search(_BLANK_LINE, gap))
+
+
+def _word_ids(documents: pa.Array, vocabulary: Vocabulary) -> Any:
+    """The int32 ids of all words end to end, with `LEFT_OUT` wherever a phrase must end."""
+    is_tokens = pa.types.is_large_list(documents.type)
+    if pa.types.is_integer(documents.type.value_type if is_tokens else documents.type):
+        raise TypeError("phrases are found in texts or in lists of strings, got integers")
+    if is_tokens:
+        tokens, places, _ = distinct_values(documents.flatten())
+        words = [t if t and _GIVEN_WORD.fullmatch(t) else None for t in tokens.to_pylist()]
+        ids = vocabulary.add(words).take(places)
+        lengths = pc.list_value_length(documents).fill_null(0).to_numpy()
+    else:
+        texts = pc.replace_substring_regex(documents, _BLANK_LINE, " . ")
+        ids, lengths = tokenize(texts, _TOKENIZER, vocabulary)
+    return np.insert(ids.astype(np.int32), lengths.cumsum(), LEFT_OUT)
