@@ -37,6 +37,7 @@ from phsic_torch.io.lines import LineRun, Lines, undecodable_lines
 from phsic_torch.io.options import BadRows, RowError, counted
 
 MAX_QUOTED_TSV_BYTES = 2**20  # a quote in TSV that is still open after this much is text
+LONG_LINE_BYTES = 2**20
 _LINE_FEED, _RETURN, _SPACE, _QUOTE = b'\n\r "'
 _WHOLLY_QUOTED = re.compile(r'"([^"]*(?:""[^"]*)*)"')
 
@@ -110,6 +111,9 @@ class Cutter:
 
     def quoted(self, start: int) -> tuple[list[str], int] | None:
         """The record as a spreadsheet reads it, and its end. None where its quoting is broken."""
+        end = self._text.find("\n", start)
+        if end - start > LONG_LINE_BYTES and self._text.find('"', start, end) < 0:
+            return self.line(start)  # `csv` would take many times its size
         if self._may_be_spaced and self._is_spaced(start):
             return self._read(start, self._readers[True])
         return self._read(start, self._readers[False])

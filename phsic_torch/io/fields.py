@@ -61,9 +61,13 @@ _SPEAKERS = re.compile(
 _NUMBER = re.compile(r"\s*[-+]?(\d[\d,]*(\.\d*)?|\.\d+)([eE][-+]?\d+)?\s*")
 
 
-@functools.lru_cache(maxsize=4096)
 def name_key(name: str) -> str:
     """A name without its case, spacing, punctuation or plural."""
+    return _name_key(name[:1000])  # any cell may be tried as a name
+
+
+@functools.lru_cache(maxsize=4096)
+def _name_key(name: str) -> str:
     folded = unicodedata.normalize("NFKC", name).casefold()
     return re.sub(r"[\W_]+", "", folded).removesuffix("s")
 

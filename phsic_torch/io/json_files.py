@@ -5,6 +5,7 @@ Numbers stay as they were written, and nesting is bounded.
 
 import codecs
 import contextlib
+import io
 import itertools
 import json
 import math
@@ -40,7 +41,8 @@ def parse(text: str, decoder: json.JSONDecoder = VERBATIM) -> Any:
     try:
         return decoder.decode(text)
     except json.JSONDecodeError as error:
-        raise RowError(broken(error, error.colno)) from None
+        column = min(error.pos, len(text.removesuffix("\n"))) + 1
+        raise RowError(broken(error, column)) from None
     except ValueError:
         raise RowError("a JSON number has too many digits") from None
 
@@ -77,12 +79,12 @@ Run = tuple[list[Record], Position | None]
 def parsed_lines(
     lines: Lines, block: LineRun, bad: BadRows, decoder: json.JSONDecoder
 ) -> Iterator[Record]:
-    for number, line in enumerate(block.data.split(b"\n"), block.position.line):
-        if not line.strip():
+    for number, line in enumerate(io.BytesIO(block.data), block.position.line):
+        if line.isspace():
             continue
         try:
             text = line.decode()
-            yield Record(number, parse(text, decoder), text + "\n")
+            yield Record(number, parse(text, decoder), text)
         except UnicodeDecodeError:
             bad.report(lines.place(number), lines.undecodable)
         except RowError as error:
@@ -117,7 +119,9 @@ class JsonTable(FileTable):
         for run, position in runs:
             numbers = np.array([record.line for record in run], dtype=np.intp)
             kept = [strings([record.text.encode() for record in run])] if records else []
-            yield Chunk([[record.value for record in run]], numbers, kept, position)
+            values = [record.value for record in run]
+            run.clear()  # or a long record's text would be held beside its value
+            yield Chunk([values], numbers, kept, position)
 
     def values(self, records: Any) -> list[Any]:
         return list(map(parse, records.to_pylist()))

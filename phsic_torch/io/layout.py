@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from phsic_torch.errors import InputError
 from phsic_torch.io.chunks import PREVIEW_ROWS, Preview
-from phsic_torch.io.delimited import Cutter, Delimited, Dialect, OpenQuote, decoded
+from phsic_torch.io.delimited import LONG_LINE_BYTES, Cutter, Delimited, Dialect, OpenQuote, decoded
 from phsic_torch.io.fields import (
     CONVERSATION_NAME,
     ID_NAME,
@@ -53,6 +53,7 @@ class Row(NamedTuple):
 def open_delimited(lines: Lines, head: LineRun, expected: bytes | None, pairs: bool) -> Delimited:
     """`expected` is the separator that the file's name or the caller's format suggests."""
     name, sample, choices, guesses = lines.source.name, head.data, lines.choices, lines.guesses
+    sample = _shortened(sample)
     declared = _SEPARATOR_LINE.match(sample)
     start = declared.end() if declared else 0
     if choices.separator:
@@ -102,6 +103,14 @@ def open_delimited(lines: Lines, head: LineRun, expected: bytes | None, pairs: b
     dialect = dataclasses.replace(dialect, least_width=least, padded=padded)
     preview = Preview.flat(names, kinds, body)
     return Delimited(lines, dialect, preview, LineRun(sample[:start], head.position))
+
+
+def _shortened(sample: bytes) -> bytes:
+    """Without the middle of a very long last line of TSV, which each guess would copy."""
+    start, end = 2 * LONG_LINE_BYTES, len(sample) - LONG_LINE_BYTES
+    if end <= start or b"\t" not in sample or sample.find(b'"', start, end) >= 0:
+        return sample
+    return sample[:start] + b"\t" * sample.count(b"\t", start, end) + sample[end:]
 
 
 def _guess_separator(
@@ -174,7 +183,8 @@ def _rows(
         with contextlib.suppress(OpenQuote, RowError):
             record = cut(cutter, start)
         cells, end = record or cutter.line(start)
-        rows.append(Row(decoded(cells[: MAX_COLUMNS + 1]) or [""], start, end))
+        cells = [cell[:LONG_LINE_BYTES] for cell in cells[: MAX_COLUMNS + 1]]
+        rows.append(Row(decoded(cells) or [""], start, end))
         start = end
     return rows
 
@@ -276,6 +286,8 @@ def _has_bare_quotes(sample: bytes, dialect: Dialect) -> bool:
     """Whether quotes are text: no cell is wrapped in them, or some quote stands unwrapped."""
     if not dialect.quotes_can_be_text:
         return False
+    if b'"' not in sample:
+        return True
     mark = re.escape(dialect.separator.encode())
     wrapped = rb'(?<![^%s\n])"[^"]*(?:""[^"]*)*(?:"(?=%s|\r?\n)|\Z)' % (mark, mark)
     rest, count = re.subn(wrapped, b"", sample)

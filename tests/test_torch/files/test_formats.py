@@ -199,6 +199,11 @@ def test_a_big_cell_leaves_the_limit_of_the_csv_module_alone(write):
     assert csv.field_size_limit() == limit
 
 
+def test_very_long_cells_do_not_mislead_the_guesses(write):
+    rows = [("one, two " * 300_000, "three; four " * 300_000), ("a", "b")]
+    assert list(read_pairs(write("a", tsv(rows)))) == rows
+
+
 @pytest.mark.parametrize("word", ["word ", "wörd "])
 def test_a_long_line_is_held_once(write, word):
     path = write("a.txt", word * 5_000_000 + "\n")
