@@ -129,7 +129,9 @@ class RowPerTurn(RecordShape):
 
     def _speaks(self, record: Any) -> bool:
         speaker = optional(record, self._columns.speaker) if self._columns.speaker else None
-        return not is_unspoken(speaker) or (self._system_speaks and name_key(speaker) == "system")
+        return not is_unspoken(speaker) or (
+            self._system_speaks and name_key(str(speaker)) == "system"
+        )
 
 
 def _rank(place: str, default: float) -> float:
