@@ -19,7 +19,11 @@ from phsic_torch.cli.read_options import ReadOptions
 if TYPE_CHECKING:
     from phsic_torch.counting.streaming_pmi import StreamingPMI
 
-_MEASURES = "pmi (default), ppmi, smoothed-pmi, npmi, log-dice, t-score, log-likelihood, average-mi"
+_MEASURES = (
+    "pmi (default), ppmi, smoothed-pmi, npmi, log-dice, t-score, log-likelihood, "
+    "signed-log-likelihood, average-mi"
+)
+_UNSIGNED_MEASURES = ("log-likelihood", "average-mi")
 _ROWS_ON_A_TERMINAL = 100
 
 
@@ -150,6 +154,9 @@ class ShowOptions:
         list[str] | None, option("Lists", "WORD", "Repeat for one list by PMI summed over cues.")
     ] = None
     best: Annotated[int | None, option("Lists", "N", "Only the N best pairs overall.")] = None
+    direction: Annotated[
+        bool, _flag("Lists", "--direction", "Add a column that says attracts or avoids.")
+    ] = False
     health: Annotated[
         bool, _flag("Lists", "--health", "Only the health report and mutual information.")
     ] = False
@@ -279,15 +286,26 @@ def _report(model: "StreamingPMI", show: ShowOptions) -> None:
     if on_terminal and len(rows) > _ROWS_ON_A_TERMINAL and not (show.word or show.best):
         say(f"showing {_ROWS_ON_A_TERMINAL} of {len(rows):,} rows: -o FILE writes them all")
         rows = rows[:_ROWS_ON_A_TERMINAL]
-    put(["x", "y", "pmi" if show.cue else str(facts["measure"]), "count"], rows)
+    columns = ["x", "y", "pmi" if show.cue else str(facts["measure"]), "count", "direction"]
+    hidden = sum(row[-1] == "avoids" for row in rows) if columns[2] in _UNSIGNED_MEASURES else 0
+    if show.direction or (hidden and on_terminal):
+        put(columns, rows)
+        return
+    if hidden:
+        say(f"{hidden:,} of these rows are of words that avoid each other: --direction marks them")
+    put(columns[:-1], [row[:-1] for row in rows])
 
 
 def _rows(model: "StreamingPMI", show: ShowOptions) -> list[tuple[object, ...]]:
     for word in show.word or show.cue or ():
         if model._id(word) < 0:
             say(f"warning: {word!r} was not counted")
+
+    def cells(row: Any) -> tuple[object, ...]:
+        return *row, "avoids" if row.avoids else "attracts"
+
     if show.word:
-        return [(word, *row) for word in show.word for row in model.top(word)]
+        return [(word, *cells(row)) for word in show.word for row in model.top(word)]
     if show.cue:
-        return [(" ".join(show.cue), *row) for row in model.top_for_cues(show.cue)]
-    return list(model.lists() if show.best is None else model.best_pairs(show.best))
+        return [(" ".join(show.cue), *cells(row)) for row in model.top_for_cues(show.cue)]
+    return list(map(cells, model.lists() if show.best is None else model.best_pairs(show.best)))

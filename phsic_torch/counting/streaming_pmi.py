@@ -15,8 +15,6 @@ from phsic_kernels.modes import in_plain_mode
 from phsic_streaming import queries
 from phsic_streaming.counts import StreamCounts
 from phsic_streaming.health import CountHealth
-from phsic_streaming.keys import split
-from phsic_streaming.lists import Ranked
 from phsic_streaming.measures import Measure, check_measure, measure_label, try_measure
 from phsic_streaming.pairing import describe_units, pairing_keywords
 from phsic_streaming.queries import Associate, MutualInformation, WordPair
@@ -28,7 +26,6 @@ from phsic_streaming.settings import (
     parse_size,
 )
 from phsic_streaming.word_rules import RULES, SEGMENTING_HINT, UNSPACED_SCRIPT
-from phsic_streaming.word_table import WordTable
 from phsic_streaming.words import Word
 from phsic_torch.counting.batching import (
     batches_of_pairs,
@@ -38,6 +35,7 @@ from phsic_torch.counting.batching import (
 )
 from phsic_torch.counting.checkpoints import checkpoints, sole_writer
 from phsic_torch.counting.cluster import check_distributable, count_on_cluster
+from phsic_torch.counting.exploring import ExploringMethods
 from phsic_torch.counting.feed import Feed
 from phsic_torch.counting.ingest import Input, Reading
 from phsic_torch.counting.ledger import Ledger
@@ -51,7 +49,7 @@ from phsic_torch.saving import save
 _NOT_GIVEN: Any = ...
 
 
-class StreamingPMI:
+class StreamingPMI(ExploringMethods):
     """Counts pairs of words in bounded memory, and lists the best y for every x.
 
     PMI, or pointwise mutual information, is log2 of how much more often two words occur together
@@ -65,8 +63,8 @@ class StreamingPMI:
         counter: "compact" is exact until `memory` is full and then forgets its rarest pairs;
             "exact" ignores `memory`; "count-min" and "tomb" are sketches, whose pairs share cells.
         measure: What lists are ranked by: "pmi", "ppmi", "smoothed-pmi", "npmi", "log-dice",
-            "t-score", "log-likelihood" or "average-mi"; or a function such as
-            `lambda c: c.joint / c.x`, which gets a `PairCounts` and gives a score for each pair.
+            "t-score", "log-likelihood", "signed-log-likelihood" or "average-mi"; or a function
+            such as `lambda c: c.joint / c.x`, which gets a `PairCounts` and scores each pair.
             A file holds no function, so after `load` hand it back with `relist(measure=...)`.
         candidates: Keep lists by Van Durme and Lall's buffered algorithm, with this many pairs
             for each word. By default the sketches keep max(20, 2 * top_k), and the other counters
@@ -321,9 +319,8 @@ class StreamingPMI:
             Up to `top_k` rows of `Associate` (y, score, count), best first; none if x is unknown.
         """
         with self._ledger.lock:
-            return _associates(
-                self._ledger.lists(self._id(x)), self._ledger.stream.vocabulary.words
-            )
+            rows = queries.associates(self._ledger.stream, self._ledger.lists(self._id(x)))
+            return Table(rows, Associate._fields)
 
     def lists(self) -> Table[WordPair]:
         """List the best associates of every word.
@@ -332,7 +329,7 @@ class StreamingPMI:
             Rows of `WordPair` (x, y, score, count): x in order of first appearance, best y first.
         """
         with self._ledger.reading() as stream:
-            return _word_pairs(self._ledger.lists(), stream.vocabulary.words)
+            return Table(queries.word_pairs(stream, self._ledger.lists()), WordPair._fields)
 
     def best_pairs(self, k: int = 20) -> Table[WordPair]:
         """List the pairs that go together most strongly, whatever their words.
@@ -346,7 +343,9 @@ class StreamingPMI:
         """
         k = checked_integer("k", k, 0)
         with self._ledger.reading(checked=True) as stream:
-            return _word_pairs(queries.best_pairs(stream, k), stream.vocabulary.words)
+            return Table(
+                queries.word_pairs(stream, queries.best_pairs(stream, k)), WordPair._fields
+            )
 
     def top_for_cues(self, cues: Iterable[Word]) -> Table[Associate]:
         """List the best associates of several words together, by PMI summed over those words.
@@ -360,7 +359,7 @@ class StreamingPMI:
         with self._ledger.reading(checked=True) as stream:
             ids = {self._id(cue) for cue in ([cues] if isinstance(cues, str | int) else cues)}
             best = queries.cue_list(stream, sorted(ids - {-1}), stream.settings.top_k)
-            return _associates(best, stream.vocabulary.words)
+            return Table(queries.associates(stream, best, of_cues=True), Associate._fields)
 
     def count(self, x: Word, y: Word) -> int:
         """Tell how often a pair was seen.
@@ -496,15 +495,3 @@ def _texts_only(documents: pa.Array) -> pa.Array:
     if pa.types.is_large_list(documents.type):
         raise TypeError("`sentences=True` cuts texts. Give lists of tokens one for each sentence")
     return documents
-
-
-def _associates(ranked: Ranked, words: WordTable) -> Table[Associate]:
-    ys = words.at(split(ranked.keys)[1].cpu())
-    rows = zip(ys, ranked.scores.tolist(), ranked.counts.tolist(), strict=True)
-    return Table(map(Associate._make, rows), Associate._fields)
-
-
-def _word_pairs(ranked: Ranked, words: WordTable) -> Table[WordPair]:
-    xs, ys = (words.at(side.cpu()) for side in split(ranked.keys))
-    rows = zip(xs, ys, ranked.scores.tolist(), ranked.counts.tolist(), strict=True)
-    return Table(map(WordPair._make, rows), WordPair._fields)

@@ -137,6 +137,9 @@ def test_measures_agree_with_nltk_and_their_formulas(device):
             "log-dice": 14 + math.log2(BigramAssocMeasures.dice(c, (a, b), n)),
             "t-score": BigramAssocMeasures.student_t(c, (a, b), n),
             "log-likelihood": BigramAssocMeasures.likelihood_ratio(c, (a, b), n),
+            "signed-log-likelihood": math.copysign(
+                BigramAssocMeasures.likelihood_ratio(c, (a, b), n), pmi
+            ),
             "average-mi": sum(o / n * math.log2(o * n / (r * s)) for o, r, s in cells if o),
         }
         assert {name: model.score(x, y, name) for name in MEASURES} == pytest.approx(expected)
