@@ -1,6 +1,7 @@
 """Numbered words in a few flat arrays, at a third of the memory of a list and a dict."""
 
 import itertools
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
@@ -22,10 +23,18 @@ class WordTable(Sequence[str | int]):
 
     def __init__(self) -> None:
         self._size = 0
-        self._bytes = bytearray()
-        self._bounds = np.zeros(1, np.int64)
-        self._hashes = np.zeros((0, 2), np.int64)
+        # A bytearray grows in place, where copies of an array would leave holes in the heap.
+        self._bytes, self._bound_bytes, self._hash_bytes = bytearray(), bytearray(8), bytearray()
         self._slots = np.full(16, _FREE, np.int32)
+
+    # No view may be kept: a bytearray cannot grow while there is one.
+    @property
+    def _bounds(self) -> Ints:
+        return np.frombuffer(self._bound_bytes, np.int64)
+
+    @property
+    def _hashes(self) -> Ints:
+        return np.frombuffer(self._hash_bytes, np.int64).reshape(-1, 2)
 
     def __len__(self) -> int:
         return self._size
@@ -89,11 +98,10 @@ class WordTable(Sequence[str | int]):
     def _append(self, encoded: list[bytes], hashes: Ints) -> None:
         start, stop = self._size, self._size + len(encoded)
         end = self._bounds.item(start)
-        self._bounds = _with_room(self._bounds, stop + 1)
-        self._hashes = _with_room(self._hashes, stop)
+        bounds = np.fromiter(map(len, encoded), np.int64).cumsum() + end
         self._bytes[end:] = b"".join(encoded)
-        self._bounds[start + 1 : stop + 1] = np.fromiter(map(len, encoded), np.int64).cumsum() + end
-        self._hashes[start:stop] = hashes
+        self._bound_bytes[8 * (start + 1) :] = bounds.tobytes()
+        self._hash_bytes[16 * start :] = hashes.tobytes()
         self._size = stop
         if 2 * stop > len(self._slots):
             self._make_slots()
@@ -124,11 +132,13 @@ class WordTable(Sequence[str | int]):
     @property
     def nbytes(self) -> int:
         """The memory taken, spare room included."""
-        return len(self._bytes) + self._bounds.nbytes + self._hashes.nbytes + self._slots.nbytes
+        return self._slots.nbytes + sum(
+            map(sys.getsizeof, (self._bytes, self._bound_bytes, self._hash_bytes))
+        )
 
     def packed(self) -> tuple[NDArray[np.uint8], Ints]:
         """A copy of the words' bytes, and their lengths."""
-        bounds = self._bounds[: self._size + 1]
+        bounds = self._bounds[: self._size + 1].copy()
         return np.frombuffer(self._bytes[: bounds[-1]], np.uint8), np.diff(bounds)
 
 
@@ -138,14 +148,6 @@ def unpacked(data: bytes, lengths: Ints) -> Iterator[list[str | int]]:
     for at in range(0, len(lengths), _STEP):
         spans = itertools.pairwise(bounds[at : at + _STEP + 1].tolist())
         yield [_from_bytes(data[start:stop]) for start, stop in spans]
-
-
-def _with_room(array: Ints, rows: int) -> Ints:
-    if rows <= len(array):
-        return array
-    larger = np.zeros((rows * 3 // 2, *array.shape[1:]), np.int64)
-    larger[: len(array)] = array
-    return larger
 
 
 def _hashed(encoded: list[bytes]) -> Ints:

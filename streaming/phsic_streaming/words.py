@@ -41,6 +41,10 @@ def distinct_values(array: pa.Array) -> Distinct:
         data, offsets = _text_buffers(array)
         places, firsts = _number_spans(loops, data, offsets[:-1], offsets[1:])
         return Distinct(array.take(firsts), places, firsts)
+    return _distinct_by_arrow(array)
+
+
+def _distinct_by_arrow(array: pa.Array) -> Distinct:
     encoded = array.dictionary_encode(null_encoding="encode")
     places = encoded.indices.to_numpy()
     highest = np.maximum.accumulate(places)
@@ -51,7 +55,7 @@ def distinct_values(array: pa.Array) -> Distinct:
 def distinct_pieces(texts: pa.Array) -> tuple[pa.Array, Ints, Ints]:
     """Split at ASCII white space: the distinct pieces, each piece's place, each text's bounds."""
     texts = texts.fill_null("")
-    if loops := host_loops(texts.nbytes // 4):
+    if loops := host_loops(texts.nbytes // 8):
         data, offsets = _text_buffers(texts)
         edges, bounds = loops.find_pieces(data, offsets)
         places, firsts = _number_spans(loops, data, edges[::2], edges[1::2])
@@ -59,7 +63,7 @@ def distinct_pieces(texts: pa.Array) -> tuple[pa.Array, Ints, Ints]:
         pieces_and_gaps = pa.LargeStringArray.from_buffers(max(len(edges) - 1, 0), *buffers)
         return pieces_and_gaps.take(2 * firsts), places, bounds
     pieces = pc.ascii_split_whitespace(texts)
-    values, places, _ = distinct_values(pieces.flatten())
+    values, places, _ = _distinct_by_arrow(pieces.flatten())
     return values, places, pieces.offsets.to_numpy().astype(np.int64)
 
 
