@@ -28,6 +28,7 @@ from phsic_torch.io import (
     read_pairs,
     read_texts,
 )
+from phsic_torch.judging.reranker import Reranker
 from phsic_torch.plots.counts import plot_associates, plot_network
 from phsic_torch.plots.scores import plot_heatmap, plot_separation, plot_spectrum
 from phsic_torch.results import Table
@@ -36,6 +37,7 @@ from phsic_torch.saving import load, save
 from phsic_torch.scoring.diagnostics import Explanation
 from phsic_torch.scoring.index import Index
 from phsic_torch.scoring.kernel_pmi import KernelPMI
+from phsic_torch.scoring.loss import hsic
 from phsic_torch.scoring.phsic import PHSIC
 
 __all__ = [
@@ -61,6 +63,7 @@ __all__ = [
     "MutualInformation",
     "PairCounts",
     "PairFile",
+    "Reranker",
     "SentenceEncoder",
     "StreamingPMI",
     "Table",
@@ -69,6 +72,7 @@ __all__ = [
     "WordVectors",
     "evaluate",
     "filter_pairs",
+    "hsic",
     "load",
     "plot_associates",
     "plot_heatmap",

@@ -14,6 +14,7 @@ from phsic_torch.cli.options import expand_option_groups
 from phsic_torch.cli.ranking import index, rerank, search
 from phsic_torch.cli.saved import info, merge
 from phsic_torch.cli.scoring import evaluate, explain, fit, score
+from phsic_torch.cli.serving import serve
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo,
@@ -24,6 +25,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "filter": filter_records,
     "index": index,
     "search": search,
+    "serve": serve,
     "explain": explain,
     "pmi": pmi,
     "merge": merge,
@@ -66,4 +68,4 @@ def root(
 
 def main() -> None:
     use_utf8()
-    app(prog_name="phsic")
+    app(prog_name="phsic", windows_expand_args=False)  # a quoted glob is ours to expand

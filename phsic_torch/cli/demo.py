@@ -9,7 +9,10 @@ if TYPE_CHECKING:
     from phsic_kernels.encoders.base import Encoder
 
 # None of these is in the sample.
-_QUERIES = ("What time does the last train go?", "My laptop shows an error when I turn it on.")
+_CONTEXTS = (
+    ("I have to get home tonight.", "What time does the last train go?"),
+    ("Hello, how can I help?", "My laptop shows an error when I turn it on."),
+)
 _CANDIDATES = (
     "Fry the onions in a little olive oil.",
     "Try restarting it, and send me the message.",
@@ -23,14 +26,14 @@ def demo() -> None:
     """Rerank responses and find collocations, on a small sample that ships with the package."""
     from phsic_torch.counting.streaming_pmi import StreamingPMI
     from phsic_torch.io import read_pairs
-    from phsic_torch.scoring.kernel_pmi import KernelPMI
+    from phsic_torch.judging.reranker import Reranker
 
     pairs = list(read_pairs(sample_path(), header=True, x="context", y="response"))
-    model = KernelPMI(_encoder()).fit(pairs)
-    print(f"Kernel scoring: KernelPMI fitted on {model.n_pairs} model-written exchanges.")
-    for query in _QUERIES:
-        print(f"\nResponses to: {query}")
-        hits = model.rank(query, _CANDIDATES, return_documents=True)
+    model = Reranker(_encoder()).fit(pairs)
+    print(f"Reranking: a Reranker fitted on {model.n_pairs} model-written exchanges.")
+    for turns in _CONTEXTS:
+        print(f"\nResponses to: {' / '.join(turns)}")
+        hits = model.rank(turns, [*_CANDIDATES, turns[-1]], return_documents=True)
         print_table(["score", "response"], ([f"{h['score']:.2f}", h["text"]] for h in hits))
 
     counts = StreamingPMI(min_count=3, counter="exact")
@@ -38,7 +41,8 @@ def demo() -> None:
     print("\nStreaming PMI: the neighbouring words that go together most in the same sample.\n")
     best = counts.best_pairs(10)
     print_table(["pair", "pmi", "count"], ([f"{x} {y}", f"{pmi:.2f}", n] for x, y, pmi, n in best))
-    print(f"\nNext, try your own pairs, or this sample:\n  phsic fit {sample_path()} -o chat.phsic")
+    print("\nNext, try your own conversations, or this sample:")
+    print(f"  phsic fit {sample_path()} --measure reranker -o chat.phsic")
 
 
 def _encoder() -> "Encoder":

@@ -71,6 +71,7 @@ def connect(address: str | None) -> Iterator[Any]:
 if TYPE_CHECKING:
     from phsic_kernels.encoders.base import Encoder, Side
     from phsic_torch.io import PairFile
+    from phsic_torch.judging.reranker import Reranker
     from phsic_torch.scoring.index import Index
     from phsic_torch.scoring.scorer import KernelLike, Scorer
 
@@ -83,7 +84,10 @@ PairsFile = Annotated[
 YFile = Annotated[str | None, typer.Argument(help="The y side of two aligned files.")]
 ModelFile = Annotated[str, typer.Argument(help="A file written by phsic fit.")]
 
-_VECTOR_SUFFIXES = (".txt", ".vec", ".bin", ".gz", ".bz2", ".xz")
+SCORER_KINDS, INDEX_KINDS = ("reranker", "kernel-pmi", "phsic"), ("index", "reranker-index")
+_KERNEL_OPTIONS = ("encoder_y", "kernel", "kernel_y", "bandwidth", "kernel_rank", "kernel_method")
+_KERNEL_PMI_OPTIONS = ("ridge", "rank", "lexical_weight", "cosine_weight")
+_VECTOR_SUFFIXES = (".txt", ".vec", ".bin", ".gz", ".bz2", ".xz", ".zip")
 
 
 def _option(panel: str, metavar: str | None, help: str, *names: str) -> Any:
@@ -115,20 +119,24 @@ class RunOptions:
         say(f"measure: {loaded._measure}")
         return loaded
 
-    def scorer(self, path: str) -> "Scorer":
-        scorer: Scorer = self.load(path, "kernel-pmi", "phsic")
+    def scorer(self, path: str) -> "Scorer | Reranker":
+        scorer: Scorer | Reranker = self.load(path, *SCORER_KINDS)
         return scorer
 
     def index(self, path: str) -> "Index":
-        index: Index = self.load(path, "index")
+        index: Index = self.load(path, *INDEX_KINDS)
         return index
 
 
 @dataclass(frozen=True)
 class FitOptions:
     measure: Annotated[
-        Literal["kernel-pmi", "phsic"] | None,
-        _option("Model", None, "The default is kernel-pmi; phsic is the paper's estimator."),
+        Literal["reranker", "kernel-pmi", "phsic"] | None,
+        _option(
+            "Model",
+            None,
+            "reranker is best for conversations and search. The default is kernel-pmi.",
+        ),
     ] = None
     encoder: Annotated[
         str | None,
@@ -171,7 +179,7 @@ class FitOptions:
         bool, _option("Sentence models", None, "Truncate long texts at the start.", "--keep-end")
     ] = False
     precision: Annotated[
-        Literal["float32", "bfloat16", "float16"] | None,
+        Literal["auto", "float32", "bfloat16", "float16"] | None,
         _option("Sentence models", None, "16 bits are faster on recent CPUs and on GPUs."),
     ] = None
     pooling: Annotated[
@@ -179,23 +187,25 @@ class FitOptions:
     ] = None
     word_limit: Annotated[int | None, _option("Word vectors", "N", "Read only N words.")] = None
 
-    def scorer(self, run: RunOptions, pairs: "PairFile") -> "Scorer":
+    def scorer(self, run: RunOptions, pairs: "PairFile") -> "Scorer | Reranker":
         """An unfitted model of the chosen measure."""
         model = self.scorer_of(self.measure or "kernel-pmi", self.encoders(run, pairs), run)
         say(f"measure: {model._measure}")
         return model
 
-    def scorer_of(self, measure: str, encoders: "Encoders", run: RunOptions) -> "Scorer":
+    def scorer_of(self, measure: str, encoders: "Encoders", run: RunOptions) -> "Scorer | Reranker":
         from phsic_kernels.restoring import VECTOR_KERNELS
+        from phsic_torch.judging.reranker import Reranker
         from phsic_torch.scoring.kernel_pmi import KernelPMI
         from phsic_torch.scoring.phsic import PHSIC
 
-        if self.measure == "phsic":
-            self._refuse(
-                ("ridge", "rank", "lexical_weight", "cosine_weight"), "--measure kernel-pmi"
-            )
-        else:
+        if self.measure in ("phsic", "reranker"):
+            self._refuse(_KERNEL_PMI_OPTIONS, "--measure kernel-pmi")
+        if self.measure != "phsic":
             self._refuse(("uncentred",), "--measure phsic")
+        if measure == "reranker":
+            self._refuse(_KERNEL_OPTIONS, "--measure kernel-pmi or phsic")
+            return Reranker(encoders["x"], run.device, seed=self.seed)
         names = self.kernel, self.kernel_y or self.kernel
         if set(names) == {"delta"}:
             self._refuse(("encoder", "encoder_y"), "a kernel other than delta")
@@ -225,6 +235,14 @@ class FitOptions:
         if WordVectors not in (type(x), type(y)):
             self._refuse(("pooling", "word_limit"), "a word vector file as --encoder")
         return {"x": x, "y": y}
+
+    def measures_to_compare(self, pairs: "PairFile") -> list[str]:
+        """The chosen one, or all that these options and pairs allow."""
+        if self.measure:
+            return [self.measure]
+        is_text = all(isinstance(side, list) for side in next(pairs.batches(1))[:2])
+        has_kernels = any(getattr(self, option) is not None for option in _KERNEL_OPTIONS)
+        return ["phsic", "kernel-pmi", *["reranker"] * (is_text and not has_kernels)]
 
     @property
     def input_files(self) -> list[str]:

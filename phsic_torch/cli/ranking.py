@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from phsic_torch.cli.console import print_table, say
-from phsic_torch.cli.options import ModelFile, RunOptions
+from phsic_torch.cli.options import INDEX_KINDS, SCORER_KINDS, ModelFile, RunOptions
 from phsic_torch.cli.read_options import ReadOptions
 from phsic_torch.errors import InputError
 
@@ -52,7 +52,7 @@ def rerank(
         records = [c if isinstance(c, dict) else {"text": c} for c in candidates]
         names = (reading.field,) if reading.field else _TEXT_NAMES
         texts = [as_input(field_of(record, names)) for record in records]
-        hits = scorer.rank(as_input(context), texts, request.get("top_k", top_k))
+        hits = scorer.rank(_as_query(context, scorer._measure), texts, request.get("top_k", top_k))
         return [_with_fields(hit, records[hit["corpus_id"]]) for hit in hits]
 
     answer_requests(file, reading, answer, "for a plain list of candidates, pass --query")
@@ -82,7 +82,7 @@ def index(
 
     texts = reading.texts(responses)
     check_outputs([output], [model, *texts.paths])
-    loaded = run.load(model, "kernel-pmi", "phsic", "index")
+    loaded = run.load(model, *SCORER_KINDS, *INDEX_KINDS)
     if not isinstance(loaded, Index):
         built = loaded.index(texts, method=method or "exact")
     elif method in (None, loaded.method):
@@ -126,13 +126,15 @@ def search(
         return
 
     def answer(request: dict[str, Any]) -> list[dict[str, Any]]:
-        query = as_input(field_of(request, (reading.x,) if reading.x else QUERY_NAMES))
+        query = _as_query(
+            field_of(request, (reading.x,) if reading.x else QUERY_NAMES), loaded._measure
+        )
         return loaded.search([query], request.get("top_k", top_k), effort=effort)[0]
 
     answer_requests("-", reading, answer, "give plain queries as arguments")
 
 
-QUERY_NAMES = ("query", "context", "question", "prompt")
+QUERY_NAMES = ("query", "context", "question", "prompt", "messages", "turns")
 
 
 def answer_requests(
@@ -182,6 +184,16 @@ def as_input(value: Any) -> Any:
     if isinstance(value, list | dict):
         raise TypeError(f"expected one text or one vector, got {json.dumps(value)[:40]}")
     return "" if value is None else json.dumps(value)
+
+
+def _as_query(value: Any, measure: str) -> Any:
+    """A query may also be turns or messages, of which a kernel scorer reads the last."""
+    from phsic_torch.data.contexts import as_turns
+
+    if not (isinstance(value, list) and _holds_text(value)):
+        return as_input(value)
+    turns = as_turns(value)
+    return list(turns) if measure == "reranker" else "".join(turns[-1:])
 
 
 def _holds_text(values: list[Any]) -> bool:

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -20,6 +21,11 @@ from phsic_torch.cli.options import (
 from phsic_torch.cli.read_options import ReadOptions
 
 
+def _opened(reading: ReadOptions, measure: str | None) -> Callable[[str, str | None], "PairFile"]:
+    """A Reranker reads each turn with its history."""
+    return reading.conversations if measure == "reranker" else reading.pairs
+
+
 def fit(
     pairs: PairsFile,
     y_file: YFile = None,
@@ -31,6 +37,9 @@ def fit(
             metavar="MODEL", help="Take this model's settings and features, to merge with it later."
         ),
     ] = None,
+    compact: Annotated[
+        bool, typer.Option("--compact", help="Write a far smaller file, which can only score.")
+    ] = False,
     scheduler: Scheduler = None,
     run: RunOptions,
     options: FitOptions,
@@ -42,21 +51,23 @@ def fit(
 
     if like and options != FitOptions():
         raise ValueError("--like takes every setting from its model: leave out the other ones")
-    data = reading.pairs(pairs, y_file)
+    data = _opened(reading, options.measure)(pairs, y_file)
     check_outputs([output], [*data.paths, *options.input_files, like])
     with connect(scheduler) as client:
         if like:
-            model = run.scorer(like).empty_copy().partial_fit(data, client=client)
+            model = (
+                run.load(like, "kernel-pmi", "phsic").empty_copy().partial_fit(data, client=client)
+            )
         else:
             model = options.scorer(run, data).fit(data, client=client)
-    save(model, output)
+    save(model, output, compact=compact)
     say(f"fitted on {model.n_pairs:,} pairs and saved to {output}")
 
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from phsic_torch.io import PairBatch
+    from phsic_torch.io import PairBatch, PairFile
 
 
 def score(
@@ -77,13 +88,19 @@ def score(
 ) -> None:
     """Write each record with its score."""
     from phsic_torch.io import check_outputs, write_scored
+    from phsic_torch.scoring.scorer import Scorer
     from phsic_torch.scoring.stream import ScoreStream
 
-    data = reading.pairs(pairs, y_file)
-    check_outputs([output], [model, *data.paths])
     scorer = run.scorer(model)
-    with connect(scheduler) as client, ScoreStream(scorer) as stream:
-        scores_of = stream.score if client is None else _in_turn(scorer.score(data, client=client))
+    data = _opened(reading, scorer._measure)(pairs, y_file)
+    check_outputs([output], [model, *data.paths])
+    with connect(scheduler) as client, ExitStack() as stack:
+        if client is None and isinstance(scorer, Scorer):
+            scores_of: Callable[[PairBatch], Tensor] = stack.enter_context(
+                ScoreStream(scorer)
+            ).score
+        else:
+            scores_of = _in_turn(scorer.score(data, client=client))
         convert = scorer._percentiles if percentile else lambda scores: scores
         write_scored(
             data,
@@ -130,18 +147,19 @@ def evaluate(
     options: FitOptions,
     reading: ReadOptions,
 ) -> None:
-    """Compare chance, cosine, PHSIC and KernelPMI at picking the true response."""
+    """Compare chance, cosine, BM25 and the scorers at picking the true response."""
     from phsic_torch import evaluation
 
     pairs = reading.pairs(train, train_y)
-    encoders = options.encoders(run, pairs)
-    measures = [options.measure] if options.measure else ["phsic", "kernel-pmi"]
+    encoders, measures = options.encoders(run, pairs), options.measures_to_compare(pairs)
     models = {measure: options.scorer_of(measure, encoders, run) for measure in measures}
+    models |= {"saved": run.scorer(model)} if model else {}
+    has_turns = any(scorer._measure == "reranker" for scorer in models.values())
     rows = evaluation.evaluate(
-        pairs,
-        reading.test_file(test, test_y),
+        reading.conversations(train, train_y) if has_turns else pairs,
+        reading.test_file(test, test_y, conversations=has_turns),
         encoder=encoders["x"],
-        models=models | ({"saved": run.scorer(model)} if model else {}),
+        models=models,
         candidates=candidates,
         seed=options.seed,
         device=run.device,
@@ -149,7 +167,7 @@ def evaluate(
     if as_json:
         print(json.dumps(rows, indent=2))
     elif sys.stdout.isatty():
-        print_table(["scorer", *_HEADINGS.values(), "fit"], map(_for_people, rows))
+        print_table(["scorer", *_HEADINGS.values(), "beats echo", "fit"], map(_for_people, rows))
     else:
         print_table(list(rows[0]), (list(row.values()) for row in rows))
 
@@ -159,23 +177,42 @@ def _for_people(row: dict[str, Any]) -> list[str]:
         f"{row[name]:.3f} ±{(row[f'{name}_high'] - row[f'{name}_low']) / 2:.3f}"
         for name in _HEADINGS
     ]
-    return [row["scorer"], *cells, f"{row['fit_seconds']:.1f} s"]
+    echo = "" if row["beats_echo"] is None else f"{row['beats_echo']:.0%}"
+    return [row["scorer"], *cells, echo, f"{row['fit_seconds']:.1f} s"]
 
 
 def explain(
     model: ModelFile,
-    train: Annotated[str, typer.Argument(help="The pairs that the model was fitted on.")],
+    train: Annotated[
+        str | None, typer.Argument(help="The pairs that it was fitted on, unless it is a reranker.")
+    ] = None,
     y_file: YFile = None,
     *,
     pair: Annotated[tuple[str, str], typer.Option(metavar="X Y", help="The pair to explain.")],
+    history: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TURN", help="For a reranker, a turn before X. Repeat, oldest first."),
+    ] = None,
     top_k: Annotated[
         int, typer.Option("--top-k", "-k", metavar="K", min=1, help="Pairs in each direction.")
     ] = 5,
     run: RunOptions,
     reading: ReadOptions,
 ) -> None:
-    """List the training pairs that raise and lower one pair's score most."""
+    """Show what gave one pair its score: a reranker's signals, or the training pairs."""
+    from phsic_torch.judging.reranker import Reranker
+
     scorer = run.scorer(model)
+    if isinstance(scorer, Reranker):
+        context = [*(history or ()), pair[0]]
+        rows = scorer.explain(context, pair[1])
+        say(f"probability {float(scorer.score(context, pair[1])):.4g}")
+        print_table(list(rows[0]), (list(row.values()) for row in rows))
+        return
+    if train is None or history:
+        raise ValueError(
+            f"{model} is no reranker: give the file that it was fitted on, and no --history"
+        )
     found = scorer.explain(*pair, reading.pairs(train, y_file), top_k=top_k)
     above = float(scorer.percentile(*pair))
     say(f"score {found.score:.4g}, above {above:.1f}% of mismatched pairs")

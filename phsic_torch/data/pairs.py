@@ -48,8 +48,8 @@ class Pairs(ABC):
         return self
 
     def with_negatives(self) -> "Pairs":
-        """The true pairs, with the wrong replies that their file gives held by their `Contexts`."""
-        return self
+        """The true pairs, each x as `Contexts` that hold any wrong replies known for it."""
+        return _OfContexts(self)
 
     def shards(self, count: int) -> list["Pairs"]:
         """Consecutive pieces that can be sent to other machines."""
@@ -183,6 +183,17 @@ def _attached(batch: LabelledBatch) -> Batch:
     rows += [(context, "", []) for context in wrong if context not in answered]
     negatives = [(*given, *wrong.get(context, ())) for context, _, given in rows]
     return Contexts([row[0] for row in rows], negatives), Texts([row[1] for row in rows])
+
+
+class _OfContexts(Pairs):
+    def __init__(self, pairs: Pairs) -> None:
+        self._pairs = pairs.rereadable()
+
+    def batches(self, size: int) -> Iterator[Batch]:
+        return ((as_contexts(xs), as_replies(ys)) for xs, ys in self._pairs.batches(size))
+
+    def known_count(self) -> int | None:
+        return self._pairs.known_count()
 
 
 class _Held(Pairs):

@@ -11,7 +11,7 @@ from torch.nn.functional import linear, silu, softplus
 
 from phsic_kernels.checks import saved_floats
 
-_STEPS, _GROUPS_PER_STEP, _LEARNING_RATE = 600, 128, 0.02
+_GROUPS_PER_STEP, _LEARNING_RATE = 128, 0.02
 _WIDEST = 8.0  # standard deviations; beyond what it has seen, a signal says no more
 _PATH_POINTS = 64
 _ALONE = 0.3  # the weight of judging pairs one by one, against picking the true one of a group
@@ -43,6 +43,7 @@ class Judge:
         units: int,
         seed: int,
         prior: float = 1.0,
+        steps: int = 600,
     ) -> "Judge":
         """Learn from n groups, each of one true pair followed by wrong ones made from it.
 
@@ -54,6 +55,7 @@ class Judge:
             units: The number of hidden units. With 0 the judge is linear.
             seed: For the first weights and the order of the groups.
             prior: How strongly the weights are pulled to zero, which counts most with few groups.
+            steps: Of gradient descent.
         """
         generator = torch.Generator().manual_seed(seed)
         present = signals[weights > 0]
@@ -68,12 +70,12 @@ class Judge:
         judge = cls(tuple(names), centre, spread.clamp(max=1e30), *learnt)
         standard = judge._standardised(signals)
         draws = torch.randint(
-            len(signals), (_STEPS, _GROUPS_PER_STEP), generator=generator, device="cpu"
+            len(signals), (steps, _GROUPS_PER_STEP), generator=generator, device="cpu"
         )
         optimiser = torch.optim.Adam([tensor.requires_grad_() for tensor in learnt])
         with torch.enable_grad():
             for step, rows in enumerate(draws.to(signals.device)):
-                optimiser.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / _STEPS)
+                optimiser.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / steps)
                 loss = _loss(judge._logits(standard[rows]), weights[rows])
                 size = (
                     torch.cat([judge.direct, judge.hidden.flatten(), judge.output]).square().sum()

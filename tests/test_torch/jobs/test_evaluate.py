@@ -6,7 +6,7 @@ from sklearn.metrics import roc_auc_score
 
 from phsic_torch import PHSIC, HashedNgrams, evaluate
 from phsic_torch.data.pairs import as_pairs
-from phsic_torch.evaluation import drawn_questions, measure
+from phsic_torch.questions import drawn_questions, measure
 from tests.oracles import related_vectors, topic_texts
 
 HASHED = HashedNgrams(256)
@@ -57,9 +57,9 @@ def test_negatives_are_distinct_other_rows_drawn_evenly_by_seed():
 def test_the_table_sets_the_scorers_beside_chance_and_cosine():
     rows = evaluate(topic_texts(500), topic_texts(200, seed=1), encoder=HASHED, candidates=4)
     recall = {row["scorer"]: row["recall_at_1"] for row in rows}
-    assert list(recall) == ["chance", "cosine", "phsic", "kernel-pmi"]
+    assert list(recall) == ["chance", "cosine", "phsic", "kernel-pmi", "bm25", "reranker"]
     assert (recall["chance"], rows[0]["mrr"]) == pytest.approx((1 / 4, 25 / 48))
-    assert min(recall["phsic"], recall["kernel-pmi"]) > 0.8 > recall["cosine"]
+    assert min(recall["phsic"], recall["kernel-pmi"], recall["reranker"]) > 0.8 > recall["cosine"]
 
 
 def test_own_candidates_of_any_number_and_a_fitted_model():

@@ -1,0 +1,176 @@
+"""The Reranker on conversations and in search, beside KernelPMI, cosine and BM25."""
+
+import functools
+import json
+import random
+import re
+
+import numpy as np
+import torch
+
+from benchmarks.common import DATA, print_row, read_lines, run_parts, timed
+from benchmarks.dialogue import cached_encoder
+from phsic_torch import KernelPMI, Reranker, evaluate, read_conversations
+
+DRAWS = 3
+TAUGHT_CONTEXTS = 700
+
+
+def records(name):
+    return [json.loads(line) for line in read_lines(f"{name}.jsonl.gz")]
+
+
+def turns_of(name):
+    return tuple(
+        map(list, zip(*read_conversations(DATA / f"conversations/{name}.jsonl.gz"), strict=True))
+    )
+
+
+def last(contexts):
+    return [turns[-1] for turns in contexts]
+
+
+def both_fitted(contexts, replies, device):
+    return {
+        "kernel-pmi": KernelPMI(cached_encoder(), device=device).fit(last(contexts), replies),
+        "reranker": Reranker(cached_encoder(), device).fit(contexts, replies),
+    }
+
+
+def recalls(test, models, device, draws=1):
+    options = {"encoder": cached_encoder(), "models": models, "device": device}
+    tables = [evaluate(None, test, seed=seed, **options)[1:] for seed in range(draws)]
+    return {
+        rows[0]["scorer"]: float(np.mean([row["recall_at_1"] for row in rows]))
+        for rows in zip(*tables, strict=True)
+    }
+
+
+def reworded(text, generator):
+    """In lower case, with no punctuation, one word replaced and, in a longer text, one dropped."""
+    words = re.sub(r"[^\w\s]", "", text.lower()).split() or [text]
+    words[generator.randrange(len(words))] = generator.choice(["really", "just", "so", "well"])
+    if len(words) > 5:
+        del words[generator.randrange(len(words))]
+    return " ".join(words)
+
+
+def calibration_error(true, wrong, bins=10):
+    scores = torch.cat([true, wrong]).cpu().numpy()
+    gaps = np.r_[np.ones(len(true)), np.zeros(len(wrong))] - scores
+    return float(
+        np.abs(np.bincount(np.minimum(scores * bins, bins - 1).astype(int), gaps)).sum()
+        / len(scores)
+    )
+
+
+def conversations(device):
+    for name in ("selfdialogue", "sgd"):
+        train, (contexts, replies) = turns_of(f"{name}.train"), turns_of(f"{name}.test")
+        few = both_fitted(train[0][:300], train[1][:300], device)
+        print_row(name, "Recall@1 from 300 pairs", recalls((contexts, replies), few, device, DRAWS))
+        models = both_fitted(*train, device)
+        print_row(name, "Recall@1", recalls((contexts, replies), models, device, DRAWS))
+        generator = random.Random(0)
+        rivals = {
+            "echo": last(contexts),
+            "turn before": [turns[-2:][0] for turns in contexts],
+            "any turn": [generator.choice(turns) for turns in contexts],
+            "reworded echo": [reworded(text, generator) for text in last(contexts)],
+        }
+        for label, model in (*models.items(), ("reranker from 300 pairs", few["reranker"])):
+            score = functools.partial(
+                model.score, last(contexts) if label == "kernel-pmi" else contexts
+            )
+            true = score(replies)
+            print_row(
+                name,
+                label,
+                "beats",
+                {k: round(float((true > score(ys)).float().mean()), 3) for k, ys in rivals.items()},
+            )
+            if label != "kernel-pmi":
+                wrong = score(generator.sample(replies, len(replies)))
+                print_row(name, label, "calibration error", calibration_error(true, wrong))
+
+
+def adversarial(device):
+    """Each of a context's five right replies stands against its five wrong ones of a kind."""
+    train, dev = turns_of("dailydialog-pp.train"), records("conversations/dailydialog-pp.dev")
+    models = both_fitted(*train, device)
+    taught = [
+        (r["context"], y, r["adversarial_negatives"])
+        for r in dev[:TAUGHT_CONTEXTS]
+        for y in r["positives"]
+    ]
+    contexts, replies, negatives = map(list, zip(*taught, strict=True))
+    negatives = [[]] * len(train[0]) + negatives
+    pupil = Reranker(cached_encoder(), device).fit(
+        train[0] + contexts, train[1] + replies, negatives
+    )
+    for part, compared in (dev, models), (dev[TAUGHT_CONTEXTS:], models | {"taught": pupil}):
+        for kind in ("random", "adversarial"):
+            test = [
+                (r["context"], [y, *r[f"{kind}_negatives"]], 0)
+                for r in part
+                for y in r["positives"]
+            ]
+            print_row(f"{len(part)} contexts", kind, recalls(test, compared, device))
+
+
+def search(device):
+    import bm25s
+
+    filings = records("retrieval/filings")
+    jobs = {
+        "code-python": (
+            records("retrieval/code-python.train"),
+            records("retrieval/code-python.test")[:1500],
+        ),
+        "filings": (filings[: len(filings) // 2], filings[len(filings) // 2 :]),
+    }
+    print_row("hit rate at 5", "cosine", "bm25s", "KernelPMI", "Reranker")
+    for name, (train, test) in jobs.items():
+        pairs = [(row["query"], row["answer"]) for row in train]
+        queries, answers = ([row[field] for row in test] for field in ("query", "answer"))
+        documents, encoder = list(dict.fromkeys(answers)), cached_encoder()
+        peer, tokens = bm25s.BM25(), functools.partial(bm25s.tokenize, show_progress=False)
+        peer.index(tokens(documents), show_progress=False)
+        found = [
+            (encoder(queries) @ encoder(documents, "y").T).topk(5).indices.tolist(),
+            peer.retrieve(tokens(queries), k=5, show_progress=False)[0].tolist(),
+        ]
+        for scorer in (KernelPMI, Reranker):
+            results = scorer(encoder, device=device).fit(pairs).index(documents).search(queries, 5)
+            found.append([[hit["corpus_id"] for hit in hits] for hits in results])
+        right = list(map(documents.index, answers))
+        print_row(
+            name,
+            *(float(np.mean([r in ids for r, ids in zip(right, f, strict=True)])) for f in found),
+        )
+
+
+def speed(device):
+    """With every embedding in the cache, which the other parts fill."""
+    print_row("set", "fit: KernelPMI s", "Reranker s", "rank 100: KernelPMI ms", "Reranker ms")
+    cached_encoder()("loaded before the clock starts")
+    Reranker("hashed", device).fit(*(side[:20] for side in turns_of("sgd.test")))
+    for name in ("sgd", "selfdialogue"):
+        (contexts, replies), (queries, candidates) = (
+            turns_of(f"{name}.train"),
+            turns_of(f"{name}.test"),
+        )
+        fits, ranks = [], []
+        for scorer, read in (KernelPMI, last), (Reranker, list):
+            model = scorer(cached_encoder(), device=device)
+            fits.append(timed(functools.partial(model.fit, read(contexts), replies))[0])
+            calls = [
+                functools.partial(model.rank, query, candidates[-100:])
+                for query in read(queries[:30])
+            ]
+            ranks.append(1000 * float(np.mean([timed(call, 3)[0] for call in calls])))
+        print_row(name, *fits, *ranks)
+
+
+if __name__ == "__main__":
+    run_parts(conversations, adversarial, search, speed)
