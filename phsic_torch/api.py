@@ -10,10 +10,13 @@ from phsic_kernels.kernels.delta import Delta
 from phsic_kernels.kernels.gaussian import Gaussian
 from phsic_kernels.kernels.laplacian import Laplacian
 from phsic_kernels.kernels.linear import Cosine, Linear
+from phsic_streaming.exploring import Contrast, WordFrequency
 from phsic_streaming.health import CountHealth
 from phsic_streaming.measures import PairCounts
 from phsic_streaming.queries import Associate, MutualInformation, WordPair
+from phsic_torch.counting.phrases import Phrase, Phrases
 from phsic_torch.counting.streaming_pmi import StreamingPMI
+from phsic_torch.counting.vectors import CountedVectors, SimilarWord
 from phsic_torch.errors import InputError
 from phsic_torch.evaluation import evaluate
 from phsic_torch.filter import FilterResult, filter_pairs
@@ -29,7 +32,7 @@ from phsic_torch.io import (
     read_texts,
 )
 from phsic_torch.judging.reranker import Reranker
-from phsic_torch.plots.counts import plot_associates, plot_network
+from phsic_torch.plots.counts import plot_associates, plot_comparison, plot_network
 from phsic_torch.plots.scores import plot_heatmap, plot_separation, plot_spectrum
 from phsic_torch.results import Table
 from phsic_torch.sample import sample_path
@@ -44,9 +47,11 @@ __all__ = [
     "PHSIC",
     "Associate",
     "CandidateFile",
+    "Contrast",
     "ConversationFile",
     "Cosine",
     "CountHealth",
+    "CountedVectors",
     "CustomKernel",
     "Delta",
     "Encoder",
@@ -63,11 +68,15 @@ __all__ = [
     "MutualInformation",
     "PairCounts",
     "PairFile",
+    "Phrase",
+    "Phrases",
     "Reranker",
     "SentenceEncoder",
+    "SimilarWord",
     "StreamingPMI",
     "Table",
     "TextFile",
+    "WordFrequency",
     "WordPair",
     "WordVectors",
     "evaluate",
@@ -75,6 +84,7 @@ __all__ = [
     "hsic",
     "load",
     "plot_associates",
+    "plot_comparison",
     "plot_heatmap",
     "plot_network",
     "plot_separation",

@@ -9,6 +9,7 @@ from typer.core import TyperGroup
 from phsic_torch.cli.console import reported, use_utf8
 from phsic_torch.cli.counting import pmi
 from phsic_torch.cli.demo import demo
+from phsic_torch.cli.exploring import phrases, vectors
 from phsic_torch.cli.filter import filter_records
 from phsic_torch.cli.options import expand_option_groups
 from phsic_torch.cli.ranking import index, rerank, search
@@ -28,6 +29,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "serve": serve,
     "explain": explain,
     "pmi": pmi,
+    "phrases": phrases,
+    "vectors": vectors,
     "merge": merge,
     "info": info,
 }
