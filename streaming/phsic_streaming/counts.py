@@ -93,7 +93,7 @@ class StreamCounts:
         self.revision += 1
         self.marginals.make_room(len(self.vocabulary))
         old, new = (self._keys_of(records) for records in (half, whole))
-        keys, places = torch.cat([old[0], new[0]]).unique(return_inverse=True)
+        keys, places = torch.unique(torch.cat([old[0], new[0]]), return_inverse=True)
         change = torch.zeros_like(keys).index_add_(0, places, torch.cat([-old[1], new[1]]))
         gained, lost = select((keys, change), change > 0), select((keys, -change), change < 0)
         stuck = 0

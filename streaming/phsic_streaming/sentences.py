@@ -112,7 +112,7 @@ def _is_end(text: memoryview, found: re.Match[bytes]) -> bool:
         return False
     is_initial = len(word) == 1 and (word == "v" or (word.isupper() and word != "I"))
     if is_initial or lowered in _SELDOM_LAST or ("." in word and _INITIALS.fullmatch(word)):
-        return after in _OPENERS and text[end + 1 : end + 2] != b"."
+        return after in _OPENERS and bytes(text[end + 1 : end + 2]) != b"."
     return True
 
 

@@ -71,7 +71,8 @@ class CountSettings:
     def from_state(cls, state: State) -> Self:
         if isinstance(state["measure"], dict):
             state = state | {"measure": UnsavedMeasure(str(state["measure"]["function"]))}
-        return cls(**{"word_rules": 1} | state)  # the first rules were saved without a number
+        unnumbered: State = {"word_rules": 1}  # the first rules were saved without their version
+        return cls(**unnumbered | state)
 
     @property
     def candidates_kept(self) -> int | None:

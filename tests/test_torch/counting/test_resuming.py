@@ -94,7 +94,8 @@ def test_random_histories_of_logs_count_each_record_once(tmp_path, monkeypatch, 
     for _ in range(6):
         for _ in range(draw.randrange(5)):
             draw.choice(logs).change()
-        model.update_files(tmp_path / "logs" / "*" / "app.log*", window, two_sided=two_sided)
+        given = tmp_path / draw.choice(["logs", "logs/*/app.log*"])
+        model.update_files(given, window, two_sided=two_sided)
         model = reloaded(model, tmp_path / "saved", as_released=seed % 4 == 3)
     texts = [text for log in logs for text in log.texts]
     truth = true_counts(*texts, window=window, two_sided=two_sided)
