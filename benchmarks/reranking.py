@@ -4,6 +4,8 @@ import functools
 import json
 import random
 import re
+from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -118,6 +120,23 @@ def adversarial(device):
             print_row(f"{len(part)} contexts", kind, recalls(test, compared, device))
 
 
+def written(device):
+    """Twenty model-written conversations, each with a good reply and four bad ones."""
+    rows = Path(__file__).with_name("written_conversations.tsv").read_text("utf-8").splitlines()[1:]
+    kinds = ("good", "stock", "on topic", "echo", "repeat")
+    for name, model in both_fitted(*turns_of("dailydialog-pp.train"), device).items():
+        picks = Counter()
+        for cells in (row.split("\t") for row in rows):
+            turns, replies = cells[:3], [*cells[3:], cells[2], cells[1]]
+            best = model.rank(turns if name == "reranker" else turns[-1], replies)[0]
+            picks[kinds[best["corpus_id"]]] += 1
+            if name == "reranker":
+                print_row(
+                    turns[-1], replies[best["corpus_id"]], kinds[best["corpus_id"]], best["score"]
+                )
+        print_row(name, dict(picks))
+
+
 def search(device):
     import bm25s
 
@@ -173,4 +192,4 @@ def speed(device):
 
 
 if __name__ == "__main__":
-    run_parts(conversations, adversarial, search, speed)
+    run_parts(conversations, adversarial, written, search, speed)
