@@ -2,11 +2,13 @@
 
 import functools
 import re
+import time
 
-from gensim.models import Word2Vec, phrases
+import torch
+from gensim.models import KeyedVectors, Word2Vec, phrases
 from scipy.stats import spearmanr
 
-from benchmarks.common import print_row, read_lines, run_parts, timed
+from benchmarks.common import SCRATCH, print_row, read_lines, run_parts, timed
 from phsic_torch import Phrases, StreamingPMI
 
 WANTED = ("secretary_of_state", "house_of_representatives", "united_states", "of_the")
@@ -36,8 +38,30 @@ def finding_phrases(device):
         print_row(name, seconds, theirs / seconds, len(found), *(p in found for p in WANTED))
 
 
+def processor_time(work):
+    start = time.process_time()
+    result = work()
+    return time.process_time() - start, result
+
+
+def skip_gram(texts):
+    """It takes minutes, so its seconds and vectors are kept for the next run."""
+
+    def train():
+        documents = map(tokens_of, texts)  # gensim drops what follows 10,000 words
+        parts = [words[at:][:10_000] for words in documents for at in range(0, len(words), 10_000)]
+        return Word2Vec(parts, vector_size=DIM, window=WINDOW, sg=1, workers=1, seed=0).wv
+
+    kept, seconds_kept = SCRATCH / "skip-gram.kv", SCRATCH / "skip-gram.seconds"
+    if not seconds_kept.exists():
+        seconds, trained = processor_time(train)
+        trained.save(str(kept))
+        seconds_kept.write_text(str(seconds))
+    return float(seconds_kept.read_text()), KeyedVectors.load(str(kept))
+
+
 def word_vectors(device):
-    """Both go from raw text to vectors, and are judged on the pairs that both know."""
+    """Both go from raw text to vectors on one thread, and are judged on the pairs that both know."""
     names = "movie-reviews", "state-of-the-union"
     texts = [text for name in names for text in read_lines(f"streams/{name}.txt.gz")]
 
@@ -45,14 +69,10 @@ def word_vectors(device):
         counts = StreamingPMI(lowercase=True, device=device)
         return counts.update_documents(texts, WINDOW, two_sided=True).word_vectors(DIM)
 
-    def skip_gram():
-        documents = map(tokens_of, texts)  # gensim drops what follows 10,000 words
-        parts = [words[at:][:10_000] for words in documents for at in range(0, len(words), 10_000)]
-        return Word2Vec(parts, vector_size=DIM, window=WINDOW, sg=1, workers=2, seed=0).wv
-
-    (our_time, counted), (their_time, trained) = timed(ours), timed(skip_gram)
+    torch.set_num_threads(1)
+    (our_time, counted), (their_time, trained) = processor_time(ours), skip_gram(texts)
     print_row("", "word_vectors", "skip-gram", "pairs judged")
-    print_row("seconds", our_time, their_time, "")
+    print_row("processor seconds", our_time, their_time, "")
     print_row("words", len(counted), len(trained), "")
     for name in ("men", "ws353"):
         rows = [line.lower().split("\t") for line in read_lines(f"words/{name}.tsv.gz")[1:]]

@@ -33,9 +33,9 @@ def time_rounds(name, model, two_sided):
 
 def rounds(device):
     print_row("count", "distinct", "all lists, ms", "first 1,000, ms", "last 1,000, ms", "ratio")
-    time_rounds("ordered", StreamingPMI(min_count=1, device=device), False)
-    time_rounds("two-sided", StreamingPMI(min_count=1, device=device), True)
-    time_rounds("full, 4MB", StreamingPMI(min_count=1, memory="4MB", device=device), False)
+    time_rounds("ordered", StreamingPMI(device=device), False)
+    time_rounds("two-sided", StreamingPMI(device=device), True)
+    time_rounds("full, 4MB", StreamingPMI(memory="4MB", device=device), False)
 
 
 def slow_topic(device):
