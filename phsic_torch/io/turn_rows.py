@@ -75,11 +75,9 @@ class RowPerTurn(RecordShape):
             x, y = (sample.preview.top_name(index) for index in usual)
             if not _is_fixed_within(sample, x, columns):
                 return None
-            raise InputError(
-                f"{sample.name} may hold pairs of {excerpt(x)} and {excerpt(y)}, or a turn in each "
-                f"row. Name the pair's fields, or give {excerpt(columns.text)} as both `x=` and "
-                "`y=`"
-            )
+            raise _fits_two(sample, x, y, columns)
+        if not twice and (other := _second_text(sample, columns)):
+            raise _fits_two(sample, columns.text, other, columns)
         answered = "the row before it"
         if columns.parent:
             answered = f"the row that {excerpt(columns.parent)} names"
@@ -180,6 +178,25 @@ def _columns(sample: Sample, text: str | None) -> _Columns | None:
         return None
     order = None if parent or not conversation else named(_ORDER_NAME) or named(TIME_NAME)
     return _Columns(text, conversation, speaker, None if order == text else order, parent)
+
+
+def _fits_two(sample: Sample, x: str, y: str, columns: _Columns) -> InputError:
+    return InputError(
+        f"{sample.name} may hold pairs of {excerpt(x)} and {excerpt(y)}, or a turn in each row. "
+        f"Name the pair's fields, or give {excerpt(columns.text)} as both `x=` and `y=`"
+    )
+
+
+def _second_text(sample: Sample, columns: _Columns) -> str | None:
+    """Another field with a new sentence in most rows, such as each turn's translation."""
+    preview = sample.preview
+    for index in wordy_fields(preview):
+        name, values = preview.top_name(index), preview.top_values(preview.top_name(index))
+        plain = {v for v in values if isinstance(v, str) and not v.startswith(("[", "{"))}
+        is_varied = 2 * sum(holds_sentences([text]) for text in plain) > len(values)
+        if is_varied and name not in columns and not _is_fixed_within(sample, name, columns):
+            return name
+    return None
 
 
 def _is_fixed_within(sample: Sample, name: str, columns: _Columns) -> bool:

@@ -334,6 +334,15 @@ def test_pairs_that_look_a_little_like_turns_are_pairs(write, content, expected)
     assert list(read_pairs(write("a.csv", content), header=True)) == expected
 
 
+def test_turns_beside_their_translations_fit_two_shapes(write):
+    rows = [("A", "Any tea?", "Etwas Tee?"), ("B", "Yes, please.", "Ja, bitte.")]
+    path = write("a.csv", spreadsheet(rows, ("speaker", "text", "german")))
+    with pytest.raises(InputError, match="pairs of 'text' and 'german', or a turn in each row"):
+        list(read_pairs(path))
+    assert list(read_pairs(path, x="text", y="german")) == [row[1:] for row in rows]
+    assert list(read_pairs(path, x="text", y="text")) == [("Any tea?", "Yes, please.")]
+
+
 def test_labels_may_be_spelled_as_spreadsheets_do(write):
     labels = ["1,0", "0,0", "0.0E+00", "\uff11", "n/a", " No"]
     path = write("a.csv", spreadsheet([("a", "b", v) for v in labels], ("x", "y", "label")))
