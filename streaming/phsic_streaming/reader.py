@@ -9,6 +9,7 @@ and what it holds depends on the stream alone, never on when it was read:
 """
 
 import copy
+import functools
 
 import torch
 from torch import Tensor
@@ -207,11 +208,13 @@ class _Fork:
         stream = self.stream
         pieces = self.table.row(x) + (self._column(x) if stream.symmetric else [])
         if self._recent:
-            keys, counts = both_orders(*self._recent) if stream.symmetric else self._recent
-            pieces.append(select((keys, counts), keys >> 32 == x))
+            keys, counts = self._recent
+            start, stop = torch.searchsorted(keys, keys.new_tensor([x << 32, x + 1 << 32])).tolist()
+            pieces.append((keys[start:stop], counts[start:stop]))
+        pieces = [piece for piece in pieces if len(piece[0])]
         if not pieces:
             return Ranked.empty(stream.device)
-        row = sum_by_key(*(torch.cat(parts) for parts in zip(*pieces, strict=True)))
+        row = functools.reduce(add_sorted, pieces)
         keys, counts = select(row, row[1] >= stream.settings.min_count)
         if not stream.counter.is_exact:
             counts = stream.marginals.clamp(keys, counts)
@@ -221,15 +224,22 @@ class _Fork:
 
     def _column(self, x: int) -> list[KeyChunk]:
         """The pairs of x that later words lead. A mirror is made once scans have cost as much."""
+
+        def column_of(chunk: KeyChunk) -> KeyChunk:
+            keys, counts = select(chunk, (chunk[0] & 0xFFFFFFFF == x) & (chunk[0] >> 32 != x))
+            return keys >> 32 | x << 32, counts
+
+        recent = [column_of(self._recent)] if self._recent else []
         self._column_scans += 1
         if self._column_scans <= _SCANS_BEFORE_MIRROR:
-            return [_mirrored(select(c, c[0] & 0xFFFFFFFF == x)) for c in self.table.chunks()]
+            return [*map(column_of, self.table.chunks()), *recent]
         if self._mirror is None:
             mirror = ExactCounter(0, 0, self.stream.device)
             for chunk in gathered(self.table.chunks(), 4 * STEP):
                 mirror.add(*_mirrored(chunk))
+            mirror.merge_runs()
             self._mirror = mirror
-        return self._mirror.row(x)
+        return self._mirror.row(x) + recent
 
 
 def _mirrored(chunk: KeyChunk) -> KeyChunk:
