@@ -61,7 +61,7 @@ def skip_gram(texts):
 
 
 def word_vectors(device):
-    """Both go from raw text to vectors on one thread, and are judged on the pairs that both know."""
+    """From raw text to vectors on one thread, judged on the pairs that both know."""
     names = "movie-reviews", "state-of-the-union"
     texts = [text for name in names for text in read_lines(f"streams/{name}.txt.gz")]
 

@@ -107,7 +107,12 @@ def vectors(
     *,
     output: Annotated[
         str | None,
-        _option("FILE", "In word2vec's format, binary if named .bin; or .phsic for load().", "--output", "-o"),
+        _option(
+            "FILE",
+            "In word2vec's format, binary if named .bin; or .phsic for load().",
+            "--output",
+            "-o",
+        ),
     ] = None,
     dim: Annotated[int, _option("N", "The length of a vector (default 100).")] = 100,
     max_words: Annotated[

@@ -1,7 +1,6 @@
 """Expressions of several words, such as "secretary of state": found in texts, and joined there."""
 
 import functools
-import numbers
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Self, overload
@@ -98,7 +97,7 @@ class Phrases:
         lowercase: bool = False,
         device: DeviceLike = None,
     ) -> None:
-        if not (isinstance(threshold, numbers.Real) and -1 <= float(threshold) <= 1):
+        if not (isinstance(threshold, int | float | np.floating) and -1 <= float(threshold) <= 1):
             raise ValueError(f"`threshold=` must be a number from -1 to 1, got {threshold!r}")
         given = _ENGLISH_CONNECTORS.split() if connectors is None else list(connectors)
         if isinstance(connectors, str) or not all(isinstance(word, str) for word in given):

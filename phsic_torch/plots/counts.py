@@ -174,7 +174,11 @@ def plot_network(
         )
         ax.plot(*line, color=colour, linewidth=thickness(row.score), alpha=0.6)
     labels = {word: label(word, 20) for word in graph}
-    style = text_style(labels.values()) | {"ha": "center", "va": "center", "fontsize": 9}
+    style: dict[str, Any] = text_style(labels.values()) | {
+        "ha": "center",
+        "va": "center",
+        "fontsize": 9,
+    }
     for word, text in labels.items():
         fill = _RING_COLOURS[min(rings.get(word, 2), 2)]
         box = {"boxstyle": "round", "facecolor": fill, "edgecolor": "lightgrey"}
