@@ -1,6 +1,8 @@
 """`phsic filter`."""
 
-from typing import TYPE_CHECKING, Annotated
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -10,20 +12,39 @@ from phsic_torch.cli.read_options import ReadOptions
 
 if TYPE_CHECKING:
     from phsic_torch.filter import FilterResult
+    from phsic_torch.io import PairFile
 
 _SHOWN_CHARACTERS = 70
+_TRANSLATION_OPTIONS = ("encoder", "seed", "prompt_x", "prompt_y", "keep_end", "precision")
+_REJECTED = {
+    "low_score": "for a low score",
+    "numbers_differ": "for a low score: numbers differ",
+    "length": "for a low score: length",
+    "copy": "as a copy",
+    "other_language": "as other language",
+    "boilerplate": "as boilerplate",
+    "duplicate": "as a duplicate",
+    "unscorable": "as unscorable: a blank side, or no known word",
+}
 
 
 def filter_records(
     pairs: PairsFile,
     y_file: YFile = None,
     *,
+    translations: Annotated[
+        bool,
+        typer.Option("--translations", help="Each y should translate its x. Needs no download."),
+    ] = False,
     keep: Annotated[
         float | None, typer.Option(metavar="FRACTION", help="Keep this share, from 0 to 1.")
     ] = None,
     threshold: Annotated[
         float | None, typer.Option(metavar="T", help="Keep the pairs that score at least T.")
     ] = None,
+    drop_duplicates: Annotated[
+        bool, typer.Option("--drop-duplicates", help="Reject a pair that came before.")
+    ] = False,
     output: Annotated[
         list[str] | None,
         typer.Option(
@@ -40,6 +61,14 @@ def filter_records(
     scores: Annotated[
         str | None, typer.Option(metavar="FILE", help="For one score a record.")
     ] = None,
+    reasons: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="For one line a record: kept, or why it was not."),
+    ] = None,
+    save: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="For what --translations learnt, to use as --model."),
+    ] = None,
     model: Annotated[
         str | None, typer.Option(metavar="FILE", help="Score with this model; fit nothing.")
     ] = None,
@@ -48,12 +77,20 @@ def filter_records(
     options: FitOptions,
     reading: ReadOptions,
 ) -> None:
-    """Keep the pairs that fit the rest of their corpus best."""
+    """Keep the pairs that fit the rest of their corpus best.
+
+    With neither --keep nor --threshold, it estimates the share of bad pairs and cuts there.
+    """
     from phsic_torch.filter import filter_pairs
     from phsic_torch.io import atomic_write, check_outputs, score_text
+    from phsic_torch.saving import save as save_model
 
-    if (keep is None) == (threshold is None):
-        raise ValueError("give either --keep FRACTION or --threshold T")
+    if keep is not None and threshold is not None:
+        raise ValueError("give either --keep FRACTION or --threshold T, not both")
+    if save and (model or not translations):
+        raise ValueError(
+            "--save needs --translations, and no --model. For other pairs use phsic fit"
+        )
     if model and options != FitOptions():
         raise ValueError("--model brings its own settings: leave out the options of fit")
     kept, rejected = output or ["-"], rejected or []
@@ -65,27 +102,62 @@ def filter_records(
             else "one table takes -o and --rejected once each"
         )
     data = reading.pairs(pairs, y_file)
-    check_outputs([*kept, *rejected, scores], [*data.paths, *options.input_files, model])
-    scorer = run.scorer(model) if model else options.scorer(run, data)
+    check_outputs(
+        [*kept, *rejected, scores, reasons, save], [*data.paths, *options.input_files, model]
+    )
+    scoring = _scoring(model, translations, run, options, data)
     with connect(scheduler) as client:
-        result = filter_pairs(data, keep=keep, threshold=threshold, model=scorer, client=client)
-    if scores is None:
-        result.write(kept, rejected)
-    else:
-        with atomic_write(scores) as file:
+        result = filter_pairs(
+            data,
+            keep=keep,
+            threshold=threshold,
+            client=client,
+            translations=translations,
+            drop_duplicates=drop_duplicates,
+            **scoring,
+        )
+    with ExitStack() as files:
+        if scores is not None:
+            file = files.enter_context(atomic_write(scores))
             file.writelines(f"{score_text(s)}\n".encode() for s in result.scores.numpy())
             file.flush()
-            result.write(kept, rejected)
+        if reasons is not None:
+            file = files.enter_context(atomic_write(reasons))
+            file.writelines(f"{reason or 'kept'}\n".encode() for reason in result.reasons)
+            file.flush()
+        result.write(kept, rejected)
+    if save:
+        save_model(result.model, save)
     _summarise(result)
+
+
+def _scoring(
+    model: str | None, translations: bool, run: RunOptions, options: FitOptions, data: "PairFile"
+) -> dict[str, Any]:
+    """The arguments of `filter_pairs` that say how to score."""
+    from phsic_torch.filter import translation_kernel
+
+    if model:
+        return {"model": run.load(model, "translations", "kernel-pmi", "phsic", "reranker")}
+    if not translations:
+        return {"model": options.scorer(run, data)}
+    for name, value in vars(options).items():
+        if name not in _TRANSLATION_OPTIONS and value != getattr(FitOptions, name):
+            raise ValueError(f"--{name.replace('_', '-')} does not apply with --translations")
+    encoder = replace(options, encoder=options.encoder or "hashed").encoders(run, data)["x"]
+    say("measure: translations")
+    return {"model": translation_kernel(run.device, options.seed), "encoder": encoder}
 
 
 def _summarise(result: "FilterResult") -> None:
     counts = result.counts
+    if result.bad_share is not None:
+        say(f"an estimated {result.bad_share:.1%} of the pairs are bad: cutting there")
     cut = f", those scoring {result.cut:.4g} or more" if counts["kept"] else ""
     say(f"kept {counts['kept']:,} of {len(result.kept):,} pairs{cut}")
-    say(f"rejected {counts['low_score']:,} for a low score")
-    if counts["unscorable"]:
-        say(f"rejected {counts['unscorable']:,} as unscorable: a blank side, or no known word")
+    for reason, words in _REJECTED.items():
+        if counts.get(reason) or reason == "low_score":
+            say(f"rejected {counts[reason]:,} {words}")
     if result.near_cut:
         say("near the cut:")
     for example in result.near_cut:

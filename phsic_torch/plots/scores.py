@@ -69,7 +69,9 @@ def plot_heatmap(model: Scorer, xs: Any, ys: Any, *, ax: "Axes | None" = None) -
 def plot_separation(
     scores: Any, mismatched: Any, cut: float | None = None, *, ax: "Axes | None" = None
 ) -> "Axes":
-    """Draw how far the scores of given pairs lie from those of mismatched ones.
+    """Draw how far the scores of given pairs lie from those of shuffled ones.
+
+    Shuffled pairs are the easiest kind of noise: copies and near misses score higher.
 
     Args:
         scores: The given pairs' scores, such as a `FilterResult`'s.
@@ -92,12 +94,14 @@ def plot_separation(
     # A few outliers would squeeze everything else into one bar, so they join the end bars.
     ends = np.quantile(np.concatenate(groups), [0.002, 0.998])
     edges = np.histogram_bin_edges(ends, int(np.clip(len(groups[0]) ** 0.5 * 2, 10, 60))).tolist()
-    names = ("given pairs", "mismatched pairs")
+    names = ("given pairs", "shuffled pairs")
     for group, name, colour in zip(groups, names, (POSITIVE, NEGATIVE), strict=True):
         ax.hist(group.clip(*ends), edges, density=True, alpha=0.55, color=colour, label=name)
     if cut is not None and np.isfinite(cut):
         passed = float((groups[1] >= cut).mean())
-        ax.axvline(cut, color="black", label=f"cut at {cut:.3g}: {passed:.0%} of mismatches pass")
+        ax.axvline(
+            cut, color="black", label=f"cut at {cut:.3g}: {passed:.0%} of shuffled pairs pass"
+        )
     ax.set(xlabel="score", ylabel="density", ylim=(0, ax.get_ylim()[1] * 1.25))
     ax.legend(frameon=True, framealpha=0.9, edgecolor="none")
     return ax

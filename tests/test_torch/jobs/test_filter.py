@@ -2,11 +2,13 @@ import gzip
 
 import numpy as np
 import pytest
+import torch
 from sklearn.metrics import roc_auc_score
 
 from phsic_torch import PHSIC, Delta, HashedNgrams, KernelPMI, Linear, filter_pairs
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Passes
+from phsic_torch.judging.cuts import mismatched_share
 from phsic_torch.scoring.training import FOLDS, CrossFit
 from tests.oracles import assert_close, related_vectors, topic_texts
 
@@ -75,11 +77,67 @@ def test_unscorable_pairs_are_rejected_even_when_all_are_to_be_kept():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({}, "either"), ({"keep": 70}, "fraction"), ({"keep": 0.5}, "too few")],
+    [
+        ({"keep": 1, "threshold": 0}, "either"),
+        ({"keep": 70}, "fraction"),
+        ({"keep": 0.5}, "too few"),
+    ],
 )
 def test_misuse(options, message):
     with pytest.raises(ValueError, match=message):
         filter_pairs(["a", "b"], ["c", "d"], model=PHSIC(HASHED), **options)
+
+
+@pytest.mark.parametrize("share", [0, 0.15, 0.4])
+def test_with_no_cut_it_drops_the_share_that_was_swapped(share):
+    xs, ys = related_vectors(4000)
+    order, is_true = swapped(range(4000), share)
+    result = filter_pairs(xs, ys[order], model=KernelPMI(Linear()))
+    assert result.bad_share == pytest.approx(share, abs=0.06)
+    assert result.counts["low_score"] == round(result.bad_share * 4000)
+    assert result.kept[is_true].float().mean() > 0.97 - share / 2
+    assert len(result.mismatched) <= 1000 and result.model is None
+
+
+@pytest.mark.parametrize("share", [0, 0.1, 0.5, 0.9])
+@pytest.mark.parametrize("distance", [2, 5])
+def test_the_share_of_a_known_mixture_is_found(share, distance):
+    noise, shuffled = torch.randn(2, 20_000, generator=torch.Generator().manual_seed(0))
+    scores = noise + distance * (torch.arange(20_000) >= share * 20_000)
+    assert mismatched_share(scores, shuffled) == pytest.approx(share, abs=0.04)
+
+
+def test_any_fitted_model_needs_only_to_score():
+    class SameLength:
+        n_pairs = 5
+
+        def score(self, xs, ys=None, *, client=None):
+            batches = as_pairs(xs, ys).batches(100)
+            pairs = (pair for x, y in batches for pair in zip(x.values, y.values, strict=True))
+            return torch.tensor([-abs(len(x) - len(y)) for x, y in pairs])
+
+    xs, model = ["a" * n for n in range(1, 301)], SameLength()
+    ys, is_true = swapped(xs)
+    result = filter_pairs(xs, ys, model=model)
+    assert result.kept[is_true].all() and result.kept[~is_true].sum() < 30
+    assert result.model is model
+    model.n_pairs = 0
+    with pytest.raises(ValueError, match="must be fitted"):
+        filter_pairs(xs, ys, model=model)
+
+
+def test_duplicates_go_only_on_request_and_the_first_stays():
+    model = PHSIC(HASHED).fit(*topic_texts(50))
+    xs, ys = ["a", "b", "a", "a", "", ""], ["c", "c", "c", "d", "e", "e"]
+    with pytest.warns(UserWarning, match="blank"):
+        usual, strict = (
+            filter_pairs(xs, ys, keep=1, model=model, drop_duplicates=drop)
+            for drop in (False, True)
+        )
+    assert usual.reasons == [None] * 4 + ["unscorable"] * 2
+    assert strict.reasons == [None, None, "duplicate", None, "unscorable", "unscorable"]
+    assert strict.counts == {"kept": 3, "low_score": 0, "unscorable": 2, "duplicate": 1}
+    assert list(usual.to_pandas()) == ["score", "kept"]
 
 
 def test_real_translations(data):

@@ -1,0 +1,184 @@
+"""Learning a `TranslationScorer` from a sample of a noisy corpus, with no labels."""
+
+import functools
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from phsic_kernels.encoders.base import Encoder, Side, is_blank
+from phsic_torch.data.columns import Texts
+from phsic_torch.data.pairs import as_pairs
+from phsic_torch.data.passes import Passes
+from phsic_torch.judging.boilerplate import Templates
+from phsic_torch.judging.judge import Judge
+from phsic_torch.judging.lexicon import Lexicon, Origin
+from phsic_torch.judging.mistranslations import WrongPairs, wrong_pairs
+from phsic_torch.judging.translation_signals import Comparer, Signals
+from phsic_torch.judging.translations import (
+    BATCH,
+    WRONG_BELOW,
+    TranslationEvidence,
+    TranslationScorer,
+    as_texts,
+    bad_share,
+    cosines,
+    folds_of,
+    pair_fingerprints,
+    stacked,
+)
+from phsic_torch.judging.wording import Flags, Floats, Ints, Wording
+from phsic_torch.results import progress_bar
+from phsic_torch.scoring.scorer import Scorer
+from phsic_torch.scoring.training import CrossFit
+
+_FEWEST_PAIRS, _MOST_PAIRS, _MOST_MEETINGS = 20, 50_000, 2**24
+_JUDGED_BATCHES = 2
+_OTHER_LANGUAGE_WEIGHT = 0.5
+_PRIOR = 0.01  # for each pair: made-up faults are not quite the real ones, however many there are
+# The judge is refitted without at least this share of the given pairs. Good ones lost cost little.
+_LEAST_DROPPED = 0.3
+_DROPPED_PER_BAD = 1.5  # for the words and the kernel, which need every good pair that they can get
+
+
+def learn_translations(
+    passes: Passes, kernel: Scorer, encoder: Encoder | None
+) -> TranslationScorer:
+    """Judge a sample once by all of its words, then again by those of the pairs that did well."""
+    seed = kernel._seed
+    xs, ys, batches = _sample(passes, seed)
+    prints = pair_fingerprints(xs, ys, seed)
+    with progress_bar("learning", 4, " steps") as bar:
+        lesson = _Lesson(xs, ys, folds_of(prints), seed)
+        bar.update()
+
+        comparer = Comparer.fit(batches)
+        judge, _, bad = _fit_judge(*lesson.signals(comparer, np.ones(len(xs), bool)), seed, 1)
+        scores = [
+            judge.logits(stacked(comparer.signals(b.sides, [b]), judge.names)) for b in batches
+        ]
+        trusted = _best(torch.cat(scores), max(bad, min(_DROPPED_PER_BAD * bad, _LEAST_DROPPED)))
+        bar.update()
+
+        parts = np.split(trusted, range(BATCH, len(xs), BATCH))
+        comparer = replace(
+            comparer,
+            lexicon=Lexicon.fit([Origin(b.sides, p) for b, p in zip(batches, parts, strict=True)]),
+        )
+        cross_fit = CrossFit(
+            kernel._training(Passes(as_pairs(xs, ys))), folds_of(prints).astype(np.uint8)
+        )
+        forms = cross_fit.forms(trusted)
+        evidence = TranslationEvidence(comparer, np.sort(prints[trusted]), forms, encoder, seed)
+        bar.update()
+
+        judge, doubtful, bad = _fit_judge(*lesson.signals(comparer, trusted, evidence), seed, 2)
+    templates = Templates.fit([batch.sides for batch in batches])
+    return TranslationScorer(evidence, templates, judge, bad, doubtful)
+
+
+def _sample(passes: Passes, seed: int) -> tuple[Texts, Texts, list[Origin]]:
+    """Distinct pairs with no blank side, in random order: as many as a bounded count can take."""
+    xs, ys = map(as_texts, passes.first())
+    xs, ys = map(as_texts, passes.sample(_MOST_PAIRS, seed)[1])
+    rows = np.sort(np.unique(pair_fingerprints(xs, ys, seed), return_index=True)[1])
+    rows = rows[[not (is_blank(xs.values[row]) or is_blank(ys.values[row])) for row in rows]]
+    if len(rows) < _FEWEST_PAIRS:
+        raise ValueError(
+            f"{len(rows)} distinct pairs are too few to learn translations from: give at least "
+            f"{_FEWEST_PAIRS} (thousands are better), or filter with a saved model"
+        )
+    batches, meetings = [], 0
+    for part in np.split(rows, range(BATCH, len(rows), BATCH)):
+        x, y = Wording(xs[part].values), Wording(ys[part].values)
+        meetings += int((((x.stems.sizes + y.stems.sizes) // 2) ** 2).sum())
+        if batches and meetings > _MOST_MEETINGS:
+            break
+        batches.append(Origin((x, y), np.ones(len(part), bool)))
+    rows = rows[: len(batches) * BATCH]
+    return xs[rows], ys[rows], batches
+
+
+class _Lesson:
+    """The first pairs of the sample, and the wrong ones made from them."""
+
+    def __init__(self, xs: Texts, ys: Texts, folds: Ints, seed: int) -> None:
+        count = _JUDGED_BATCHES * BATCH
+        given, self._folds = WrongPairs(1, xs.values[:count], ys.values[:count]), folds[:count]
+        random = np.random.default_rng(seed)
+        self._kinds = [given, *wrong_pairs(given.xs, given.ys, self._folds, random)]
+        self._wording = functools.cache(Wording)
+
+    def signals(
+        self, comparer: Comparer, counted: Flags, evidence: TranslationEvidence | None = None
+    ) -> tuple[list[Signals], Floats]:
+        """Those of the given pairs and then of each kind of wrong pair, and the kinds' weights."""
+        given = self._kinds[0]
+        own = Origin(self._sides(given.xs, given.ys), counted[: len(given.xs)])
+        found = []
+        for _, xs, ys, lenders in self._kinds:
+            sources = [own]
+            if lenders is not None:
+                lent = ([texts[row] for row in lenders] for texts in (given.xs, given.ys))
+                sources.append(Origin(self._sides(*lent), counted[lenders]))
+            found.append(comparer.signals(self._sides(xs, ys), sources))
+            if evidence:
+                found[-1] |= evidence.kernel(Texts(xs), Texts(ys), self._folds)
+        if evidence and evidence.encoder:
+            encode = _remembering(evidence.encoder)
+            for signals, kind in zip(found, self._kinds, strict=True):
+                signals |= cosines(encode, Texts(kind.xs), Texts(kind.ys))
+        # There is no third language at hand. So a right translation into the wrong language is a
+        # given pair, but with one side as foreign to its column as the other side would be there.
+        other = dict(found[0])
+        for column in (0, 1):
+            for name, values in comparer.foreignness(own.sides, 1 - column, column).items():
+                other[name] = np.where(np.arange(len(values)) % 2 == column, values, other[name])
+        weights = np.array([*(kind.weight for kind in self._kinds[1:]), _OTHER_LANGUAGE_WEIGHT])
+        return [*found, other], weights / weights.sum()
+
+    def _sides(self, xs: list[str], ys: list[str]) -> tuple[Wording, Wording]:
+        return self._wording(tuple(xs)), self._wording(tuple(ys))
+
+
+def _remembering(encoder: Encoder) -> Any:
+    """The encoder for several lists of mostly the same texts."""
+    known: dict[Side, dict[str, Tensor]] = {"x": {}, "y": {}}
+
+    def encode(texts: list[str], side: Side) -> Tensor:
+        if new := [text for text in dict.fromkeys(texts) if text not in known[side]]:
+            known[side].update(zip(new, encoder(new, side), strict=True))
+        return torch.stack([known[side][text] for text in texts])
+
+    return encode
+
+
+def _fit_judge(
+    kinds: list[Signals], weights: Floats, seed: int, refits: int
+) -> tuple[Judge, float, float]:
+    """The judge, the score below which `WRONG_BELOW` of wrong pairs lie, and the bad share."""
+    names = tuple(kinds[0])
+    signals = torch.stack([stacked(kind, names) for kind in kinds], dim=1)
+    # The last two kinds, copies and other languages, score as the weights say and no real pair.
+    given, wrong = signals[:, 0], signals[:, 1:-2].flatten(0, 1)
+    trusted, random = np.arange(len(signals)), np.random.default_rng(seed)
+    for _ in range(1 + refits):
+        # A pair meets wrong ones made from other pairs, since one cut must serve for them all.
+        rows = np.stack([random.permutation(trusted) for _ in kinds], axis=1)
+        groups = signals[rows, np.arange(len(kinds))]
+        each = torch.from_numpy(np.append(1, weights)).float().expand(len(rows), -1)
+        # Hidden units would learn the quirks of made-up faults, and miss real ones.
+        judge = Judge.fit(names, groups, each, units=0, seed=seed, prior=_PRIOR * len(rows))
+        scores = judge.logits(given)
+        bad = bad_share(scores, float(judge.logits(wrong).quantile(WRONG_BELOW)))
+        trusted = np.flatnonzero(_best(scores, max(bad, _LEAST_DROPPED)))
+    judge = judge.calibrated(given[_best(scores, bad)], wrong)
+    judge = replace(judge, bias=judge.bias + math.log(1 / bad - 1))
+    return judge, float(judge.logits(wrong).quantile(WRONG_BELOW).sigmoid()), bad
+
+
+def _best(scores: Tensor, dropped: float) -> Flags:
+    return (scores >= scores.quantile(dropped)).numpy()

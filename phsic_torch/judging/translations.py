@@ -1,0 +1,236 @@
+"""The probability that a pair is a translation, learnt from a noisy parallel corpus itself."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from phsic_kernels.checks import positive_number, whole_number
+from phsic_kernels.encoders.base import Encoder, Side
+from phsic_kernels.restoring import Restorer
+from phsic_torch.data.columns import Column, Texts
+from phsic_torch.data.pairs import as_pairs
+from phsic_torch.data.passes import Passes, Shard
+from phsic_torch.devices import in_plain_mode, on_device
+from phsic_torch.judging.boilerplate import Templates
+from phsic_torch.judging.judge import Judge
+from phsic_torch.judging.lexicon import KeyCounts, Origin
+from phsic_torch.judging.mistranslations import shuffled_within
+from phsic_torch.judging.translation_signals import Comparer, Signals
+from phsic_torch.judging.wording import Ints, Wording, found_at
+from phsic_torch.results import html_table
+from phsic_torch.scoring.form import Form
+from phsic_torch.scoring.space import Space, Tally
+from phsic_torch.scoring.training import FOLDS
+
+# What is wrong with a pair, should it be rejected. The first few need no low score.
+FAULTS = ("copy", "other language", "boilerplate", "numbers differ", "length", "low score")
+OUTRIGHT_FAULTS = 3
+
+BATCH = 2048
+# Storey's estimate: the pairs that score below this share of the wrong ones are that share of
+# the bad ones. Higher would count good pairs too, and lower would miss the subtler faults.
+WRONG_BELOW = 0.75
+_LEAST_BAD, _MOST_BAD = 0.02, 0.7
+_KERNEL_SCALE = 5  # bits; beyond this the score counts by its logarithm
+_COPIED, _LENGTH_GAP, _DISQUALIFIED = 0.9**4, math.log(1.5), 0.01
+
+
+class Findings(NamedTuple):
+    scores: Tensor
+    faults: NDArray[np.uint8]  # places in FAULTS
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class TranslationScorer:
+    """Gives the probability that each pair is a translation.
+
+    `filter_pairs(..., translations=True)` makes one, as `result.model`. `save` and `load` take it.
+
+    Example:
+        >>> from phsic_torch import filter_pairs, read_pairs, sample_path
+        >>> pairs = read_pairs(sample_path().with_name("translations.tsv"))
+        >>> model = filter_pairs(pairs, translations=True).model
+        >>> (model.score(["The train is late."] * 2, ["Der Zug ist spät.", "Um 9"]) > 0.5).tolist()
+        [True, False]
+    """
+
+    _measure: ClassVar[str] = "translations"
+
+    _evidence: "TranslationEvidence"
+    _templates: Templates
+    _judge: Judge
+    _bad_share: float  # of the corpus that it learnt from; the scores take it as given
+    _doubtful: float  # the score below which lie `WRONG_BELOW` of the wrong pairs that were made
+
+    @property
+    def n_pairs(self) -> int:
+        """The number of distinct pairs that it learnt its words from."""
+        return self._evidence.comparer.lexicon.size
+
+    @in_plain_mode
+    def score(self, xs: Any, ys: Any = None, *, client: Any = None) -> Tensor:
+        """Give the probability that each y is a translation of the x in its row.
+
+        Args:
+            xs: Texts in the language of the corpus's x. With no `ys`, the pairs themselves.
+            ys: Texts in the language of its y.
+            client: A `distributed.Client`, to do the work on a Dask cluster.
+
+        Returns:
+            A tensor (n,) on the CPU, with NaN where a side is blank.
+        """
+        return self._findings(Passes(as_pairs(xs, ys), client)).scores
+
+    def _findings(self, passes: Passes) -> Findings:
+        shards = passes.each("scoring", functools.partial(_findings_of, model=self))
+        none = Findings(torch.zeros(0, dtype=torch.float32, device="cpu"), np.zeros(0, np.uint8))
+        scores, faults = zip(none, *(batch for shard in shards for batch in shard), strict=True)
+        return Findings(torch.cat(scores), np.concatenate(faults))
+
+    def _even_odds(self, scores: Tensor) -> float:
+        """The score at which a pair is as likely bad as good, in a corpus with these scores.
+
+        It is about 0.5 for the corpus that it learnt from, and higher for a noisier one.
+        """
+        bad, usual = bad_share(scores[~scores.isnan()], self._doubtful), self._bad_share
+        return bad * (1 - usual) / (bad * (1 - usual) + (1 - bad) * usual)
+
+    def _shuffled_scores(self, xs: Texts, ys: Texts) -> Tensor:
+        """Of each x with another pair's y. Neither of the two pairs vouches for the new one."""
+        prints = pair_fingerprints(xs, ys, self._evidence.seed)
+        lenders = shuffled_within(folds_of(prints), np.random.default_rng(0))
+        return self._batch_findings(xs, ys[lenders], (xs, ys), (xs[lenders], ys[lenders])).scores
+
+    def _batch_findings(self, xs: Texts, ys: Texts, *origins: tuple[Texts, Texts]) -> Findings:
+        evidence, (x, y) = self._evidence, (Wording(xs.values), Wording(ys.values))
+        prints = [pair_fingerprints(*pairs, evidence.seed) for pairs in origins or [(xs, ys)]]
+        sides = [(Wording(a.values), Wording(b.values)) for a, b in origins] or [(x, y)]
+        counted = (found_at(evidence.counted, each)[1] for each in prints)
+        signals = evidence.comparer.signals((x, y), list(map(Origin, sides, counted)))
+        signals |= evidence.kernel(xs, ys, folds_of(prints[0])) | cosines(evidence.encoder, xs, ys)
+        scores = self._judge.logits(stacked(signals, self._judge.names)).sigmoid()
+        scores[torch.from_numpy((x.lengths == 0) | (y.lengths == 0))] = math.nan
+        has_fault = [
+            (signals["copy"] >= _COPIED) & (signals["numbers_differ"] == 0),
+            np.maximum(signals["foreign_x"], signals["foreign_y"]) > 1,
+            self._templates.match(x, y),
+            signals["numbers_differ"] > 0,
+            signals["length_gap"] > _LENGTH_GAP,
+            np.ones(len(xs), bool),
+        ]
+        # However well such a pair agrees otherwise, it is no translation into this language.
+        scores[torch.from_numpy(has_fault[0] | has_fault[1])] *= _DISQUALIFIED
+        return Findings(scores, np.argmax(has_fault, axis=0).astype(np.uint8))
+
+    def __repr__(self) -> str:
+        return f"<TranslationScorer, fitted on {self.n_pairs:,} pairs>"
+
+    def _repr_html_(self) -> str:
+        return html_table([], self._summary().items(), type(self).__name__)
+
+    def _summary(self) -> dict[str, str | int | float]:
+        evidence = self._evidence
+        return {
+            "pairs": self.n_pairs,
+            "word_pairs": len(evidence.comparer.lexicon.meetings.keys),
+            "kernel": repr(evidence.forms[0].space.recipes["x"].main),
+            "encoder": "none" if evidence.encoder is None else repr(evidence.encoder),
+        }
+
+    def _to_state(self) -> dict[str, Any]:
+        evidence = self._evidence
+        return {
+            "comparer": evidence.comparer.to_state(),
+            "counted": torch.from_numpy(evidence.counted),
+            "space": evidence.forms[0].space.to_state(),
+            "forms": [form.to_state() for form in evidence.forms],
+            "encoder": None if evidence.encoder is None else evidence.encoder._to_state(),
+            "seed": evidence.seed,
+            "templates": self._templates.common.to_state(),
+            "judge": self._judge.to_state(),
+            "bad_share": self._bad_share,
+            "doubtful": self._doubtful,
+        }
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any], device: torch.device, **given: Any) -> Self:
+        restorer = Restorer(**given)
+        space = Space.from_state(on_device(state["space"], device), restorer, device)
+        evidence = TranslationEvidence(
+            Comparer.from_state(state["comparer"]),
+            state["counted"].long().numpy(),
+            [Form.from_state(on_device(state["forms"][f], device), space) for f in range(FOLDS)],
+            None if state["encoder"] is None else restorer.encoder(state["encoder"], "x"),
+            whole_number("seed", state["seed"], 0, 2**32),
+        )
+        templates, judge = (
+            Templates(KeyCounts.from_state(state["templates"])),
+            Judge.from_state(state["judge"]),
+        )
+        share = min(positive_number("bad_share", state["bad_share"]), _MOST_BAD)
+        return cls(evidence, templates, judge, share, float(state["doubtful"]))
+
+
+@dataclass(frozen=True)
+class TranslationEvidence:
+    """All that turns a pair into signals. None of it lets a pair vouch for itself."""
+
+    comparer: Comparer
+    counted: Ints  # the sorted fingerprints of the pairs in the lexicon
+    forms: list[Form]  # for each fold, a kernel score fitted on the others
+    encoder: Encoder | None
+    seed: int
+
+    def kernel(self, xs: Texts, ys: Texts, folds: Ints) -> Signals:
+        scores = np.zeros(len(xs))
+        for fold, form in enumerate(self.forms):
+            if len(rows := np.flatnonzero(folds == fold)):
+                scores[rows] = form.score(rows.tolist(), xs[rows], ys[rows], Tally()).numpy(
+                    force=True
+                )
+        return {"kernel": np.arcsinh(np.nan_to_num(scores) / _KERNEL_SCALE)}
+
+
+@in_plain_mode
+@torch.no_grad()
+def _findings_of(shard: Shard, model: TranslationScorer) -> list[Findings]:
+    return [model._batch_findings(as_texts(xs), as_texts(ys)) for _, xs, ys in shard.batches(BATCH)]
+
+
+def bad_share(scores: Tensor, doubtful: float) -> float:
+    """The estimated share of bad pairs, within what a judge can be learnt from."""
+    below = int((scores < doubtful).sum()) / max(len(scores), 1)
+    return min(max(below / WRONG_BELOW, _LEAST_BAD), _MOST_BAD)
+
+
+def as_texts(column: Column) -> Texts:
+    if isinstance(column.values, Tensor):
+        raise TypeError("only texts can be judged as translations, but a side holds vectors")
+    return Texts(column.values)
+
+
+def pair_fingerprints(xs: Texts, ys: Texts, seed: int) -> Ints:
+    return ys.fingerprints(xs.fingerprints(seed)).view(np.int64)
+
+
+def folds_of(fingerprints: Ints) -> Ints:
+    return fingerprints % FOLDS
+
+
+def cosines(encoder: Callable[[list[str], Side], Tensor] | None, xs: Texts, ys: Texts) -> Signals:
+    if encoder is None:
+        return {}
+    return {
+        "cosine": torch.cosine_similarity(encoder(xs.values, "x"), encoder(ys.values, "y")).numpy()
+    }
+
+
+def stacked(signals: Signals, names: tuple[str, ...]) -> Tensor:
+    return torch.from_numpy(np.stack([signals[name] for name in names], axis=1)).float()

@@ -1,0 +1,202 @@
+import gzip
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+
+from phsic_torch import (
+    PHSIC,
+    HashedNgrams,
+    KernelPMI,
+    filter_pairs,
+    load,
+    read_pairs,
+    sample_path,
+    save,
+)
+from phsic_torch.judging.lexicon import Lexicon, Origin
+from phsic_torch.judging.wording import Wording
+from tests.oracles import assert_close
+from tests.run_cli import run_cli
+
+SAMPLE = sample_path().with_name("translations.tsv")
+FIXTURE = Path(__file__).parents[2] / "fixtures" / "translations.v1.phsic"
+NARROW = KernelPMI(HashedNgrams(32))
+THAI_DIGITS = str.maketrans("0123456789", "๐๑๒๓๔๕๖๗๘๙")
+
+
+def corpus(count, seed):
+    """Latin words against Thai letters with no spaces and Thai digits, and a third language."""
+    random = np.random.default_rng(0)
+    alphabets = "abcdefghiklmnop", "กขคงจฉชซญดตถทนบปผพฟมยรลวสหอ", "αβγδεζηθικλμνξ"
+    words = [["".join(random.choice(list(a), 5)) for _ in range(150)] for a in alphabets]
+    random, rows = np.random.default_rng(seed), []
+    for _ in range(count):
+        ids, number = random.choice(150, random.integers(6, 13)), str(random.integers(1, 999))
+        x, y, z = ([language[i] for i in ids] for language in words)
+        y = "".join(y) + " " + number.translate(THAI_DIGITS)
+        rows.append([" ".join([*x, number]), y, " ".join([*z, number])])
+    return [list(column) for column in zip(*rows, strict=True)]
+
+
+def noisy(count, seed):
+    """Ten pairs of each fault come first."""
+    xs, ys, others = corpus(count, seed)
+    template = [side[0].rsplit(" ", 1)[0] for side in corpus(1, 99)[:2]]
+    for row in range(10):
+        ys[row] = xs[row]
+        ys[row + 10] = others[row + 10]
+        xs[row + 20], ys[row + 20] = (f"{text} {row}" for text in template)
+        ys[row + 30] = ys[count - 1 - row]
+        ys[row + 40] = ys[row + 40][:12]
+    return xs, ys
+
+
+@pytest.fixture(scope="module")
+def result():
+    xs, ys = noisy(600, 1)
+    return filter_pairs(iter([*xs, " "]), iter([*ys, "ก"]), translations=True, model=NARROW)
+
+
+def test_each_fault_is_rejected_with_its_reason(result):
+    reasons = ["copy", "other language", "boilerplate", "numbers differ", "length"]
+    assert result.reasons[:50] == [reason for reason in reasons for _ in range(10)]
+    assert result.reasons[-1] == "unscorable" and result.scores[-1].isnan()
+    assert result.kept[50:600].float().mean() > 0.97
+    assert result.bad_share == pytest.approx(50 / 600, abs=0.03)
+    assert result.scores[:20].max() < 0.02 < 0.9 < result.scores[50:600].median() <= 1
+    named = Counter((reason or "kept").replace(" ", "_") for reason in result.reasons)
+    assert Counter(result.counts) == named
+    assert result.to_pandas()["reason"][0] == "copy"
+    assert (result.mismatched >= result.cut).float().mean() < 0.02
+
+
+def test_a_saved_model_scores_alike_and_cleans_another_corpus(result, tmp_path):
+    save(result.model, tmp_path / "model")
+    model = load(tmp_path / "model")
+    assert_close(model.score(*noisy(600, 1)), result.scores[:600], 1e-5)
+    other = filter_pairs(*noisy(150, 2), model=model)
+    assert not other.kept[:50].any() and other.kept[50:].float().mean() > 0.9
+
+
+def test_a_score_does_not_depend_on_the_other_rows(result):
+    xs, ys = noisy(60, 3)
+    xs[:6], ys[:6] = ["", "1", "?", "a" * 9000, "\ud800", "٣ 一"], ["", "2", "!", "b", "\0", "3"]
+    alone = torch.cat([result.model.score(x, y) for x, y in zip(xs[:20], ys[:20], strict=True)])
+    assert alone[0].isnan() and len(result.model.score([], [])) == 0
+    assert_close(result.model.score(xs, ys)[1:20], alone[1:], 1e-4)
+
+
+def test_a_share_drops_boilerplate_first_and_a_threshold_goes_by_score_alone(result):
+    pairs, model = noisy(600, 1), result.model
+    by_share = filter_pairs(*pairs, keep=0.95, model=model)
+    assert by_share.kept.tolist() == [False] * 30 + [True] * 570 and by_share.bad_share is None
+    by_score = filter_pairs(*pairs, threshold=1e-3, model=model)
+    assert torch.equal(by_score.kept, by_score.scores >= 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "same"),
+    [
+        ("1,200 or 06", "6 oder 1200", True),
+        ("12 000.50", "12.000,50", True),
+        ("in 2024", "٢٠٢٤", True),
+        ("２０ at 9.00", "9 २०", True),
+        ("9.9", "19.9", False),
+        ("1, 200", "1200", False),
+    ],
+)
+def test_numbers_are_the_same_however_they_are_written(one, other, same):
+    assert np.array_equal(Wording([one]).numbers.keys, Wording([other]).numbers.keys) == same
+
+
+def test_partners_are_dice_coefficients_without_the_pair_itself():
+    random = np.random.default_rng(0)
+    xs, ys = ([set(random.choice(list(s), 3)) for _ in range(40)] for s in ("abcdefg", "stuvwxyz"))
+    sides = Wording([" ".join(x) for x in xs]), Wording([" ".join(y) for y in ys])
+    source = Origin(sides, np.arange(40) < 30)
+    strengths = Lexicon.fit([source]).partners(sides, [source])[0][1]
+
+    def dice(a, b, row):
+        if sum(a in x and b in y for x, y in zip(xs[:30], ys[:30], strict=True)) < 2:
+            return 0
+        others = [(a in xs[i], b in ys[i]) for i in range(30) if i != row]
+        return 2 * sum(map(all, others)) / (np.sum(others) + 2)
+
+    for row in range(40):
+        expected = sorted(max(dice(a, b, row) for b in ys[row]) for a in xs[row])
+        assert sorted(strengths[sides[0].stems.rows == row]) == pytest.approx(expected)
+
+
+def test_an_encoder_adds_what_only_it_knows(tmp_path):
+    xs, ys = map(list, zip(*read_pairs(SAMPLE), strict=True))
+    rows = {text: row for side in (xs, ys) for row, text in enumerate(side)}
+
+    def meaning(texts):
+        return np.eye(111)[[rows.get(text, 110) for text in texts]]
+
+    ys[:20] = ys[1:20] + ys[:1]
+    result = filter_pairs(xs, ys, translations=True, model=NARROW, encoder=meaning)
+    assert roc_auc_score(np.arange(110) >= 20, result.scores) > 0.99
+    save(result.model, tmp_path / "model")
+    assert torch.equal(load(tmp_path / "model", encoder=meaning).score(xs, ys), result.scores)
+
+
+def test_the_command_writes_reasons_and_a_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    xs, ys = noisy(200, 4)
+    lines = [f"{x}\t{y}\n" for x, y in zip([*xs, xs[99]], [*ys, ys[99]], strict=True)]
+    Path("in.tsv").write_text("".join(lines), encoding="utf-8")
+    options = ["in.tsv", "--no-header", "--drop-duplicates"]
+    first = run_cli("filter", *options, "--translations", "--reasons", "why", "--save", "model")
+    reasons = Path("why").read_text().splitlines()
+    assert reasons[0] == "copy" and reasons[-1] == "duplicate"
+    assert first.out == "".join(a for a, b in zip(lines, reasons, strict=True) if b == "kept")
+    assert "an estimated" in first.err and "rejected 10 as boilerplate" in first.err
+    assert run_cli("filter", *options, "--model", "model").out == first.out
+    assert "translations" in run_cli("info", "model").out
+    for misuse in (["--save", "m"], ["--translations", "--ridge", "1"]):
+        refused = run_cli("filter", "in.tsv", *misuse)
+        assert refused.code == 1 and "--translations" in refused.err
+
+
+def test_workers_give_the_same_findings(result):
+    distributed = pytest.importorskip("distributed")
+    settings = {"n_workers": 2, "processes": False, "protocol": "tcp", "dashboard_address": None}
+    with distributed.Client(**settings, set_as_default=False, host="127.0.0.1") as client:
+        xs, ys = noisy(600, 1)
+        spread = filter_pairs(
+            [*xs, " "], [*ys, "ก"], translations=True, model=NARROW, client=client
+        )
+    assert spread.reasons == result.reasons
+    assert_close(spread.scores[:600], result.scores[:600], 1e-4)
+
+
+def test_misuse():
+    xs, ys, _ = corpus(30, 0)
+    with pytest.raises(ValueError, match="1 distinct pairs are too few"):
+        filter_pairs(["a"] * 50, ["b"] * 50, translations=True)
+    with pytest.raises(TypeError, match="only texts"):
+        filter_pairs(np.ones((30, 2)), ys, translations=True)
+    with pytest.raises(ValueError, match="knows no translations"):
+        filter_pairs(xs, ys, translations=True, model=PHSIC(HashedNgrams(8)).fit(xs, ys))
+    with pytest.raises(ValueError, match="applies only"):
+        filter_pairs(xs, ys, encoder="hashed")
+
+
+def test_a_version_1_file_opens_whole():
+    """Learnt from the packaged sample, with HashedNgrams(8). It is never regenerated."""
+    xs = ["The train is late.", "The train is late.", "It costs 750 euros.", "Is this seat free?"]
+    ys = ["Der Zug ist spät.", "Wir backen Brot", "Es kostet 75 Euro.", "Ist dieser Platz frei?"]
+    assert_close(load(FIXTURE).score(xs, ys).logit(), [8.8555, -8.4048, 4.3192, 8.4179], 1e-3)
+
+
+def test_a_real_crawl(data):
+    with gzip.open(data / "parallel/paracrawl.en-fi.tsv.gz", "rt", encoding="utf-8") as lines:
+        xs, ys, labels, _ = zip(*(line.split("\t") for line in list(lines)[1:]), strict=True)
+    scores = filter_pairs(xs, ys, translations=True).scores.numpy()
+    good, bad = np.isin(labels, ["V", "F"]), np.isin(labels, ["A", "L"])
+    assert roc_auc_score(good[good | bad], scores[good | bad]) > 0.88
