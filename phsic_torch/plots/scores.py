@@ -103,7 +103,7 @@ def plot_separation(
             cut, color="black", label=f"cut at {cut:.3g}: {passed:.0%} of shuffled pairs pass"
         )
     ax.set(xlabel="score", ylabel="density", ylim=(0, ax.get_ylim()[1] * 1.25))
-    ax.legend(frameon=True, framealpha=0.9, edgecolor="none")
+    ax.legend(loc="upper center", frameon=True, framealpha=0.9, edgecolor="none")
     return ax
 
 
