@@ -51,7 +51,8 @@ class Language:
     def foreignness(self, text: Wording, other: Wording) -> Floats:
         """From 0 for a usual text; above 1 it is of another language."""
         totals, weights = self._sums(text, other)
-        return _shortfall(totals, weights, self.usual).clip(0) / self.limit
+        shortfall: Floats = _shortfall(totals, weights, self.usual).clip(0)
+        return shortfall / self.limit
 
     def _sums(self, text: Wording, other: Wording) -> Floats:
         """Words that the other side has too are names, and say nothing."""

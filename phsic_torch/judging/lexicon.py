@@ -86,7 +86,8 @@ class Lexicon:
 
     @cached_property
     def _strongest(self) -> list[Floats]:
-        strengths, found = self._strengths(), []
+        strengths = self._strengths()
+        found: list[Floats] = []
         stems = split(torch.from_numpy(self.meetings.keys))
         for counts, side in zip(self.stems, stems, strict=True):
             found.append(np.zeros(len(counts.keys) + 1))

@@ -91,7 +91,8 @@ def _sample(passes: Passes, seed: int) -> tuple[Texts, Texts, list[Origin]]:
             f"{len(rows)} distinct pairs are too few to learn translations from: give at least "
             f"{_FEWEST_PAIRS} (thousands are better), or filter with a saved model"
         )
-    batches, meetings = [], 0
+    batches: list[Origin] = []
+    meetings = 0
     for part in np.split(rows, range(BATCH, len(rows), BATCH)):
         x, y = Wording(xs[part].values), Wording(ys[part].values)
         meetings += int((((x.stems.sizes + y.stems.sizes) // 2) ** 2).sum())
@@ -175,7 +176,7 @@ def _fit_judge(
         scores = judge.logits(given)
         bad = bad_share(scores, float(judge.logits(wrong).quantile(WRONG_BELOW)))
         trusted = np.flatnonzero(_best(scores, max(bad, _LEAST_DROPPED)))
-    judge = judge.calibrated(given[_best(scores, bad)], wrong)
+    judge = judge.calibrated(given[torch.from_numpy(_best(scores, bad))], wrong)
     judge = replace(judge, bias=judge.bias + math.log(1 / bad - 1))
     return judge, float(judge.logits(wrong).quantile(WRONG_BELOW).sigmoid()), bad
 
