@@ -25,9 +25,9 @@ from phsic_torch.data.pairs import Pairs, as_conversations, as_pairs
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.devices import DeviceLike, in_plain_mode, resolve_device
 from phsic_torch.io import CandidateFile
-from phsic_torch.judging.reranker import Reranker
-from phsic_torch.judging.teaching import TooFewPairsError
-from phsic_torch.judging.terms import Bags, Rarity, overlap
+from phsic_torch.judging.replies.reranker import Reranker
+from phsic_torch.judging.replies.teaching import TooFewPairsError
+from phsic_torch.judging.replies.terms import Bags, Rarity, overlap
 from phsic_torch.questions import (
     Estimate,
     Questions,

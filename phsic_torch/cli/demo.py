@@ -26,7 +26,7 @@ def demo() -> None:
     """Rerank responses and find collocations, on a small sample that ships with the package."""
     from phsic_torch.counting.streaming_pmi import StreamingPMI
     from phsic_torch.io import read_pairs
-    from phsic_torch.judging.reranker import Reranker
+    from phsic_torch.judging.replies.reranker import Reranker
 
     pairs = list(read_pairs(sample_path(), header=True, x="context", y="response"))
     model = Reranker(_encoder()).fit(pairs)

@@ -71,7 +71,7 @@ def connect(address: str | None) -> Iterator[Any]:
 if TYPE_CHECKING:
     from phsic_kernels.encoders.base import Encoder, Side
     from phsic_torch.io import PairFile
-    from phsic_torch.judging.reranker import Reranker
+    from phsic_torch.judging.replies.reranker import Reranker
     from phsic_torch.scoring.index import Index
     from phsic_torch.scoring.scorer import KernelLike, Scorer
 
@@ -195,7 +195,7 @@ class FitOptions:
 
     def scorer_of(self, measure: str, encoders: "Encoders", run: RunOptions) -> "Scorer | Reranker":
         from phsic_kernels.restoring import VECTOR_KERNELS
-        from phsic_torch.judging.reranker import Reranker
+        from phsic_torch.judging.replies.reranker import Reranker
         from phsic_torch.scoring.kernel_pmi import KernelPMI
         from phsic_torch.scoring.phsic import PHSIC
 

@@ -200,7 +200,7 @@ def explain(
     reading: ReadOptions,
 ) -> None:
     """Show what gave one pair its score: a reranker's signals, or the training pairs."""
-    from phsic_torch.judging.reranker import Reranker
+    from phsic_torch.judging.replies.reranker import Reranker
 
     scorer = run.scorer(model)
     if isinstance(scorer, Reranker):

@@ -66,7 +66,7 @@ def test_the_spectrum_falls(model):
 def test_the_separation_marks_the_cut():
     ax = drawn(p.plot_separation([1.0, 2.0, np.nan], [-1.0, 0.0, 0.5, 1.5], cut=1))
     assert list(ax.lines[0].get_xdata()) == [1, 1]
-    assert "25% of mismatches pass" in ax.get_legend().get_texts()[-1].get_text()
+    assert "25% of shuffled pairs pass" in ax.get_legend().get_texts()[-1].get_text()
 
 
 def test_associates_and_network(counts):

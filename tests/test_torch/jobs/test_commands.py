@@ -184,7 +184,7 @@ def test_explain(model):
         ("fit pairs.tsv -o m --encoder missing.vec", "does not exist"),
         ("fit pairs.tsv -o m --encoder hashed --device cuda:9", "not available"),
         ("fit - -o m --encoder hashed", "at least 2"),
-        ("filter pairs.tsv", "--keep"),
+        ("filter pairs.tsv --keep 1 --threshold 0", "--keep"),
         ("filter x.txt y.txt --keep 0.5", "twice"),
         ("search model hello", "not index"),
     ],

@@ -92,8 +92,8 @@ def test_every_way_of_asking_gives_the_same_scores(model, device):
 
 def test_large_matrices_are_measured_in_pieces_to_the_same_result(model, monkeypatch):
     whole = model.score_matrix(CONTEXTS[:9], REPLIES[:20])
-    monkeypatch.setattr("phsic_torch.judging.signals._PAIRS_AT_ONCE", 7)
-    monkeypatch.setattr("phsic_torch.judging.verdicts._PAIRS_AT_ONCE", 50)
+    monkeypatch.setattr("phsic_torch.judging.replies.signals._PAIRS_AT_ONCE", 7)
+    monkeypatch.setattr("phsic_torch.judging.replies.verdicts._PAIRS_AT_ONCE", 50)
     assert_close(model.score_matrix(CONTEXTS[:9], REPLIES[:20]), whole, 1e-4)
 
 

@@ -12,10 +12,10 @@ from phsic_torch.data.columns import Texts
 from phsic_torch.data.contexts import Contexts
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Passes, Shard
-from phsic_torch.judging.history import HistorySpace
 from phsic_torch.judging.judge import Judge
-from phsic_torch.judging.signals import Signals
-from phsic_torch.judging.terms import WORDS, Bags, Postings, Rarity, overlap
+from phsic_torch.judging.replies.history import HistorySpace
+from phsic_torch.judging.replies.signals import Signals
+from phsic_torch.judging.replies.terms import WORDS, Bags, Postings, Rarity, overlap
 from phsic_torch.scoring.kernel_pmi import default_recipes
 from phsic_torch.scoring.space import Space, Tally
 from tests.oracles import assert_close

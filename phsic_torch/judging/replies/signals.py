@@ -16,8 +16,8 @@ from phsic_kernels.encoders.base import Side
 from phsic_kernels.features import Projection
 from phsic_kernels.inputs import Inputs
 from phsic_torch.data.contexts import Contexts
-from phsic_torch.judging.history import BATCH_ROWS, DECAY, DEPTH, Variates, newest_turns
-from phsic_torch.judging.terms import KINDS, Bags, Rarity, overlap
+from phsic_torch.judging.replies.history import BATCH_ROWS, DECAY, DEPTH, Variates, newest_turns
+from phsic_torch.judging.replies.terms import KINDS, Bags, Rarity, overlap
 from phsic_torch.scoring.space import SIDES, Space, Tally
 
 _MEASURES = ("cosine", "inner cosine", *KINDS)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from phsic_torch.data.columns import Positions, Texts
 from phsic_torch.data.contexts import Contexts, Turns
-from phsic_torch.judging.history import DEPTH
-from phsic_torch.judging.signals import NAMES, Described, Queries, Signals
-from phsic_torch.judging.terms import Postings
+from phsic_torch.judging.replies.history import DEPTH
+from phsic_torch.judging.replies.signals import NAMES, Described, Queries, Signals
+from phsic_torch.judging.replies.terms import Postings
 from phsic_torch.scoring.space import Tally
 
 _RANDOM, _BORROWED, _OWN_TURNS, MOST_GIVEN = 16, 4, 3, 8

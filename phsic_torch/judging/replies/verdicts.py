@@ -12,10 +12,10 @@ from phsic_kernels.checks import saved_floats, whole_number
 from phsic_torch.data.columns import Texts
 from phsic_torch.data.contexts import Contexts
 from phsic_torch.devices import on_device
-from phsic_torch.judging.history import BATCH_ROWS, Variates
 from phsic_torch.judging.judge import Judge
-from phsic_torch.judging.signals import NAMES, OF_ECHOES, Described, Queries, Signals
-from phsic_torch.judging.terms import Rarity
+from phsic_torch.judging.replies.history import BATCH_ROWS, Variates
+from phsic_torch.judging.replies.signals import NAMES, OF_ECHOES, Described, Queries, Signals
+from phsic_torch.judging.replies.terms import Rarity
 from phsic_torch.scoring.compact import compact_state
 from phsic_torch.scoring.form import Form
 from phsic_torch.scoring.space import Space, Tally

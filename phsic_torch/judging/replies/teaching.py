@@ -15,11 +15,11 @@ from phsic_torch.data.columns import Positions, Texts
 from phsic_torch.data.contexts import Contexts
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Passes, Shard
-from phsic_torch.judging.history import BATCH_ROWS, HistorySpace, Learnt, Variates
 from phsic_torch.judging.judge import Judge
-from phsic_torch.judging.negatives import COLUMNS, MOST_GIVEN, Held, Lesson
-from phsic_torch.judging.signals import NAMES, NEAREST, OF_ECHOES, Signals
-from phsic_torch.judging.verdicts import Verdicts
+from phsic_torch.judging.replies.history import BATCH_ROWS, HistorySpace, Learnt, Variates
+from phsic_torch.judging.replies.negatives import COLUMNS, MOST_GIVEN, Held, Lesson
+from phsic_torch.judging.replies.signals import NAMES, NEAREST, OF_ECHOES, Signals
+from phsic_torch.judging.replies.verdicts import Verdicts
 from phsic_torch.scoring.space import Recipe, Space, Tally
 
 _LEAST_PAIRS, _SAMPLE_ROWS, _ANCHORS, _QUANTILES = 10, 3072, 256, 2048

@@ -23,7 +23,7 @@ from phsic_kernels.products import inner_products
 from phsic_torch.data.columns import Column, Positions
 from phsic_torch.data.contexts import Contexts
 from phsic_torch.data.passes import Shard
-from phsic_torch.judging.terms import Bags, Rarity
+from phsic_torch.judging.replies.terms import Bags, Rarity
 from phsic_torch.scoring.canonical import canonical_directions, leading_svd
 from phsic_torch.scoring.kernel_pmi import usual_lexical_weight, usual_ridge
 from phsic_torch.scoring.space import SIDES, Space, Tally

@@ -13,10 +13,10 @@ from phsic_kernels.restoring import Restorer
 from phsic_torch.data.columns import Column, column_batches
 from phsic_torch.data.contexts import as_contexts, as_replies
 from phsic_torch.devices import on_device
-from phsic_torch.judging.history import BATCH_ROWS
-from phsic_torch.judging.signals import Described, Queries
-from phsic_torch.judging.terms import Bags, Postings
-from phsic_torch.judging.verdicts import Verdicts, count_rows, probabilities
+from phsic_torch.judging.replies.history import BATCH_ROWS
+from phsic_torch.judging.replies.signals import Described, Queries
+from phsic_torch.judging.replies.terms import Bags, Postings
+from phsic_torch.judging.replies.verdicts import Verdicts, count_rows, probabilities
 from phsic_torch.results import Hits, progress_bar
 from phsic_torch.scoring.index import Index
 from phsic_torch.scoring.space import Space, Tally

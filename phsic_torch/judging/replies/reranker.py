@@ -14,11 +14,11 @@ from phsic_torch.data.contexts import Contexts, as_contexts, as_replies, as_turn
 from phsic_torch.data.pairs import Pairs, as_conversations
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.devices import DeviceLike, in_plain_mode, on_device, resolve_device
-from phsic_torch.judging.history import BATCH_ROWS
-from phsic_torch.judging.search import RerankerIndex
-from phsic_torch.judging.signals import NAMES, NEAREST
-from phsic_torch.judging.teaching import teach
-from phsic_torch.judging.verdicts import Verdicts, probabilities
+from phsic_torch.judging.replies.history import BATCH_ROWS
+from phsic_torch.judging.replies.search import RerankerIndex
+from phsic_torch.judging.replies.signals import NAMES, NEAREST
+from phsic_torch.judging.replies.teaching import teach
+from phsic_torch.judging.replies.verdicts import Verdicts, probabilities
 from phsic_torch.results import Hits, Table, as_hits, html_table
 from phsic_torch.scoring.diagnostics import percentiles
 from phsic_torch.scoring.estimator import Estimator, one_number_for_sklearn
