@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -22,7 +23,9 @@ def _option(metavar: str, text: str, *names: str) -> Any:
 def phrases(
     files: Annotated[
         list[str],
-        typer.Argument(help="Text with a document a line, or tables. - is standard input."),
+        typer.Argument(
+            help="Text with a document a line, CoNLL-U, or tables. - is standard input."
+        ),
     ],
     *,
     output: Annotated[
@@ -63,7 +66,7 @@ def phrases(
     check_outputs([output, save], [*paths, connectors, model])
     if connectors:
         settings["connectors"] = " ".join(read_texts(connectors, format="text")).split()
-    texts: Any = reading.texts(paths)
+    texts = _text_passes(paths, reading)
     if model:
         found = saving.load(model, device=device)
         if not isinstance(found, Phrases):
@@ -71,20 +74,36 @@ def phrases(
         found.lowercase |= lowercase
     else:
         found = Phrases(**settings, lowercase=lowercase, device=device)
-        found.fit(
-            texts if output else itertools.chain.from_iterable(texts.batches(2**12, once=True))
-        )
+        found.fit(texts(last_pass=not output))
     if output:
-        _write_merged(found, texts, output)
+        _write_merged(found, texts(last_pass=True), output)
     if save:
         saving.save(found, save)
     if not model:
         _report(found, listed=output != "-")
 
 
-def _write_merged(found: "Phrases", texts: Any, output: str) -> None:
-    from phsic_torch.io import atomic_write
+def _text_passes(paths: list[str], reading: ReadOptions) -> Callable[..., Iterable[str]]:
+    """A function that gives the documents. Those of CoNLL-U are its sentences."""
+    from phsic_torch.io import format_suffix, read_conllu
 
+    formats = {(reading.format or format_suffix(path)).lower().lstrip(".") for path in paths}
+    if "conllu" not in formats:
+        file = reading.texts(paths)
+        return lambda last_pass: itertools.chain.from_iterable(file.batches(2**12, once=last_pass))
+    if len(formats) > 1:
+        raise ValueError("give CoNLL-U files alone, not together with other formats")
+    options: dict[str, Any] = {k: v for k, v in reading.file_options.items() if k != "format"}
+    documents = (document for path in paths for document in read_conllu(path, **options))
+    sentences = [" ".join(filter(None, words)) for document in documents for words in document]
+    return lambda last_pass: sentences
+
+
+def _write_merged(found: "Phrases", texts: Iterable[str], output: str) -> None:
+    from phsic_torch.io import atomic_write, format_suffix
+
+    if format_suffix(output) in (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx", ".conllu"):
+        say(f"warning: {output} is written as plain text with a document a line, whatever its name")
     with atomic_write(output) as file:
         for text in texts:  # a cell of a table may hold line ends, and a document is one line
             file.write(found.merge(text).replace("\r", " ").replace("\n", " ").encode() + b"\n")
@@ -92,7 +111,8 @@ def _write_merged(found: "Phrases", texts: Any, output: str) -> None:
 
 def _report(found: "Phrases", listed: bool) -> None:
     rows = list(found.lists())
-    say(f"found {len(rows):,} phrases in {found._summary()['tokens']:,} words")
+    tokens = found._summary()["tokens"]
+    say(f"found {len(rows):,} phrase{'s' * (len(rows) != 1)} in {tokens:,} words")
     if not rows:
         say("words must stand apart by spaces; for a short text, lower --min-count or --threshold")
     if listed:

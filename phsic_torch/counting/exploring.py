@@ -1,5 +1,6 @@
 """The methods of `StreamingPMI` that look at a count as a whole."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,7 +8,6 @@ from phsic_streaming import exploring
 from phsic_streaming.exploring import Contrast, WordFrequency
 from phsic_streaming.keys import split
 from phsic_streaming.measures import Measure, measure_label
-from phsic_streaming.settings import checked_integer
 from phsic_streaming.words import Word
 from phsic_torch.counting.ledger import Ledger
 from phsic_torch.counting.vectors import CountedVectors, counted_vectors
@@ -15,10 +15,14 @@ from phsic_torch.errors import import_extra
 from phsic_torch.results import Table
 
 
-class ExploringMethods:
+class ExploringMethods(ABC):
     """Frequencies, the matrix, word vectors, coherence and comparisons."""
 
     _ledger: Ledger
+
+    @abstractmethod
+    def _id(self, word: Any) -> int:
+        """The id of a word as a user spells it, or -1."""
 
     def frequencies(self) -> Table[WordFrequency]:
         """List every word with the number of pairs that it takes part in. These are always exact.
@@ -101,7 +105,7 @@ class ExploringMethods:
         if isinstance(words, str):
             raise TypeError(f"words must be a list of words, got the text {words!r:.60}")
         with self._ledger.reading() as stream:
-            ids = {word: stream.vocabulary.find(word) for word in map(_word, words)}
+            ids = {word: self._id(word) for word in words}
             if unknown := [repr(word) for word, number in ids.items() if number < 0]:
                 raise ValueError(f"these words were not counted: {', '.join(unknown[:10])}")
             return exploring.coherence(stream, sorted(set(ids.values())))
@@ -126,7 +130,7 @@ class ExploringMethods:
         """
         if not isinstance(other, ExploringMethods):
             raise TypeError(f"other must be a StreamingPMI, got {type(other).__name__}")
-        word, sides = _word(word), (self, other)
+        sides = self, other
         mine, theirs = (measure_label(side._ledger.stream.settings.measure) for side in sides)
         if mine != theirs:
             raise ValueError(
@@ -139,15 +143,9 @@ class ExploringMethods:
 
     def _listed_words(self, x: Word) -> list[Word]:
         with self._ledger.reading() as stream:
-            keys = self._ledger.lists(stream.vocabulary.find(x)).keys
+            keys = self._ledger.lists(self._id(x)).keys
             return stream.vocabulary.words.at(split(keys)[1].tolist())
 
     def _scored(self, x: Word, ys: list[Word]) -> list[tuple[float, int]]:
         with self._ledger.reading() as stream:
-            return exploring.scored_pairs(stream, x, ys)
-
-
-def _word(word: Any) -> Word:
-    if isinstance(word, str):
-        return word
-    return checked_integer("a word that is not a string", word, -(2**63), 2**64)
+            return exploring.scored_pairs(stream, self._id(x), list(map(self._id, ys)))

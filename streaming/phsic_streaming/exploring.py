@@ -109,10 +109,9 @@ def coherence(stream: StreamCounts, ids: list[int]) -> float:
     return float(npmi(PairCounts(*cells, 2.0 * marginals.total, totals)).mean())
 
 
-def scored_pairs(stream: StreamCounts, x: Word, ys: list[Word]) -> list[tuple[float, int]]:
-    """The score and count of x with each y: (nan, 0) where they were never together."""
-    left, find = stream.vocabulary.find(x), stream.vocabulary.find
-    keys = stream.marginals.left.new_tensor([left << 32 | find(y) for y in ys])
+def scored_pairs(stream: StreamCounts, x: int, ys: list[int]) -> list[tuple[float, int]]:
+    """The score and count of the id x with each y: (nan, 0) where they were never together."""
+    keys = stream.marginals.left.new_tensor([x << 32 | y for y in ys])
     counts, scores = torch.zeros_like(keys), torch.full_like(keys, math.nan, dtype=torch.float64)
     counts[keys >= 0] = stream.joint(keys[keys >= 0])
     seen = counts > 0

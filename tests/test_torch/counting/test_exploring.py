@@ -82,6 +82,12 @@ def test_a_comparison_runs_from_one_counts_words_to_the_others():
         first.compare(second.relist(measure="npmi"), "x")
 
 
+def test_words_are_looked_up_as_for_a_list():
+    model = StreamingPMI(min_count=1).update_documents(["U.S. troops", "wet rain"])
+    assert [row.y for row in model.compare(model, "U.S")] == ["troops"]
+    assert model.coherence(["U.S", "troops"]) == 1
+
+
 def test_lists_by_log_likelihood_show_avoidance(write):
     model = StreamingPMI(measure="log-likelihood").update(*AVOIDING)
     for rows in (model.lists(), pickle.loads(pickle.dumps(model.best_pairs()))):

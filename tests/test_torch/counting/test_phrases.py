@@ -125,6 +125,16 @@ def test_the_command_lists_merges_and_saves(write, tmp_path):
     assert "--max-words must be at most 5" in run_cli("phrases", path, "--max-words", 9).err
 
 
+def test_the_command_reads_the_words_of_conllu(write):
+    sentence = "".join(
+        f"{n}\t{w}\t_\tPROPN\t_\t_\t0\troot\t_\t_\n" for n, w in enumerate(["New", "York", "!"], 1)
+    )
+    assert (
+        run_cli("phrases", write("a.conllu", f"{sentence}\n" * 5), "-o", "-").out
+        == "New_York !\n" * 5
+    )
+
+
 def test_the_state_of_the_union(data):
     with gzip.open(data / "streams" / "state-of-the-union.txt.gz", "rt", encoding="utf-8") as texts:
         found = set(Phrases().fit(texts))
