@@ -97,7 +97,7 @@ def conversations(device):
 
 
 def adversarial(device):
-    """Each of a context's five right replies stands against its five wrong ones of a kind."""
+    """A context's right reply stands against its five wrong ones of a kind."""
     train, dev = turns_of("dailydialog-pp.train"), records("conversations/dailydialog-pp.dev")
     models = both_fitted(*train, device)
     taught = [
@@ -112,19 +112,21 @@ def adversarial(device):
     )
     for part, compared in (dev, models), (dev[TAUGHT_CONTEXTS:], models | {"taught": pupil}):
         for kind in ("random", "adversarial"):
-            test = [
-                (r["context"], [y, *r[f"{kind}_negatives"]], 0)
-                for r in part
-                for y in r["positives"]
-            ]
-            print_row(f"{len(part)} contexts", kind, recalls(test, compared, device))
+            for label, count in ("first right reply", 1), ("all five", 5):
+                test = [
+                    (r["context"], [y, *r[f"{kind}_negatives"]], 0)
+                    for r in part
+                    for y in r["positives"][:count]
+                ]
+                print_row(f"{len(part)} contexts", kind, label, recalls(test, compared, device))
+    written(models)
 
 
-def written(device):
+def written(models):
     """Twenty model-written conversations, each with a good reply and four bad ones."""
     rows = Path(__file__).with_name("written_conversations.tsv").read_text("utf-8").splitlines()[1:]
     kinds = ("good", "stock", "on topic", "echo", "repeat")
-    for name, model in both_fitted(*turns_of("dailydialog-pp.train"), device).items():
+    for name, model in models.items():
         picks = Counter()
         for cells in (row.split("\t") for row in rows):
             turns, replies = cells[:3], [*cells[3:], cells[2], cells[1]]
@@ -192,4 +194,4 @@ def speed(device):
 
 
 if __name__ == "__main__":
-    run_parts(conversations, adversarial, written, search, speed)
+    run_parts(conversations, adversarial, search, speed)

@@ -24,7 +24,7 @@ from phsic_torch.data.contexts import as_contexts, as_replies
 from phsic_torch.data.pairs import Pairs, as_conversations, as_pairs
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.devices import DeviceLike, in_plain_mode, resolve_device
-from phsic_torch.io import CandidateFile
+from phsic_torch.io import CandidateFile, ConversationFile
 from phsic_torch.judging.replies.reranker import Reranker
 from phsic_torch.judging.replies.teaching import TooFewPairsError
 from phsic_torch.judging.replies.terms import Bags, Rarity, overlap
@@ -87,7 +87,9 @@ def evaluate(
     """
     resolved = resolve_device(device)
     shared = None if encoder is None else as_encoder(encoder)
-    questions = _questions(test, whole_number("candidates", candidates, 2), seed)
+    questions = with_turns = _questions(test, whole_number("candidates", candidates, 2), seed)
+    if isinstance(test, CandidateFile) and not isinstance(train, ConversationFile):
+        questions = given_questions(test)  # the turns joined, as read_pairs gives them for a fit
     is_text = [not isinstance(side, Vectors) for side in questions[:2]]
     models_share_it = models is None or encoder is not None
     if models is None:
@@ -126,7 +128,8 @@ def evaluate(
         seconds = 0.0 if model.n_pairs else time.perf_counter() - start
         if isinstance(fitted, Reranker) and all(row["scorer"] != "bm25" for row in rows):
             add_row("bm25", _bm25(asked, len(questions.responses), resolved))
-        add_row(name, _scores(fitted, asked), seconds)
+        its_own = _with_echoes(with_turns) if isinstance(fitted, Reranker) else asked
+        add_row(name, _scores(fitted, its_own), seconds)
     return Table(rows)
 
 

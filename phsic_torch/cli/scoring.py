@@ -154,7 +154,8 @@ def evaluate(
     encoders, measures = options.encoders(run, pairs), options.measures_to_compare(pairs)
     models = {measure: options.scorer_of(measure, encoders, run) for measure in measures}
     models |= {"saved": run.scorer(model)} if model else {}
-    has_turns = any(scorer._measure == "reranker" for scorer in models.values())
+    # The last model decides, so that a saved kernel scorer is tested as it was fitted.
+    has_turns = [*models.values()][-1]._measure == "reranker"
     rows = evaluation.evaluate(
         reading.conversations(train, train_y) if has_turns else pairs,
         reading.test_file(test, test_y, conversations=has_turns),

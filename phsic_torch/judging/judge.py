@@ -90,19 +90,7 @@ class Judge:
 
         `true` and `wrong` are their signals. The order of any pairs stays as it was.
         """
-        logits = torch.cat([self.logits(true), self.logits(wrong)]).double()
-        is_true = (torch.arange(len(logits), device=logits.device) < len(true)).double()
-        weights = is_true + (1 - is_true) * len(true) / len(wrong)
-        # Platt's targets, short of 0 and 1, keep the scale finite where the kinds never overlap.
-        targets = (is_true * len(true) + 1) / (len(true) + 2)
-        design = torch.stack([logits, torch.ones_like(logits)], dim=1)
-        line = design.new_zeros(2)
-        for _ in range(25):
-            odds = (design @ line).sigmoid()
-            curvature = design.T * (weights * odds * (1 - odds)) @ design
-            curvature.diagonal().add_(1e-3)
-            line += torch.linalg.solve(curvature, design.T @ (weights * (targets - odds)))
-        scale, shift = max(float(line[0]), 0.01), float(line[1])
+        scale, shift = calibration(self.logits(true), self.logits(wrong))
         direct, output = self.direct * scale, self.output * scale
         return replace(self, direct=direct, output=output, bias=self.bias * scale + shift)
 
@@ -143,6 +131,23 @@ class Judge:
         }
         tensors = {n: saved_floats(n, state[n], *shape).float() for n, shape in shapes.items()}
         return cls(tuple(map(str, state["names"])), **tensors)
+
+
+def calibration(true: Tensor, wrong: Tensor) -> tuple[float, float]:
+    """The scale and shift that turn these scores into log-odds, at even odds (Platt, 1999)."""
+    logits = torch.cat([true, wrong]).double()
+    is_true = (torch.arange(len(logits), device=logits.device) < len(true)).double()
+    weights = is_true + (1 - is_true) * len(true) / len(wrong)
+    # Platt's targets, short of 0 and 1, keep the scale finite where the kinds never overlap.
+    targets = (is_true * len(true) + 1) / (len(true) + 2)
+    design = torch.stack([logits, torch.ones_like(logits)], dim=1)
+    line = design.new_zeros(2)
+    for _ in range(25):
+        odds = (design @ line).sigmoid()
+        curvature = design.T * (weights * odds * (1 - odds)) @ design
+        curvature.diagonal().add_(1e-3)
+        line += torch.linalg.solve(curvature, design.T @ (weights * (targets - odds)))
+    return max(float(line[0]), 0.01), float(line[1])
 
 
 def _loss(logits: Tensor, weights: Tensor) -> Tensor:

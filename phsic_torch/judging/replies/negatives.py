@@ -26,11 +26,16 @@ _KINDS = [kind for kind, size in _SIZES.items() for _ in range(size)]
 # Where each kind of reply stands in a context's group.
 COLUMNS = {kind: [at for at, other in enumerate(_KINDS) if other == kind] for kind in _SIZES}
 
-# How much one reply of each kind counts, against a random one.
-_OWN_TURN_WEIGHT, _REWORDED_WEIGHT, _GIVEN_WEIGHT = 0.5, 2.0, 24.0
+# How much one reply of each kind counts, against the true one.
+_OWN_TURN_WEIGHT, _REWORDED_WEIGHT = 0.5, 2.0
 # In conversation a shared word is often a false lead. For a lone question it is the best clue.
 _BORROWED_WEIGHT, _BORROWED_WEIGHT_WITHOUT_HISTORY = 0.35, 0.01
 _REWORDED_ROWS = 600  # each is one more text to encode
+
+
+def of_kind(kind: str, measured: Tensor, weights: Tensor) -> Tensor:
+    """The signals of all the replies of one kind in a lesson's groups."""
+    return measured[:, COLUMNS[kind]][weights[:, COLUMNS[kind]] > 0]
 
 
 class Held(NamedTuple):
@@ -70,7 +75,7 @@ class Lesson:
         written = [
             (self._placed(own, _OWN_TURNS), _OWN_TURN_WEIGHT),
             (self._placed(list(map(self._reworded, turns)), 1), _REWORDED_WEIGHT),
-            (self._placed(list(map(list, self.contexts.negatives)), MOST_GIVEN), _GIVEN_WEIGHT),
+            (self._placed(list(map(list, self.contexts.negatives)), MOST_GIVEN), 1.0),
         ]
         replies = self.signals.describe(list(self.places), "y", Tally())
         known = [text for text in self.places if text in taught]

@@ -16,7 +16,6 @@ from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.devices import DeviceLike, in_plain_mode, on_device, resolve_device
 from phsic_torch.judging.replies.history import BATCH_ROWS
 from phsic_torch.judging.replies.search import RerankerIndex
-from phsic_torch.judging.replies.signals import NAMES, NEAREST
 from phsic_torch.judging.replies.teaching import teach
 from phsic_torch.judging.replies.verdicts import Verdicts, probabilities
 from phsic_torch.results import Hits, Table, as_hits, html_table
@@ -196,7 +195,8 @@ class Reranker(Estimator):
 
         Returns:
             A row for each `signal`, strongest first, with its `value` and its `effect` on the
-            log-odds. The last row is the "baseline", and with it the effects sum to the log-odds.
+            log-odds. The last row is the "baseline", and with it the effects sum to the log-odds,
+            of which a score shows only the logarithm of what lies beyond 8 either way.
         """
         verdicts, replies = self._ready(), as_replies(response)
         if len(replies) != 1:
@@ -207,11 +207,7 @@ class Reranker(Estimator):
         if not (queries.usable & reply.usable).all():
             raise ValueError("the pair has a blank text or no known word, so it has no score")
         values = signals.measure(queries, reply, queries.slots.new_zeros(1, 1))[0, 0]
-        effects, baseline = verdicts.judge.effects(values)
-        echo = ("echo", float(values[NEAREST].max()), float(verdicts.echo_penalty(values)))
-        rows = [*zip(NAMES, values.tolist(), effects.tolist(), strict=True), echo]
-        rows.sort(key=lambda row: -abs(row[2]))
-        rows.append(("baseline", 0.0, float(baseline)))
+        rows = verdicts.panel.effects(values)
         return Table(dict(zip(("signal", "value", "effect"), row, strict=True)) for row in rows)
 
     def _pairs(self, contexts: Any, responses: Any) -> Pairs:
@@ -223,6 +219,11 @@ class Reranker(Estimator):
         replies = as_replies(responses)
         if len(rows) == 1:
             rows = Contexts.of(rows.turns * len(replies))
+        if len(rows) != len(replies):
+            raise ValueError(
+                f"there are {len(rows):,} contexts but {len(replies):,} replies: they must pair "
+                "up. For one context of several turns, write [context]"
+            )
         return as_conversations(rows, replies)
 
     def _percentiles(self, scores: Tensor) -> Tensor:
@@ -254,7 +255,7 @@ class Reranker(Estimator):
             "pairs": self.n_pairs,
             "kernel": " + ".join(map(repr, signals.space.recipes["y"].learnt)),
             "history": "learnt" if signals.variates.groups > 1 else "none in the training pairs",
-            "negatives": "learnt" if signals.variates.matrices["y"][:, -1].any() else "its own",
+            "negatives": "learnt" if self._verdicts.panel.taught else "its own",
         }
 
     def _to_state(self, compact: bool = False) -> dict[str, Any]:

@@ -35,6 +35,7 @@ NAMES = (
     "taught: reply",
 )
 NEAREST = [at for at, name in enumerate(NAMES) if name.endswith("nearest turn")]
+TAUGHT = NAMES.index("taught: reply")
 # What shows that a reply only says again what a turn has said.
 OF_ECHOES = [
     *(at for at in NEAREST if not NAMES[at].startswith("style")),
@@ -157,7 +158,8 @@ class Signals:
             torch.cat([torch.stack(cosines, dim=2), shared.cosines], dim=2) * present[:, None, None]
         )
         history = (alike * faded[:, None, None]).sum(dim=3)
-        views = [alike[..., 0], alike[..., 1:2].sum(dim=3), history, alike.amax(dim=3)]
+        nearest = alike.amax(dim=3).clamp(min=0)  # with or without the zeros of padded turns
+        views = [alike[..., 0], alike[..., 1:2].sum(dim=3), history, nearest]
         lengths = turns.length[slots]
         sizes = [lengths[:, 0], (lengths * faded).sum(dim=1), present.sum(dim=1).float().log()]
         columns = [

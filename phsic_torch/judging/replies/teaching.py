@@ -15,16 +15,16 @@ from phsic_torch.data.columns import Positions, Texts
 from phsic_torch.data.contexts import Contexts
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Passes, Shard
-from phsic_torch.judging.judge import Judge
 from phsic_torch.judging.replies.history import BATCH_ROWS, HistorySpace, Learnt, Variates
-from phsic_torch.judging.replies.negatives import COLUMNS, MOST_GIVEN, Held, Lesson
-from phsic_torch.judging.replies.signals import NAMES, NEAREST, OF_ECHOES, Signals
+from phsic_torch.judging.replies.negatives import MOST_GIVEN, Held, Lesson, of_kind
+from phsic_torch.judging.replies.panel import Panel
+from phsic_torch.judging.replies.signals import Signals
 from phsic_torch.judging.replies.verdicts import Verdicts
 from phsic_torch.scoring.space import Recipe, Space, Tally
 
 _LEAST_PAIRS, _SAMPLE_ROWS, _ANCHORS, _QUANTILES = 10, 3072, 256, 2048
 _FOLDS, _LEAST_HELD, _MOST_HELD, _MOST_TAUGHT, _LONGEST_BLOCK = 5, 1000, 5000, 4000, 100
-_TAUGHT_RIDGE, _PRIOR = 2.0, 10.0
+_TAUGHT_RIDGE = 2.0
 _TOO_FEW = f"a Reranker needs at least {_LEAST_PAIRS} usable pairs, and a few hundred to do well"
 
 
@@ -63,41 +63,16 @@ def teach(passes: Passes, recipes: dict[Side, Recipe], device: torch.device, see
         without = history.solve(moments - part.moments, seed).with_taught(direction)
         lessons.append(Lesson(replace(signals, variates=without), held, rows, seed).groups(taught))
     measured, weights = (torch.cat(tensors) for tensors in zip(*lessons, strict=True))
-    judges = _judges(measured, weights, has_history=variates.groups > 1, seed=seed)
-    probes = variates.of_contexts(sample.turns.projected, sample.slots)
-    verdicts = Verdicts(signals, *judges, moments.count, torch.empty(0), probes)
-    random = verdicts.weighed(_of_kind("random", measured, weights)).sort().values
-    places = (torch.arange(_QUANTILES, device=device) + 0.5) * (len(random) / _QUANTILES)
-    return replace(verdicts, mismatched=random[places.long()])
-
-
-def _of_kind(kind: str, measured: Tensor, weights: Tensor) -> Tensor:
-    return measured[:, COLUMNS[kind]][weights[:, COLUMNS[kind]] > 0]
-
-
-def _judges(measured: Tensor, weights: Tensor, has_history: bool, seed: int) -> tuple[Judge, Judge]:
-    """The judge of how well a reply fits, and the judge of echoes."""
-    true, random = (_of_kind(kind, measured, weights) for kind in ("true", "random"))
-    if not len(true) or not len(random):
+    random = of_kind("random", measured, weights)
+    if not len(random) or not len(of_kind("true", measured, weights)):
         raise TooFewPairsError(
             "the replies are all alike, so there is no wrong one to learn against"
         )
-    columns = [*COLUMNS["true"], *COLUMNS["echo"]]
-    names, of_echoes = [NAMES[at] for at in OF_ECHOES], measured[:, columns][..., OF_ECHOES]
-    echo_judge = Judge.fit(names, of_echoes, weights[:, columns], units=8, seed=seed, steps=300)
-
-    # Groups with given negatives are repeated until they are about half of all.
-    given = weights[:, COLUMNS["given"]].any(dim=1).nonzero()[:, 0]
-    repeats = min(max(len(weights) // max(len(given), 1) - 2, 0), 10)
-    rows = torch.cat([torch.arange(len(weights), device=given.device), given.repeat(repeats)])
-    kinds = ["true", "random", "borrowed", *["given"] * bool(len(given))]
-    columns = [column for kind in kinds for column in COLUMNS[kind]]
-    shown = measured[:, columns][rows]
-    if not has_history:
-        shown[..., NEAREST] = 0  # the same as the last turn's here, but not once it is in use
-    prior = _PRIOR * (len(rows) / len(weights)) ** 2
-    judge = Judge.fit(NAMES, shown, weights[:, columns][rows], units=32, seed=seed, prior=prior)
-    return judge.calibrated(true, random), echo_judge
+    panel = Panel.fit(measured, weights, has_history=variates.groups > 1, seed=seed)
+    probes = variates.of_contexts(sample.turns.projected, sample.slots)
+    places = (torch.arange(_QUANTILES, device=device) + 0.5) * (len(random) / _QUANTILES)
+    mismatched = panel.logits(random).sort().values[places.long()]
+    return Verdicts(signals, panel, moments.count, mismatched, probes)
 
 
 def _held_out(passes: Passes, seed: int) -> tuple[Positions, Held]:

@@ -6,15 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 
 from phsic_kernels.checks import saved_floats, whole_number
 from phsic_torch.data.columns import Texts
 from phsic_torch.data.contexts import Contexts
 from phsic_torch.devices import on_device
-from phsic_torch.judging.judge import Judge
 from phsic_torch.judging.replies.history import BATCH_ROWS, Variates
-from phsic_torch.judging.replies.signals import NAMES, OF_ECHOES, Described, Queries, Signals
+from phsic_torch.judging.replies.panel import Panel
+from phsic_torch.judging.replies.signals import Described, Queries, Signals
 from phsic_torch.judging.replies.terms import Rarity
 from phsic_torch.scoring.compact import compact_state
 from phsic_torch.scoring.form import Form
@@ -41,8 +40,7 @@ class Verdicts:
     """It is replaced whole and never edited, so threads can share it and an index can keep it."""
 
     signals: Signals
-    judge: Judge
-    echo_judge: Judge  # apart, so that `judge` need not learn that too much likeness is bad
+    panel: Panel
     count: int  # of training pairs
     mismatched: Tensor  # evenly spaced quantiles of the log-odds of random replies
     probes: Tensor  # the variates of the anchors, from which an approximate search is fitted
@@ -79,15 +77,8 @@ class Verdicts:
         return logits
 
     def judged(self, queries: Queries, replies: Described, rows: Tensor) -> Tensor:
-        logits = self.weighed(self.signals.measure(queries, replies, rows))
+        logits = self.panel.logits(self.signals.measure(queries, replies, rows))
         return logits.masked_fill(~(queries.usable[:, None] & replies.usable[rows]), math.nan)
-
-    def weighed(self, measured: Tensor) -> Tensor:
-        return self.judge.logits(measured) + self.echo_penalty(measured)
-
-    def echo_penalty(self, measured: Tensor) -> Tensor:
-        """Next to nothing until a reply is more likely an echo than not, and then decisive."""
-        return 2 * logsigmoid(4 * self.echo_judge.logits(measured[..., OF_ECHOES]))
 
     def scores(self, contexts: Contexts, replies: Texts, tally: Tally) -> Tensor:
         """The probability of each context with the reply in its row."""
@@ -107,8 +98,7 @@ class Verdicts:
         return state | {
             "variates": variates,
             "rarity": self.signals.rarity.to_state(),
-            "judge": self.judge.to_state(),
-            "echo_judge": self.echo_judge.to_state(),
+            "panel": self.panel.to_state(),
             "anchors": self.signals.anchors,
             "count": self.count,
             "mismatched": self.mismatched,
@@ -123,18 +113,11 @@ class Verdicts:
                 "means": state["form"]["means"],
                 "matrices": restored_matrices(state, space),
             }
-        variates, judge = (
-            Variates.from_state(saved, space),
-            Judge.from_state(state["judge"]),
-        )
-        echo_judge = Judge.from_state(state["echo_judge"])
+        variates = Variates.from_state(saved, space)
         anchors = saved_floats("the anchors", state["anchors"], None, None).float()
-        if (judge.names, echo_judge.names) != (NAMES, tuple(NAMES[at] for at in OF_ECHOES)):
-            raise ValueError("its judge weighs other signals than this phsic-torch measures")
         return cls(
             Signals(space, variates, Rarity.from_state(state["rarity"]), anchors),
-            judge,
-            echo_judge,
+            Panel.from_state(state["panel"]),
             whole_number("count", state["count"], 1, 2**62),
             saved_floats("the random replies' scores", state["mismatched"], None).float(),
             saved_floats(

@@ -1,10 +1,12 @@
+import json
+
 import numpy as np
 import pytest
 import torch
 from scipy.stats import binomtest
 from sklearn.metrics import roc_auc_score
 
-from phsic_torch import PHSIC, HashedNgrams, evaluate
+from phsic_torch import PHSIC, HashedNgrams, evaluate, read_candidates, read_pairs
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.questions import drawn_questions, measure
 from tests.oracles import related_vectors, topic_texts
@@ -77,3 +79,17 @@ def test_vectors_of_two_widths_have_no_cosine_and_few_pairs_are_refused():
     assert [row["scorer"] for row in rows] == ["chance", "phsic", "kernel-pmi"]
     with pytest.raises(ValueError, match="at least 10 test pairs"):
         evaluate(related_vectors(100), related_vectors(9))
+
+
+def test_a_kernel_scorer_is_tested_on_the_joined_turns_that_it_was_fitted_on(write):
+    xs, ys = topic_texts(300)
+    rows = [{"context": [x, "and?"], "response": y} for x, y in zip(xs, ys, strict=True)]
+    asked = [row | {"distractor": ys[at]} for at, row in enumerate(rows[200:])]
+    train, test = (
+        write(name, "".join(json.dumps(row) + "\n" for row in part))
+        for name, part in (("train.jsonl", rows[:200]), ("test.jsonl", asked))
+    )
+    table = evaluate(
+        read_pairs(train), read_candidates(test), encoder=HASHED, models={"k": PHSIC(HASHED)}
+    )
+    assert table[-1]["recall_at_1"] > 0.8

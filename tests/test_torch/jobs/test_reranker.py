@@ -1,5 +1,6 @@
 import copy
 import json
+import math
 import pickle
 import random
 from collections import Counter
@@ -248,3 +249,13 @@ def test_the_commands_take_it(write, tmp_path, monkeypatch):
     assert table[1].startswith("echo\t")
     refused = run_cli("fit", "chats.jsonl", "--measure", "reranker", "--ridge", "1", "-o", "m")
     assert "--ridge applies only" in refused.err
+
+
+def test_a_score_does_not_depend_on_the_other_rows():
+    def signed(texts):
+        return [[math.sin(len(text)), math.cos(3 * len(text))] for text in texts]
+
+    model = Reranker(signed).fit(*exchanges(60, seed=0))
+    short = [turns[-1:] for turns in CONTEXTS[:40]]
+    together = model.score([*short, REPLIES[:5]], REPLIES[:41])[:40]
+    assert_close(together, model.score(short, REPLIES[:40]), 1e-4)
