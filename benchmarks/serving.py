@@ -47,7 +47,9 @@ def requests(pool=None):
     if pool:
         drawn = (generator.sample(texts[:pool], step) for _ in range(5000))
         return itertools.cycle([(some[0], some[1:]) for some in drawn])
-    return iter([(texts[at], texts[at + 1 : at + step]) for at in range(0, len(texts) - step, step)])
+    return iter(
+        [(texts[at], texts[at + 1 : at + step]) for at in range(0, len(texts) - step, step)]
+    )
 
 
 def latencies(answer, source, seconds):

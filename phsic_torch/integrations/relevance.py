@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from phsic_torch.data.columns import Texts
-from phsic_torch.data.contexts import Turns, as_turns
+from phsic_torch.data.contexts import Contexts, Turns, as_turns
 from phsic_torch.devices import in_plain_mode
 from phsic_torch.saving import load
 from phsic_torch.scoring.form import Form, best_first
@@ -97,7 +97,9 @@ class Relevance:
 
     def _scores(self, contexts: list[Turns], documents: list[str]) -> Tensor:
         if self._form is None:
-            scores: Tensor = self.model.score(contexts, documents)
+            is_index = isinstance(self.model, Index)
+            verdicts = self.model._rows.verdicts if is_index else self.model._ready()
+            scores: Tensor = verdicts.scores(Contexts.of(contexts), Texts(documents), Tally())
             return scores
         queries, query_rows = Texts(list(map(_last, contexts))).distinct()
         replies, reply_rows = Texts(documents).distinct()

@@ -96,7 +96,7 @@ class Service:
             raise HTTPException(400, f"{field}: {first['msg']}") from None
         except (ValueError, TypeError):
             turns = ()
-        if not turns:
+        if not any(turn.strip() for turn in turns):
             raise HTTPException(
                 400,
                 "query has no text: give a text, or a list of texts or of messages "

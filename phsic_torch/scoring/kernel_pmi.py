@@ -18,7 +18,8 @@ from phsic_torch.data.pairs import Batch
 from phsic_torch.devices import DeviceLike
 from phsic_torch.scoring.canonical import Canonical, canonical_directions
 from phsic_torch.scoring.form import Form
-from phsic_torch.scoring.scorer import Choice, KernelLike, Scorer
+from phsic_torch.scoring.learner import Choice, KernelLike
+from phsic_torch.scoring.scorer import Scorer
 from phsic_torch.scoring.space import SIDES, Recipe, Space
 from phsic_torch.scoring.statistics import Moments
 

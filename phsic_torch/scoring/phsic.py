@@ -11,7 +11,8 @@ from phsic_torch.data.columns import Texts
 from phsic_torch.data.pairs import Batch
 from phsic_torch.devices import DeviceLike
 from phsic_torch.scoring.form import Form
-from phsic_torch.scoring.scorer import KernelLike, Scorer
+from phsic_torch.scoring.learner import KernelLike
+from phsic_torch.scoring.scorer import Scorer
 from phsic_torch.scoring.space import SIDES, Recipe, Space
 from phsic_torch.scoring.statistics import Moments
 
