@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
-from phsic_torch.integrations.relevance import Ranked
+from phsic_torch.integrations.relevance import RankedText
 
 _TEI_ERRORS = {500: "Backend", 503: "Overloaded"}
 
@@ -39,7 +39,7 @@ class RerankQuery(Query):
             texts.append("\n".join(map(str, parts)))
         return texts
 
-    def reply(self, ranking: list[Ranked]) -> Any:
+    def reply(self, ranking: list[RankedText]) -> Any:
         results = []
         for position, relevance, _ in ranking[: self.top_n]:
             result: dict[str, Any] = {"index": position, "relevance_score": relevance}
@@ -60,7 +60,7 @@ class TeiQuery(Query):
     def candidates(self) -> list[str]:
         return self.texts
 
-    def reply(self, ranking: list[Ranked]) -> Any:
+    def reply(self, ranking: list[RankedText]) -> Any:
         return [
             {"index": position, "score": score if self.raw_scores else relevance}
             | ({"text": self.texts[position]} if self.return_text else {})

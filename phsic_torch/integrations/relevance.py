@@ -20,12 +20,12 @@ from phsic_torch.scoring.space import Tally
 _SAMPLED_RESPONSES = 512
 
 
-class Question(NamedTuple):
+class RankRequest(NamedTuple):
     turns: Turns
     documents: Sequence[str]
 
 
-class Ranked(NamedTuple):
+class RankedText(NamedTuple):
     position: int
     relevance: float  # from 0 to 1
     score: float | None  # the model's own; None for a text that it cannot score
@@ -74,12 +74,12 @@ class Relevance:
             return score
         return math.atan2(self._deviation, self._median - score) / math.pi
 
-    def rank(self, query: Any, documents: Sequence[str]) -> list[Ranked]:
-        return self.rank_all([Question(as_turns(query), documents)])[0]
+    def rank(self, query: Any, documents: Sequence[str]) -> list[RankedText]:
+        return self.rank_all([RankRequest(as_turns(query), documents)])[0]
 
     @in_plain_mode
     @torch.no_grad()
-    def rank_all(self, questions: Sequence[Question]) -> list[list[Ranked]]:
+    def rank_all(self, questions: Sequence[RankRequest]) -> list[list[RankedText]]:
         """For each question its documents, best first. Each distinct text is encoded once."""
         sizes = [len(question.documents) for question in questions]
         documents = [text for question in questions for text in question.documents]
@@ -108,10 +108,10 @@ class Relevance:
         usable = usable_x[query_rows] & usable_y[reply_rows]
         return (a[query_rows] * b[reply_rows]).sum(dim=1).masked_fill(~usable, math.nan)
 
-    def _ranked(self, scores: Tensor) -> list[Ranked]:
+    def _ranked(self, scores: Tensor) -> list[RankedText]:
         order = best_first(scores)
         return [
-            Ranked(position, self.of_score(score), None if math.isnan(score) else score)
+            RankedText(position, self.of_score(score), None if math.isnan(score) else score)
             for position, score in zip(order.tolist(), scores[order].tolist(), strict=True)
         ]
 

@@ -98,15 +98,20 @@ def compact_state(form: Form, sample: dict[str, Tensor] | None) -> dict[str, Any
 def restored_form(state: dict[str, Any], restorer: Restorer, device: torch.device) -> Form:
     """The form whose `compact_state` this is."""
     space = Space.from_state(state["space"], restorer, device)
+    matrices = restored_matrices(state["form"]["matrices"], space)
+    return Form.from_state(state["form"] | {"matrices": matrices}, space)
+
+
+def restored_matrices(blocks: dict[str, Any], space: Space) -> dict[str, Tensor | None]:
+    """Each side's matrix, from the blocks that `compact_state` made of it."""
     matrices = {}
     for side in SIDES:
-        blocks = state["form"]["matrices"][side]
         whole = [
-            torch.eye(part.width, device=device) if block is None else block
-            for part, block in zip(space.maps[side].parts, blocks or (), strict=False)
+            torch.eye(part.width, device=space.device) if block is None else block
+            for part, block in zip(space.maps[side].parts, blocks[side] or (), strict=False)
         ]
         matrices[side] = torch.cat(whole) if whole else None
-    return Form.from_state(state["form"] | {"matrices": matrices}, space)
+    return matrices
 
 
 def _can_fold(kernel: Kernel, part: FeatureMap) -> bool:
