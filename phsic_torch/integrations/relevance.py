@@ -86,7 +86,8 @@ class Relevance:
         if not documents:
             return [[] for _ in questions]
         contexts = [turns for turns, texts in questions for _ in texts]
-        return [self._ranked(part) for part in self._scores(contexts, documents).cpu().split(sizes)]
+        scores = self._scores(contexts, documents).cpu()
+        return [self._ranked(part) for part in torch.split(scores, sizes)]
 
     def search_all(self, searches: Sequence[tuple[Turns, int]]) -> list[list[dict[str, Any]]]:
         """For each context and number, that many of the index's best hits."""

@@ -104,7 +104,7 @@ def restored_form(state: dict[str, Any], restorer: Restorer, device: torch.devic
 
 def restored_matrices(blocks: dict[str, Any], space: Space) -> dict[str, Tensor | None]:
     """Each side's matrix, from the blocks that `compact_state` made of it."""
-    matrices = {}
+    matrices: dict[str, Tensor | None] = {}
     for side in SIDES:
         whole = [
             torch.eye(part.width, device=space.device) if block is None else block
