@@ -19,8 +19,13 @@ from phsic_torch.devices import DeviceLike, in_plain_mode
 from phsic_torch.errors import import_extra
 from phsic_torch.io import PairFile, write_selected
 from phsic_torch.judging.cuts import Cut, best
-from phsic_torch.judging.translation_training import learn_translations
-from phsic_torch.judging.translations import FAULTS, OUTRIGHT_FAULTS, TranslationScorer, as_texts
+from phsic_torch.judging.translations.scorer import (
+    FAULTS,
+    OUTRIGHT_FAULTS,
+    TranslationScorer,
+    as_texts,
+)
+from phsic_torch.judging.translations.training import learn_translations
 from phsic_torch.results import Table, html_table
 from phsic_torch.scoring.form import Form, best_first
 from phsic_torch.scoring.kernel_pmi import KernelPMI

@@ -25,7 +25,7 @@ KINDS = {
     "streaming-pmi": ("phsic_torch.counting.streaming_pmi", "StreamingPMI"),
     "reranker": ("phsic_torch.judging.replies.reranker", "Reranker"),
     "reranker-index": ("phsic_torch.judging.replies.search", "RerankerIndex"),
-    "translations": ("phsic_torch.judging.translations", "TranslationScorer"),
+    "translations": ("phsic_torch.judging.translations.scorer", "TranslationScorer"),
     "phrases": ("phsic_torch.counting.phrases", "Phrases"),
     "counted-vectors": ("phsic_torch.counting.vectors", "CountedVectors"),
 }

@@ -55,10 +55,10 @@ class Lesson:
         self.random, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
         self.contexts = held.contexts[rows]
         self.places: dict[str, int] = {}  # of every distinct reply, true or wrong
-        replies = self._placed([[reply] for reply in held.replies.values], 1)
-        blocks = torch.from_numpy(held.blocks).to(self.device)
-        self.true, self.blocks = replies[rows], blocks[rows]
-        # Wrong replies are drawn from the pool: the true replies of the other blocks.
+        replies = self._placed([[reply] for reply in held.replies[rows].values], 1)
+        blocks = torch.from_numpy(held.blocks[rows]).to(self.device)
+        self.true, self.blocks = replies, blocks
+        # Wrong replies come from the same fold, or the judge would learn that unseen means true.
         self.pool = replies[:, 0]
         self.pool_blocks = blocks.new_zeros(len(self.places)).scatter_reduce_(
             0, self.pool, blocks, "amax"

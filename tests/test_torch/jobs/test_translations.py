@@ -17,8 +17,8 @@ from phsic_torch import (
     sample_path,
     save,
 )
-from phsic_torch.judging.lexicon import Lexicon, Origin
-from phsic_torch.judging.wording import Wording
+from phsic_torch.judging.translations.lexicon import Lexicon, Origin
+from phsic_torch.judging.translations.wording import Wording
 from tests.oracles import assert_close
 from tests.run_cli import run_cli
 

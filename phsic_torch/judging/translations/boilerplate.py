@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from phsic_torch.judging.lexicon import KeyCounts
-from phsic_torch.judging.wording import Flags, Ints, Wording, hashed
+from phsic_torch.judging.translations.lexicon import KeyCounts
+from phsic_torch.judging.translations.wording import Flags, Ints, Wording, hashed
 
 _BANDS, _AGREEING_BANDS = 48, 2
 _FEWEST_VARIANTS, _VARIANTS_PER_PAIR = 6, 0.001

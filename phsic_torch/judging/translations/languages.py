@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from phsic_kernels.checks import positive_number
-from phsic_torch.judging.lexicon import KeyCounts
-from phsic_torch.judging.wording import Floats, Wording
+from phsic_torch.judging.translations.lexicon import KeyCounts
+from phsic_torch.judging.translations.wording import Floats, Wording
 
 _ROUNDS, _SUSPECTED = 3, 0.1
 _RARE = 0.01  # spellings in less than this share of the texts are all about equally foreign

@@ -9,7 +9,15 @@ import numpy as np
 import torch
 
 from phsic_streaming.keys import count_keys, join, split
-from phsic_torch.judging.wording import Flags, Floats, HashSets, Ints, Wording, found_at, spans
+from phsic_torch.judging.translations.wording import (
+    Flags,
+    Floats,
+    HashSets,
+    Ints,
+    Wording,
+    found_at,
+    spans,
+)
 
 _CELLS = 2**19  # pairs of words at a time
 _WEAKEST = 0.04  # partners less strong than this are forgotten

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from phsic_torch.judging.languages import Language
-from phsic_torch.judging.lexicon import Lexicon, Origin
-from phsic_torch.judging.wording import Floats, Wording
+from phsic_torch.judging.translations.languages import Language
+from phsic_torch.judging.translations.lexicon import Lexicon, Origin
+from phsic_torch.judging.translations.wording import Floats, Wording
 
 Signals = dict[str, Floats]
 Sides = tuple[Wording, Wording]

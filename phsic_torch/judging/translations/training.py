@@ -13,12 +13,11 @@ from phsic_kernels.encoders.base import Encoder, Side, is_blank
 from phsic_torch.data.columns import Texts
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Passes
-from phsic_torch.judging.boilerplate import Templates
 from phsic_torch.judging.judge import Judge
-from phsic_torch.judging.lexicon import Lexicon, Origin
-from phsic_torch.judging.mistranslations import WrongPairs, wrong_pairs
-from phsic_torch.judging.translation_signals import Comparer, Signals
-from phsic_torch.judging.translations import (
+from phsic_torch.judging.translations.boilerplate import Templates
+from phsic_torch.judging.translations.lexicon import Lexicon, Origin
+from phsic_torch.judging.translations.mistranslations import WrongPairs, wrong_pairs
+from phsic_torch.judging.translations.scorer import (
     BATCH,
     WRONG_BELOW,
     TranslationEvidence,
@@ -30,7 +29,8 @@ from phsic_torch.judging.translations import (
     pair_fingerprints,
     stacked,
 )
-from phsic_torch.judging.wording import Flags, Floats, Ints, Wording
+from phsic_torch.judging.translations.signals import Comparer, Signals
+from phsic_torch.judging.translations.wording import Flags, Floats, Ints, Wording
 from phsic_torch.results import progress_bar
 from phsic_torch.scoring.scorer import Scorer
 from phsic_torch.scoring.training import CrossFit

@@ -18,12 +18,12 @@ from phsic_torch.data.columns import Column, Texts
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.devices import in_plain_mode, on_device
-from phsic_torch.judging.boilerplate import Templates
 from phsic_torch.judging.judge import Judge
-from phsic_torch.judging.lexicon import KeyCounts, Origin
-from phsic_torch.judging.mistranslations import shuffled_within
-from phsic_torch.judging.translation_signals import Comparer, Signals
-from phsic_torch.judging.wording import Ints, Wording, found_at
+from phsic_torch.judging.translations.boilerplate import Templates
+from phsic_torch.judging.translations.lexicon import KeyCounts, Origin
+from phsic_torch.judging.translations.mistranslations import shuffled_within
+from phsic_torch.judging.translations.signals import Comparer, Signals
+from phsic_torch.judging.translations.wording import Ints, Wording, found_at
 from phsic_torch.results import html_table
 from phsic_torch.scoring.form import Form
 from phsic_torch.scoring.space import Space, Tally

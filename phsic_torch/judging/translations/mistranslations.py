@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from phsic_kernels.encoders.hashed import HashedNgrams
-from phsic_torch.judging.wording import MOST_CHARACTERS, Ints, Wording
+from phsic_torch.judging.translations.wording import MOST_CHARACTERS, Ints, Wording
 
 _NEAR_WIDTH, _NEAR_ROWS = 1024, 512
 _SHORTEST_CUT, _LONGEST_CUT = 0.3, 0.7
