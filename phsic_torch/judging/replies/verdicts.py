@@ -15,7 +15,7 @@ from phsic_torch.judging.replies.history import BATCH_ROWS, Variates
 from phsic_torch.judging.replies.panel import Panel
 from phsic_torch.judging.replies.signals import Described, Queries, Signals
 from phsic_torch.judging.replies.terms import Rarity
-from phsic_torch.scoring.compact import compact_state
+from phsic_torch.scoring.compact import compact_state, restored_matrices
 from phsic_torch.scoring.form import Form
 from phsic_torch.scoring.space import Space, Tally
 
@@ -124,15 +124,3 @@ class Verdicts:
                 "the sample queries", state["probes"], len(anchors), len(variates.gains)
             ).float(),
         )
-
-
-def restored_matrices(state: dict[str, Any], space: Space) -> dict[str, Tensor]:
-    return {
-        side: torch.cat(
-            [
-                torch.eye(part.width, device=space.device) if block is None else block
-                for part, block in zip(stacked.parts, state["form"]["matrices"][side], strict=True)
-            ]
-        )
-        for side, stacked in space.maps.items()
-    }
