@@ -34,6 +34,7 @@ from phsic_kernels.modes import in_plain_mode
 from phsic_kernels.subclasses import Given, pickled_on_base
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+_PRECISIONS = ("float32", "auto", "bfloat16", "float16")
 Folder = str | os.PathLike[str] | None
 
 # Models and tokenizers are stateful, and so is the library that loads them.
@@ -42,7 +43,7 @@ _model_lock = threading.RLock()
 
 @dataclass(eq=False)
 class _Shared:
-    """What an encoder has in common with its variant that adds the inner layer."""
+    """What an encoder has in common with its variants in inner layer and precision."""
 
     cache: EmbeddingCache
     asked_prompts: dict[str, str | None]  # None leaves it to the model
@@ -96,7 +97,7 @@ class SentenceEncoder(Encoder):
         cache: Folder = None,
     ) -> None:
         self.keep = one_of("keep", keep, ("start", "end"))
-        self.precision = one_of("precision", precision, ("float32", "auto", "bfloat16", "float16"))
+        self.precision = one_of("precision", precision, _PRECISIONS)
         self.inner_layer = bool(inner_layer)
         folder = cache or os.environ.get("PHSIC_CACHE")
         self.cache = Path(folder).expanduser().absolute() if folder else None
@@ -133,7 +134,7 @@ class SentenceEncoder(Encoder):
 
     @property
     def _source(self) -> object:
-        return self._shared
+        return self._shared, self.precision
 
     def _variant(self, *, inner_layer: bool) -> Self:
         variant = object.__new__(type(self))
@@ -330,9 +331,14 @@ def _worker_encoder(state: str, parcel: _Parcel | None, cache: Path | None) -> S
     return SentenceEncoder._from_state(json.loads(state), given)
 
 
-def default_encoder() -> SentenceEncoder:
-    """One per process, so that default models share its weights and its embeddings."""
-    return _default_encoder(os.environ.get("PHSIC_CACHE"))
+def default_encoder(precision: str = "float32") -> SentenceEncoder:
+    """Default models share one set of weights, and one of embeddings for each type they run in."""
+    shared = _default_encoder(os.environ.get("PHSIC_CACHE"))
+    if precision == shared.precision:
+        return shared
+    encoder = shared._variant(inner_layer=False)
+    encoder.precision = one_of("precision", precision, _PRECISIONS)
+    return encoder
 
 
 @functools.lru_cache(maxsize=1)
