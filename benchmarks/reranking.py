@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.common import DATA, print_row, read_lines, run_parts, timed
+from benchmarks.common import DATA, SCRATCH, print_row, read_lines, run_parts, timed
 from benchmarks.dialogue import cached_encoder
-from phsic_torch import KernelPMI, Reranker, evaluate, read_conversations
+from phsic_torch import KernelPMI, Reranker, evaluate, load, read_conversations, save
 
 DRAWS = 3
 TAUGHT_CONTEXTS = 700
@@ -94,6 +94,14 @@ def conversations(device):
             if label != "kernel-pmi":
                 wrong = score(generator.sample(replies, len(replies)))
                 print_row(name, label, "calibration error", calibration_error(true, wrong))
+        for compact in (False, True):
+            save(models["reranker"], path := SCRATCH / "reranker.phsic", compact=compact)
+            scores = [
+                m.score(contexts, replies)
+                for m in (models["reranker"], load(path, device=device, cache=SCRATCH / "cache"))
+            ]
+            error = float((scores[0] - scores[1]).abs().max() / scores[0].std())
+            print_row(name, f"compact={compact}", f"{path.stat().st_size / 1e6:.1f} MB", error)
 
 
 def adversarial(device):

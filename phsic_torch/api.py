@@ -32,6 +32,7 @@ from phsic_torch.io import (
     read_texts,
 )
 from phsic_torch.judging.replies.reranker import Reranker
+from phsic_torch.judging.translations.scorer import TranslationScorer
 from phsic_torch.plots.counts import plot_associates, plot_comparison, plot_network
 from phsic_torch.plots.scores import plot_heatmap, plot_separation, plot_spectrum
 from phsic_torch.results import Table
@@ -76,6 +77,7 @@ __all__ = [
     "StreamingPMI",
     "Table",
     "TextFile",
+    "TranslationScorer",
     "WordFrequency",
     "WordPair",
     "WordVectors",

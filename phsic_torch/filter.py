@@ -51,7 +51,7 @@ class FilteredPair(NamedTuple):
     kept: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class FilterResult:
     """What `filter_pairs` decided about each pair.
 
@@ -85,7 +85,10 @@ class FilterResult:
 
     @property
     def counts(self) -> dict[str, int]:
-        """The numbers `kept`, `low_score` and `unscorable`, and of any other reason that came."""
+        """The numbers `kept`, `low_score` and `unscorable`, and of any other reason that came.
+
+        A key is the reason with an underscore for each space.
+        """
         counts = np.bincount(self._reason_codes(), minlength=_KEPT + 1).tolist()
         others = [code for code in range(_KEPT) if counts[code]]
         rejected = {
@@ -127,6 +130,9 @@ class FilterResult:
         if self._codes is not None:
             columns["reason"] = self.reasons
         return import_extra("pandas", "pandas").DataFrame(columns)
+
+    def __repr__(self) -> str:
+        return f"<FilterResult of {len(self.kept):,} pairs: {self.counts}, cut at {self.cut:.4g}>"
 
     def _repr_html_(self) -> str:
         facts: dict[str, float] = {**self.counts, "cut": self.cut}

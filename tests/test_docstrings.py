@@ -19,6 +19,7 @@ NOT_CONSTRUCTED = {
     "InputError",
     "PairFile",
     "TextFile",
+    "TranslationScorer",
 }
 
 public = pytest.mark.parametrize("name", phsic_torch.__all__)

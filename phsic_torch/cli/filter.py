@@ -59,11 +59,11 @@ def filter_records(
         typer.Option(metavar="FILE", help="For the other records. Twice for aligned files."),
     ] = None,
     scores: Annotated[
-        str | None, typer.Option(metavar="FILE", help="For one score a record.")
+        str | None, typer.Option(metavar="FILE", help="For one score a record, with no header.")
     ] = None,
     reasons: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="For one line a record: kept, or why it was not."),
+        typer.Option(metavar="FILE", help="For each record: kept, or why not. No header."),
     ] = None,
     save: Annotated[
         str | None,
@@ -106,6 +106,8 @@ def filter_records(
         [*kept, *rejected, scores, reasons, save], [*data.paths, *options.input_files, model]
     )
     scoring = _scoring(model, translations, run, options, data)
+    if scoring["model"]._measure == "reranker":
+        data = reading.conversations(pairs, y_file)
     with connect(scheduler) as client:
         result = filter_pairs(
             data,

@@ -115,7 +115,8 @@ class RunOptions:
 
         loaded = load(path, device=self.device, encoder=self.encoder_at, cache=self.cache)
         if kind_of(loaded) not in kinds:
-            raise ValueError(f"{path} is of kind {kind_of(loaded)}, not {' or '.join(kinds)}")
+            hint = ": make one with phsic index" if kinds == INDEX_KINDS else ""
+            raise ValueError(f"{path} is of kind {kind_of(loaded)}, not {' or '.join(kinds)}{hint}")
         say(f"measure: {loaded._measure}")
         return loaded
 
@@ -143,7 +144,8 @@ class FitOptions:
         _option(
             "Model",
             "NAME",
-            "A sentence model's name or folder, a word vector file, or hashed (no download).",
+            "A sentence model's name or folder, a word vector file, or hashed (no download). "
+            "The default is all-MiniLM-L6-v2.",
         ),
     ] = None
     encoder_y: Annotated[str | None, _option("Model", "NAME", "Another encoder for y.")] = None
@@ -240,9 +242,8 @@ class FitOptions:
         """The chosen one, or all that these options and pairs allow."""
         if self.measure:
             return [self.measure]
-        is_text = all(isinstance(side, list) for side in next(pairs.batches(1))[:2])
         has_kernels = any(getattr(self, option) is not None for option in _KERNEL_OPTIONS)
-        return ["phsic", "kernel-pmi", *["reranker"] * (is_text and not has_kernels)]
+        return ["phsic", "kernel-pmi", *["reranker"] * (holds_texts(pairs) and not has_kernels)]
 
     @property
     def input_files(self) -> list[str]:
@@ -295,3 +296,7 @@ def _number_or_word(text: str) -> float | str:
         return float(text)
     except ValueError:
         return text
+
+
+def holds_texts(pairs: "PairFile") -> bool:
+    return all(isinstance(side, list) for side in next(pairs._labelled_batches(1))[:2])

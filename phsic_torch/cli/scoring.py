@@ -17,6 +17,7 @@ from phsic_torch.cli.options import (
     Scheduler,
     YFile,
     connect,
+    holds_texts,
 )
 from phsic_torch.cli.read_options import ReadOptions
 
@@ -62,6 +63,8 @@ def fit(
             model = options.scorer(run, data).fit(data, client=client)
     save(model, output, compact=compact)
     say(f"fitted on {model.n_pairs:,} pairs and saved to {output}")
+    if options == FitOptions(encoder=options.encoder) and not like and holds_texts(data):
+        say("for conversations or search, --measure reranker ranks better, and rejects echoes")
 
 
 if TYPE_CHECKING:

@@ -12,9 +12,11 @@ from torch import Tensor
 
 from phsic_kernels.encoders.base import is_blank
 from phsic_torch.data.columns import Column, Positions, Texts, whole_column
-from phsic_torch.io import spoken_turns
+from phsic_torch.io import MAX_HISTORY, spoken_turns
 
 Turns = tuple[str, ...]
+
+_CHAT_FIELDS = ("messages", "conversations", "conversation", "dialog", "dialogue", "turns")
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +68,7 @@ def as_turns(context: Any) -> Turns:
     if isinstance(context, str):
         return (context,)
     if isinstance(context, Mapping):
-        context = [context]
+        context = _messages_in(context) or [context]
     if isinstance(context, np.ndarray) and context.dtype.kind in "OUT":
         context = context.tolist()
     if context is None or (isinstance(context, float) and math.isnan(context)):
@@ -76,7 +78,7 @@ def as_turns(context: Any) -> Turns:
     ):
         raise TypeError(
             "a context must be a text, or a list of texts or of messages with a role and content, "
-            f"got {str(context)[:40]}. For vectors, use KernelPMI"
+            f"got {str(context)[:40]}... Only KernelPMI and PHSIC take vectors"
         )
     is_plain = all(isinstance(turn, str) for turn in context)
     return tuple(
@@ -84,12 +86,35 @@ def as_turns(context: Any) -> Turns:
     )
 
 
+def _messages_in(record: Mapping[str, Any]) -> list[Any]:
+    """The conversation that a row of a data set holds, or nothing if it is itself a message."""
+    lists = (record.get(name) for name in _CHAT_FIELDS)
+    return next(
+        (list(found) for found in lists if isinstance(found, list | tuple | np.ndarray)), []
+    )
+
+
+def exchanges_in(item: Any) -> list[tuple[Turns, Any]]:
+    """A pair of a context and its reply, or every turn of a conversation with those before it."""
+    is_chat = isinstance(item, list) and all(isinstance(turn, str | Mapping) for turn in item)
+    is_pair = isinstance(item, list | tuple) and len(item) == 2
+    if is_pair and not (is_chat and isinstance(item[1], Mapping)):
+        return [(as_turns(item[0]), item[1])]
+    if not (is_chat or (isinstance(item, Mapping) and _messages_in(item))):
+        raise TypeError(
+            "with no responses, each item must be a pair (context, reply) or a conversation: a "
+            f"list of turns, or a dict with its `messages`. Got {str(item)[:40]}..."
+        )
+    turns = as_turns(item)
+    return [(turns[max(0, at - MAX_HISTORY) : at], turns[at]) for at in range(1, len(turns))]
+
+
 def as_contexts(source: Any) -> Contexts:
     """A user's column of contexts. A bare text, or a flat list of messages, is one context."""
     if isinstance(source, Contexts):
         return source
     rows = _rows_of(source)
-    is_one = any(isinstance(row, Mapping) for row in rows)
+    is_one = any(isinstance(row, Mapping) and not _messages_in(row) for row in rows)
     return Contexts.of(map(as_turns, [rows] if is_one else rows))
 
 
@@ -107,10 +132,18 @@ def _rows_of(source: Any) -> list[Any]:
 
 
 def as_replies(source: Any) -> Texts:
+    if isinstance(source, list | tuple) and any(isinstance(row, Mapping) for row in source):
+        source = [_text_of(row) if isinstance(row, Mapping) else row for row in source]
     column = whole_column(source)
     if not isinstance(column, Texts):
-        raise TypeError("a Reranker's responses must be texts. For vectors, use KernelPMI")
+        raise TypeError(
+            "a Reranker's responses must be texts: only KernelPMI and PHSIC take vectors"
+        )
     return column
+
+
+def _text_of(reply: Mapping[str, Any]) -> Any:
+    return reply["text"] if "text" in reply else "\n".join(spoken_turns([reply]))
 
 
 def as_negatives(source: Any, count: int) -> list[Turns]:

@@ -20,7 +20,13 @@ from phsic_torch.data.columns import (
     column_batches,
     whole_column,
 )
-from phsic_torch.data.contexts import Contexts, as_contexts, as_negatives, as_replies, as_turns
+from phsic_torch.data.contexts import (
+    Contexts,
+    as_contexts,
+    as_negatives,
+    as_replies,
+    exchanges_in,
+)
 from phsic_torch.io import ConversationFile, LabelledBatch, PairFile
 
 Batch = tuple[Column, Column]
@@ -95,9 +101,9 @@ def as_conversations(contexts: Any, replies: Any = None, negatives: Any = None) 
 
 
 def _exchanges(items: Any) -> Iterator[Batch]:
-    pairs = map(_sides, _checked_items(items))
+    pairs = itertools.chain.from_iterable(map(exchanges_in, _checked_items(items, "conversations")))
     while rows := list(itertools.islice(pairs, _STREAM_ROWS)):
-        yield Contexts.of(as_turns(x) for x, _ in rows), as_replies([y for _, y in rows])
+        yield Contexts.of(turns for turns, _ in rows), as_replies([reply for _, reply in rows])
 
 
 def _two_columns(table: Any) -> tuple[Any, Any]:
@@ -265,11 +271,11 @@ def _zipped(xs: Any, ys: Any, size: int) -> Iterator[Batch]:
         yield x, y
 
 
-def _checked_items(items: Any) -> Iterable[Any]:
+def _checked_items(items: Any, kind: str = "pairs") -> Iterable[Any]:
     if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
         raise TypeError(
             f"give xs and ys, or pairs alone, got one {type(items).__name__}. "
-            "For a file, pass read_pairs(path)"
+            f"For a file, pass read_{kind}(path)"
         )
     return items
 

@@ -23,7 +23,7 @@ class RerankQuery(Query):
 
     documents: list[str | dict[str, Any]]
     model: str | None = None
-    top_n: int | None = Field(None, ge=0)
+    top_n: int | None = Field(None, ge=0, validation_alias=AliasChoices("top_n", "top_k"))
     return_documents: bool | None = None
     rank_fields: list[str] | None = None
 

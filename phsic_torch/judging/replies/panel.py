@@ -18,6 +18,11 @@ from phsic_torch.judging.replies.signals import NAMES, NEAREST, OF_ECHOES, TAUGH
 
 _ECHO_NAMES = tuple(NAMES[at] for at in OF_ECHOES)
 _PRIOR = 10.0
+_FAMILIES = {
+    "kernel": "all",
+    **dict.fromkeys(("cosine", "words", "spelling", "style"), "last turn"),
+    **dict.fromkeys(("length", "taught"), "reply"),
+}
 
 
 @dataclass(frozen=True)
@@ -63,13 +68,17 @@ class Panel:
         return self._fit_of(measured) * self.scale + self.shift + self._echo_penalty(measured)
 
     def effects(self, measured: Tensor) -> list[tuple[str, float, float]]:
-        """For one pair, each signal's name, value and part in the log-odds, and the baseline's."""
+        """For one pair, each family's name, chief value and part in the log-odds.
+
+        The signals of a family are so alike that their separate parts largely cancel.
+        """
         effects, baseline = self.main.effects(measured)
         effects[TAUGHT] = self._fit_of(measured) - self.main.logits(measured)
-        rows = [
-            *zip(NAMES, measured.tolist(), (effects * self.scale).tolist(), strict=True),
-            ("echo", float(measured[NEAREST].max()), float(self._echo_penalty(measured))),
-        ]
+        rows = [("echo", float(measured[NEAREST].max()), float(self._echo_penalty(measured)))]
+        for family, chief in _FAMILIES.items():
+            members = [at for at, name in enumerate(NAMES) if name.split(":")[0].endswith(family)]
+            value = measured[NAMES.index(f"{family}: {chief}")]
+            rows.append((family, float(value), float(effects[members].sum()) * self.scale))
         rows.sort(key=lambda row: -abs(row[2]))
         return [*rows, ("baseline", 0.0, float(baseline) * self.scale + self.shift)]
 

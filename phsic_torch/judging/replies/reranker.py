@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from phsic_kernels.checks import require_memory, whole_number
+from phsic_kernels.checks import require_memory, warn, whole_number
 from phsic_kernels.encoders.sentence import default_encoder
 from phsic_kernels.kernels.base import EncoderLike, Kernel, as_encoder
 from phsic_kernels.restoring import Restorer
@@ -81,7 +81,8 @@ class Reranker(Estimator):
         Args:
             contexts: One context for each reply, with those of a conversation next to each other.
                 With no `responses`, the pairs themselves: `read_conversations(...)`,
-                `read_pairs(...)`, a table of two columns, or an iterable of (context, reply).
+                `read_pairs(...)`, a table of two columns, or an iterable of (context, reply) or of
+                whole conversations, each a list of turns or a dict with its `messages`.
             responses: The true replies.
             negatives: For each pair, a list of replies known to be wrong, which may be empty. A
                 file gives them by its `rejected` fields and its rows labelled 0.
@@ -149,7 +150,11 @@ class Reranker(Estimator):
             Dicts of `corpus_id` (the position in `documents`) and `score`, best first.
         """
         top_k = None if top_k is None else whole_number("top_k", top_k, 0)
+        if isinstance(documents, str) and not isinstance(query, str):
+            raise TypeError("rank takes the context first, then a list of replies: got one reply")
         context, replies, tally = Contexts.of([as_turns(query)]), as_replies(documents), Tally()
+        if not context.values[0].strip():
+            warn("the context is blank, or holds only system and tool messages")
         logits = self._ready().logits(context, replies, None, tally)[0].cpu()
         tally.warn(_NAN)
         order = best_first(logits)[:top_k]
@@ -180,7 +185,8 @@ class Reranker(Estimator):
             responses: The replies.
 
         Returns:
-            For each pair, the percentage of mismatched training pairs that it outscores.
+            For each pair, the percentage of mismatched training pairs that it outscores. It is
+            rough for low scores, which lie close together.
         """
         return self._percentiles(self.score(contexts, responses))
 
@@ -194,9 +200,9 @@ class Reranker(Estimator):
             response: One reply.
 
         Returns:
-            A row for each `signal`, strongest first, with its `value` and its `effect` on the
-            log-odds. The last row is the "baseline", and with it the effects sum to the log-odds,
-            of which a score shows only the logarithm of what lies beyond 8 either way.
+            A row for each family of signals, strongest first: its name as `signal`, the `value`
+            of its chief measure, and its `effect` on the log-odds. With the last row, "baseline",
+            the effects sum to the log-odds. A score compresses log-odds beyond 8 either way.
         """
         verdicts, replies = self._ready(), as_replies(response)
         if len(replies) != 1:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from phsic_kernels.checks import warn
 from phsic_kernels.encoders.base import Side, is_blank
 from phsic_kernels.inputs import Inputs
 from phsic_kernels.products import column_products
@@ -24,7 +25,7 @@ from phsic_torch.scoring.space import Recipe, Space, Tally
 
 _LEAST_PAIRS, _SAMPLE_ROWS, _ANCHORS, _QUANTILES = 10, 3072, 256, 2048
 _FOLDS, _LEAST_HELD, _MOST_HELD, _MOST_TAUGHT, _LONGEST_BLOCK = 5, 1000, 5000, 4000, 100
-_TAUGHT_RIDGE = 2.0
+_TAUGHT_RIDGE, _FEW_PAIRS = 2.0, 100
 _TOO_FEW = f"a Reranker needs at least {_LEAST_PAIRS} usable pairs, and a few hundred to do well"
 
 
@@ -52,6 +53,8 @@ def teach(passes: Passes, recipes: dict[Side, Recipe], device: torch.device, see
     if moments.count - max(part.moments.count for part in parts) < _LEAST_PAIRS // 2:
         raise TooFewPairsError(f"{_TOO_FEW}: got {moments.count} among {tally.rows}")
     tally.warn("they were left out of the fit")
+    if moments.count < _FEW_PAIRS:
+        warn(f"{moments.count} pairs are few for a Reranker: trust its scores from a few hundred")
 
     variates = history.solve(moments, seed)
     direction, taught = _taught(history, variates, held)

@@ -116,13 +116,17 @@ class Rarity:
         return counts / (counts + _SATURATION * (1 - _LENGTH_SHARE + _LENGTH_SHARE * relative))
 
     def to_state(self) -> dict[str, Any]:
-        return {"frequencies": self.frequencies, "texts": self.texts, "words": self.words}
+        seen = self.frequencies.nonzero()[:, 0]
+        counts = {"buckets": seen.int(), "frequencies": self.frequencies[seen]}
+        return counts | {"texts": self.texts, "words": self.words}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Rarity":
-        counts = saved_floats("the term counts", state["frequencies"], len(KINDS) << _BUCKET_BITS)
+        seen = saved_floats("the term counts", state["frequencies"], len(state["buckets"])).float()
+        frequencies = seen.new_zeros(len(KINDS) << _BUCKET_BITS)
+        frequencies[state["buckets"].long()] = seen
         words = positive_number("words", state["words"], or_zero=True)
-        return cls(counts.float(), positive_number("texts", state["texts"]), words)
+        return cls(frequencies, positive_number("texts", state["texts"]), words)
 
 
 class Totals(NamedTuple):

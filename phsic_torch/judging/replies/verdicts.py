@@ -111,7 +111,7 @@ class Verdicts:
         if "form" in state:
             saved = saved | {
                 "means": state["form"]["means"],
-                "matrices": restored_matrices(state, space),
+                "matrices": restored_matrices(state["form"]["matrices"], space),
             }
         variates = Variates.from_state(saved, space)
         anchors = saved_floats("the anchors", state["anchors"], None, None).float()

@@ -66,7 +66,8 @@ def test_a_score_is_the_probability_against_a_random_reply(model):
     assert float(true.median()) == pytest.approx(8 / 9, abs=0.1)
     assert float(true.mean() + wrong.mean()) == pytest.approx(1, abs=0.1)
     assert float(wrong.median()) < 0.05
-    assert float(model.percentile(CONTEXTS, SHIFTED).mean()) == pytest.approx(50, abs=10)
+    # It outscores the other seven topics, and half of its own.
+    assert float(model.percentile(CONTEXTS, REPLIES).median()) == pytest.approx(93.75, abs=5)
 
 
 def test_every_way_of_asking_gives_the_same_scores(model, device):
@@ -200,7 +201,7 @@ def test_a_cluster_fits_the_same_model(model, cluster):
         ((CONTEXTS, ["same"] * 150), "all alike"),
         ((CONTEXTS, REPLIES[1:]), "150 rows"),
         ((CONTEXTS, REPLIES, [["x"]]), "each of the 150"),
-        ((np.ones((20, 3)), np.ones((20, 3))), "use KernelPMI"),
+        ((np.ones((20, 3)), np.ones((20, 3))), "take vectors"),
     ],
 )
 def test_a_failed_fit_says_why_and_changes_nothing(model, arguments, message):
@@ -255,7 +256,46 @@ def test_a_score_does_not_depend_on_the_other_rows():
     def signed(texts):
         return [[math.sin(len(text)), math.cos(3 * len(text))] for text in texts]
 
-    model = Reranker(signed).fit(*exchanges(60, seed=0))
+    model = Reranker(signed).fit(*exchanges(100, seed=0))
     short = [turns[-1:] for turns in CONTEXTS[:40]]
     together = model.score([*short, REPLIES[:5]], REPLIES[:41])[:40]
     assert_close(together, model.score(short, REPLIES[:40]), 1e-4)
+
+
+def test_conversations_in_memory_are_read_as_a_file_of_them_is(write):
+    talks = chats(4, seed=0)
+    messages = [[{"role": "user", "content": turn} for turn in turns] for turns in talks]
+    path = write("chats.jsonl", "".join(json.dumps({"turns": turns}) + "\n" for turns in talks))
+    for source in (talks, messages, [{"messages": row} for row in messages]):
+        ((contexts, replies),) = as_conversations(source).batches(100)
+        assert list(zip(contexts.listed(), replies.listed(), strict=True)) == list(
+            read_conversations(path)
+        )
+
+
+def test_rows_of_a_data_set_are_understood_and_swapped_arguments_refused(model):
+    row = {"messages": [{"role": "system", "content": "Be brief."}, *CONTEXTS[0]]}
+    replies = [{"role": "assistant", "content": REPLIES[0]}, {"text": REPLIES[1]}]
+    assert model.rank(row, replies) == model.rank(CONTEXTS[0], REPLIES[:2])
+    assert len(model.score([row, row], replies)) == 2
+    with pytest.raises(TypeError, match="context first"):
+        model.rank(REPLIES, "Tea?")
+
+
+def test_version_1_files_open_whole():
+    """They are never regenerated. The model has a history and was given negatives."""
+    context = ["I must get home.", "When is the last train?"]
+    replies = [
+        "The last train is at ten.",
+        "Add some salt.",
+        "I cannot say.",
+        "When is the last train?",
+        "火车十点开。",
+    ]
+    expected = [-9.535, -1.745, -1.436, -11.62, -1.372]
+    for kind in ("reranker", "compact-reranker"):
+        scores = load(FIXTURES / f"{kind}.v1.phsic").score([context], replies)
+        assert scores.logit().tolist() == pytest.approx(expected, abs=0.02)
+    (hits,) = load(FIXTURES / "reranker-index.v1.phsic").search([context])
+    found = {hit["text"]: math.log(hit["score"] / (1 - hit["score"])) for hit in hits}
+    assert [found[reply] for reply in replies] == pytest.approx(expected, abs=0.02)
