@@ -262,7 +262,8 @@ class FitOptions:
             name or DEFAULT_MODEL,
             keep="end" if self.keep_end else "start",
             cache=run.cache,
-            **self._given(prompt_x="prompt_x", prompt_y="prompt_y", precision="precision"),
+            precision=self.precision or ("auto" if self.measure == "reranker" else "float32"),
+            **self._given(prompt_x="prompt_x", prompt_y="prompt_y"),
         )
 
     def _kernel(self, name: str | None, encoder: "Encoder | None") -> "KernelLike":

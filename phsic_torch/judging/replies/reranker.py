@@ -40,7 +40,7 @@ class Reranker(Estimator):
 
     Args:
         encoder: An `Encoder`, a function, a sentence model's name, or "hashed", which needs no
-            download. None is a small English sentence model.
+            download. None is a small English sentence model, in the hardware's fastest precision.
         device: "cpu" (the default) or "cuda".
         seed: For the samples and the wrong replies.
 
@@ -92,7 +92,7 @@ class Reranker(Estimator):
             This model.
         """
         pairs = as_conversations(contexts, responses, negatives).with_negatives()
-        reply, encoder = pairs.first()[1], self._encoder or default_encoder()
+        reply, encoder = pairs.first()[1], self._encoder or default_encoder(precision="auto")
         recipes = default_recipes(dict.fromkeys(SIDES, encoder), (reply, reply), None, 0)
         self._verdicts = teach(Passes(pairs, client), recipes, self._device, self._seed)
         return self
