@@ -9,8 +9,10 @@ from torch import Tensor
 from phsic_kernels.checks import one_of, whole_number
 from phsic_kernels.encoders.base import Side
 from phsic_torch.data.columns import (
-    Texts,
+    Column,
 )
+from phsic_torch.data.contexts import as_contexts, as_replies
+from phsic_torch.judging.replies.reranker import Reranker
 from phsic_torch.plots.canvas import NEGATIVE, NEUTRAL, POSITIVE, axes_or_new, label, text_style
 from phsic_torch.scoring.form import Form
 from phsic_torch.scoring.scorer import Scorer
@@ -24,12 +26,12 @@ _MOST_NUMBERED = 12
 
 
 @torch.no_grad()
-def plot_heatmap(model: Scorer, xs: Any, ys: Any, *, ax: "Axes | None" = None) -> "Axes":
+def plot_heatmap(model: Scorer | Reranker, xs: Any, ys: Any, *, ax: "Axes | None" = None) -> "Axes":
     """Draw the score of every x with every y.
 
     Args:
         model: A fitted scorer.
-        xs: The texts or vectors of the rows.
+        xs: The texts or vectors of the rows, or a `Reranker`'s contexts.
         ys: Those of the columns.
         ax: The matplotlib `Axes` to draw on. None makes a new figure.
 
@@ -42,7 +44,10 @@ def plot_heatmap(model: Scorer, xs: Any, ys: Any, *, ax: "Axes | None" = None) -
         >>> model = PHSIC(HashedNgrams(256)).fit(xs, ys)
         >>> plot_heatmap(model, xs, ys).figure.savefig("heatmap.png")
     """
-    sides = model._column(xs, "x"), model._column(ys, "y")
+    if isinstance(model, Reranker):
+        sides: tuple[Column, Column] = as_contexts(xs), as_replies(ys)
+    else:
+        sides = model._column(xs, "x"), model._column(ys, "y")
     scores = model.score_matrix(*sides).cpu().numpy()
     if not scores.size:
         raise ValueError("there is nothing to plot: xs or ys is empty")
@@ -53,7 +58,7 @@ def plot_heatmap(model: Scorer, xs: Any, ys: Any, *, ax: "Axes | None" = None) -
     image = ax.imshow(scores, cmap="RdBu", vmin=-limit, vmax=limit, aspect="auto")
     ax.figure.colorbar(image, ax=ax, label="score")
     for column, axis, slant in [(sides[0], ax.yaxis, 0), (sides[1], ax.xaxis, 35)]:
-        if isinstance(column, Texts) and len(column) <= _MOST_LABELS:
+        if isinstance(column.values, list) and len(column) <= _MOST_LABELS:
             labels = [label(text, 40) for text in column.values]
             placing: dict[str, Any] = {"rotation": slant, "ha": "right", "rotation_mode": "anchor"}
             axis.set_ticks(range(len(labels)), labels, **placing, **text_style(labels))
@@ -130,6 +135,8 @@ def plot_spectrum(
         >>> plot_spectrum(model, xs, count=2).figure.savefig("spectrum.png")
     """
     one_of("side", side, ("x", "y"))
+    if not isinstance(model, Scorer):
+        raise TypeError(f"model must be a PHSIC or a KernelPMI, got {type(model).__name__}")
     form, values = model._form(), model._column(texts, side)
     name, strengths, coordinates = _spectrum(form)
     strengths = strengths[: whole_number("count", count)]

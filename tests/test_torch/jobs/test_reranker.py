@@ -9,8 +9,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
 
-from phsic_torch import HashedNgrams, Index, Reranker, evaluate, load, read_conversations, save
+from phsic_torch import (
+    HashedNgrams,
+    Index,
+    Reranker,
+    evaluate,
+    load,
+    plot_heatmap,
+    read_conversations,
+    save,
+)
 from phsic_torch.data.pairs import as_conversations
 from phsic_torch.questions import drawn_questions
 from tests.oracles import assert_close
@@ -299,3 +309,9 @@ def test_version_1_files_open_whole():
     (hits,) = load(FIXTURES / "reranker-index.v1.phsic").search([context])
     found = {hit["text"]: math.log(hit["score"] / (1 - hit["score"])) for hit in hits}
     assert [found[reply] for reply in replies] == pytest.approx(expected, abs=0.02)
+
+
+def test_a_heatmap_shows_its_probabilities_under_the_last_turns(model):
+    ax = plot_heatmap(model, CONTEXTS[:2], REPLIES[:3], ax=Figure().subplots())
+    assert_close(ax.images[0].get_array().data, model.score_matrix(CONTEXTS[:2], REPLIES[:3]), 1e-6)
+    assert ax.get_yticklabels()[0].get_text() == CONTEXTS[0][-1]
