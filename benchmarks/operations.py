@@ -1,7 +1,8 @@
-"""Counting the tensor operations of some work, and the times that a GPU would keep the host waiting.
+"""The tensor operations of some work, and the times that a GPU would keep the host waiting.
 
 It works on any device. On the CPU every tensor is taken to be on the GPU, except one that came
-from NumPy or from `.cpu()`, so the counts err on the high side. Only this thread's work is seen.
+from NumPy or from `.cpu()`. Only this thread's work is seen, and an operation that waits counts
+once, however often it does so inside.
 """
 
 from collections import Counter
@@ -75,8 +76,9 @@ class _Copies(TorchFunctionMode):
             is_copy = kwargs.get("device") is not None and not torch.is_tensor(args[0])
         else:
             is_copy = name == "new_tensor"
-        if is_copy and name in ("numpy", "__array__"):
-            args[0].on_host = False  # sharing its memory with NumPy must not hide the next copy
+        if is_copy and name in ("numpy", "__array__", "to") and args[0].is_cpu:
+            # Memory that is shared with NumPy must not hide later copies of it or of its views.
+            args[0].untyped_storage().on_device = True
         result = func(*args, **kwargs)
         if is_copy:
             self.operations[name] += 1
@@ -94,5 +96,5 @@ def _is_place(value):
 def _is_on_host(tensor):
     if not tensor.is_cpu:
         return False
-    # NumPy's memory cannot be resized.
-    return getattr(tensor, "on_host", not tensor.untyped_storage().resizable())
+    memory = tensor.untyped_storage()  # NumPy's cannot be resized
+    return getattr(tensor, "on_host", not (memory.resizable() or hasattr(memory, "on_device")))

@@ -2,6 +2,8 @@
 
 import itertools
 import operator
+import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -9,18 +11,55 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from phsic_kernels.checks import warn
+from phsic_streaming.backends import sized
 from phsic_streaming.sentences import Paragraphs
+from phsic_streaming.word_rules import UNSPACED_SCRIPT
 from phsic_streaming.words import Ints
 from phsic_torch.io import PairFile
 
 PAIRS_PER_BATCH = 2**19
 _CHARACTERS_PER_BATCH = 2**22
 _CHARACTERS_PER_TOKEN = 8
+_FILE_NAME = re.compile(r"\S+\.(?:txt|text|[ct]sv|jsonl?|parquet|conllu|gz|bz2|xz|zst)")
+_WORDS_THAT_TELL = 20
 
-PairArrays = tuple[pa.Array, pa.Array, Ints | None]
+_ID_TYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+PairArrays = tuple[pa.Array | torch.Tensor, pa.Array | torch.Tensor, Ints | None]
 
 
-def pair_batches(xs: Any, ys: Any, weights: Any) -> Iterator[PairArrays]:
+def pair_batches(xs: Any, ys: Any, weights: Any, for_gpu: bool) -> Iterator[PairArrays]:
+    """For a GPU, tensors of ids stay tensors, in batches of its size."""
+    if for_gpu and _are_ids(xs, ys) and (weights is None or _has_shape(weights, xs.shape)):
+        return _id_batches(xs, ys, weights)
+    return _word_batches(xs, ys, weights)
+
+
+def _are_ids(xs: Any, ys: Any) -> bool:
+    are_integers = all(isinstance(v, torch.Tensor) and v.dtype in _ID_TYPES for v in (xs, ys))
+    return are_integers and xs.ndim == 1 and xs.shape == ys.shape
+
+
+def _has_shape(weights: Any, shape: torch.Size) -> bool:
+    return isinstance(weights, torch.Tensor | np.ndarray) and weights.shape == shape
+
+
+def _id_batches(xs: torch.Tensor, ys: torch.Tensor, weights: Any) -> Iterator[PairArrays]:
+    counts = None if weights is None else as_weights(_as_numpy(weights))
+    size = sized(PAIRS_PER_BATCH, large=True)
+    for start in range(0, len(xs), size):
+        part = slice(start, start + size)
+        yield xs[part], ys[part], None if counts is None else counts[part]
+
+
+def _as_numpy(column: Any) -> Any:
+    if isinstance(column, torch.Tensor):
+        return (column.double() if column.is_floating_point() else column).numpy(force=True)
+    return column
+
+
+def _word_batches(xs: Any, ys: Any, weights: Any) -> Iterator[PairArrays]:
     given = {"xs": xs, "ys": ys} | ({} if weights is None else {"weights": weights})
     seen = 0
     for parts in itertools.zip_longest(*map(_batches, given.values(), given), fillvalue=()):
@@ -34,7 +73,7 @@ def pair_batches(xs: Any, ys: Any, weights: Any) -> Iterator[PairArrays]:
         seen += len(parts[0])
 
 
-def batches_of_pairs(pairs: Any, weights: Any) -> Iterator[PairArrays]:
+def batches_of_pairs(pairs: Any, weights: Any, for_gpu: bool) -> Iterator[PairArrays]:
     """For pairs that come as one thing: a pair file, a table, or an iterable of (x, y)."""
     if isinstance(pairs, PairFile):
         if weights is not None:
@@ -49,7 +88,7 @@ def batches_of_pairs(pairs: Any, weights: Any) -> Iterator[PairArrays]:
             )
         names = getattr(pairs, "column_names", getattr(pairs, "columns", None))
         xs, ys = (pairs[:, 0], pairs[:, 1]) if names is None else (pairs[name] for name in names)
-        return pair_batches(xs, ys, weights)
+        return pair_batches(xs, ys, weights, for_gpu)
     if not is_collection(pairs) or isinstance(pairs, Mapping):
         raise TypeError(
             f"give xs and ys, or pairs alone, got one {type(pairs).__name__}. "
@@ -57,7 +96,7 @@ def batches_of_pairs(pairs: Any, weights: Any) -> Iterator[PairArrays]:
         )
     left, right = itertools.tee(_rows(pairs))
     xs, ys = map(operator.itemgetter(0), left), map(operator.itemgetter(1), right)
-    return pair_batches(xs, ys, weights)
+    return pair_batches(xs, ys, weights, for_gpu)
 
 
 def is_collection(value: Any) -> bool:
@@ -91,7 +130,7 @@ def _rows(items: Iterable[Any]) -> Iterator[Any]:
 
 def _batches(column: Any, name: str) -> Iterator[Any]:
     if isinstance(column, torch.Tensor):
-        column = (column.double() if column.is_floating_point() else column).numpy(force=True)
+        column = _as_numpy(column)
     elif hasattr(column, "__arrow_c_stream__") and getattr(column, "ndim", 1) == 1:
         column = _arrow(pa.chunked_array, column, name)
     if isinstance(column, np.ndarray) and column.ndim == 0:
@@ -163,6 +202,7 @@ def document_batches(documents: Any, paragraphs: bool = False) -> Iterator[pa.Ar
     """Arrays of texts, or of token lists."""
     if isinstance(documents, Mapping) or hasattr(documents, "columns"):
         raise TypeError(f"documents must be one column, got a {type(documents).__name__}")
+    _warn_of_mistaken_documents(documents, paragraphs)
     batch: list[Any] = []
     size = 0
     given = [documents] if isinstance(documents, str | bytes) else documents
@@ -177,6 +217,33 @@ def document_batches(documents: Any, paragraphs: bool = False) -> Iterator[pa.Ar
             batch, size = [], 0
     if batch:
         yield as_documents(batch)
+
+
+def _warn_of_mistaken_documents(documents: Any, paragraphs: bool) -> None:
+    """Two slips that count without an error: the names of files, and the tokens of one text."""
+    given = [documents] if isinstance(documents, str) else documents
+    if not isinstance(given, list | tuple) or not given:
+        return
+    sample = given[:: len(given) // 200 + 1]
+    if not all(isinstance(text, str) and len(text) < 4096 for text in sample):
+        return
+    if all(map(_names_a_file, sample)):
+        warn(
+            f"{sample[0]!r} looks like a file's name, but is taken as a text. "
+            "For a file, pass read_texts(path)"
+        )
+    elif len(sample) >= _WORDS_THAT_TELL and not paragraphs:
+        single = sum(len(t.split()) == 1 and not UNSPACED_SCRIPT.search(t) for t in sample)
+        if single > 0.95 * len(sample):
+            warn(
+                "nearly every document is one word, and words of different documents never meet. "
+                "If these are the tokens of one document, pass [tokens]"
+            )
+
+
+def _names_a_file(text: str) -> bool:
+    # Unlike pathlib's, this test is false for a text that is too long to be a name.
+    return bool(_FILE_NAME.fullmatch(text)) or ("." in text and os.path.isfile(text))  # noqa: PTH113
 
 
 def _paragraphs(texts: Iterable[Any]) -> Iterator[str]:

@@ -5,14 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
+from torch import Tensor
 
 from phsic_streaming.counts import StreamCounts
-from phsic_streaming.pairing import (
-    Documents,
-    Records,
-    encode_documents,
-    encode_pairs,
-)
+from phsic_streaming.encoding import encode_documents, encode_ids, encode_pairs
+from phsic_streaming.pairing import Documents, Records
 from phsic_streaming.word_rules import SEGMENTING_HINT, lacks_spaces
 from phsic_torch.counting.batching import PairArrays
 from phsic_torch.counting.ingest import Reading, checked_window
@@ -38,7 +35,7 @@ class Feed:
         self.window = checked_window(window, two_sided)
         self.units = units
         self.records = 0
-        self._incomplete_pairs = 0
+        self._incomplete_pairs: int | Tensor = 0  # read once, for the warning
         self._lacks_spaces = False
 
     @classmethod
@@ -84,9 +81,10 @@ class Feed:
         if isinstance(batch, tuple):
             xs, ys, weights = batch
             size = len(xs)
-            records = encode_pairs(xs, ys, weights, vocabulary, device)
+            encode = encode_ids if isinstance(xs, Tensor) else encode_pairs
+            records = encode(xs, ys, weights, vocabulary, device)
             if not self.stream.settings.stop_words:
-                self._incomplete_pairs += int((records.keys < 0).count_nonzero())
+                self._incomplete_pairs += (records.keys < 0).count_nonzero()
         else:
             size, known = len(batch), len(vocabulary)
             tokenizer = self.stream.settings.tokenizer
@@ -101,6 +99,6 @@ class Feed:
         return records, size
 
     def warnings(self, place: str = "") -> list[str]:
-        count = self._incomplete_pairs
+        count = int(self._incomplete_pairs)
         left_out = [f"{place}left out {counted(count, 'pair')} with an empty side"] if count else []
         return left_out + [SEGMENTING_HINT] * self._lacks_spaces

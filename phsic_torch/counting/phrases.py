@@ -1,7 +1,6 @@
 """Expressions of several words, such as "secretary of state": found in texts, and joined there."""
 
 import functools
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Self, overload
 
@@ -11,7 +10,9 @@ import pyarrow.compute as pc
 import regex
 import torch
 
+from phsic_kernels.checks import warn
 from phsic_streaming.ngrams import scored_runs
+from phsic_streaming.sentences import BLANK_LINE
 from phsic_streaming.settings import checked_integer
 from phsic_streaming.word_rules import LATEST_RULES, RULES, Tokenizer
 from phsic_streaming.words import LEFT_OUT, Vocabulary, distinct_values, tokenize
@@ -38,7 +39,6 @@ _RUN = r"[\p{L}\p{N}][\p{L}\p{N}\p{M}\xad\u200c\u200d]*"
 _WORD = rf"{_RUN}(?:(?:[-\u2010\u2011'’.&_·]|(?<=\d),(?=\d)){_RUN})*"
 # Every punctuation mark is a gap, so no phrase spans a sentence's end, or even a comma.
 _TOKENIZER = Tokenizer(_WORD, pc.ascii_is_alnum, gap=r"[^\s\p{L}\p{N}]+")
-_BLANK_LINE = r"\n\s*\n"
 _AROUND_WORDS = regex.compile(f"({_WORD})")
 _GIVEN_WORD = regex.compile(r"[^\s\p{L}\p{N}]*+[\p{L}\p{N}]\S*(?<![\p{STerm}…,;:][\p{P}]*)")
 _END = ""  # in the tree of phrases, the key that marks a whole one
@@ -179,6 +179,11 @@ class Phrases:
                     "merge takes one document, a text or a list of tokens that are strings, "
                     f"got a {type(token).__name__}"
                 )
+        if 2 * sum(" " in token.strip() for token in given if token) > len(given):
+            warn(
+                "merge takes one document, so these texts are taken as its tokens. "
+                "For several documents, use [phrases.merge(text) for text in texts]"
+            )
         merged, done = [], 0
         for start, stop in found.spans(given):
             merged += [*given[done:start], "_".join(given[start:stop])]
@@ -261,7 +266,7 @@ class _Found:
 
 
 def _only_separates(gap: str) -> bool:
-    return gap == " " or (gap.isspace() and not re.search(_BLANK_LINE, gap))
+    return gap == " " or (gap.isspace() and not BLANK_LINE.search(gap))
 
 
 def _word_ids(documents: pa.Array, vocabulary: Vocabulary) -> Any:
@@ -275,6 +280,6 @@ def _word_ids(documents: pa.Array, vocabulary: Vocabulary) -> Any:
         ids = vocabulary.add(words).take(places)
         lengths = pc.list_value_length(documents).fill_null(0).to_numpy()
     else:
-        texts = pc.replace_substring_regex(documents, _BLANK_LINE, " . ")
+        texts = pc.replace_substring_regex(documents, BLANK_LINE.pattern, " . ")
         ids, lengths = tokenize(texts, _TOKENIZER, vocabulary)
     return np.insert(ids.astype(np.int32), lengths.cumsum(), LEFT_OUT)

@@ -13,6 +13,7 @@ import torch
 from phsic_kernels.checks import warn
 from phsic_kernels.modes import in_plain_mode
 from phsic_streaming import queries
+from phsic_streaming.backends import is_gpu
 from phsic_streaming.counts import StreamCounts
 from phsic_streaming.health import CountHealth
 from phsic_streaming.measures import Measure, check_measure, measure_label, try_measure
@@ -143,7 +144,10 @@ class StreamingPMI(ExploringMethods):
         """
         # One word with None is a pair that lacks its y.
         alone = ys is _NOT_GIVEN or (ys is None and is_collection(xs))
-        batches = batches_of_pairs(xs, weights) if alone else pair_batches(xs, ys, weights)
+        gpu = is_gpu(self._ledger.stream.device)
+        batches = (
+            batches_of_pairs(xs, weights, gpu) if alone else pair_batches(xs, ys, weights, gpu)
+        )
         self._feed(Feed(self._ledger.stream), batches, xs)
         return self
 
@@ -316,10 +320,14 @@ class StreamingPMI(ExploringMethods):
             x: The word: a string or an integer id.
 
         Returns:
-            Up to `top_k` rows of `Associate` (y, score, count), best first; none if x is unknown.
+            Up to `top_k` rows of `Associate` (y, score, count), best first. An unknown word
+            gives none, and a warning.
         """
         with self._ledger.lock:
-            rows = queries.associates(self._ledger.stream, self._ledger.lists(self._id(x)))
+            number = self._id(x)
+            if number < 0:  # one text for all words, so that a loop over many warns once
+                warn("this word has not been counted, so its list is empty")
+            rows = queries.associates(self._ledger.stream, self._ledger.lists(number))
             return Table(rows, Associate._fields)
 
     def lists(self) -> Table[WordPair]:

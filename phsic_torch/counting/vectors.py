@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self, final
 import torch
 from torch import Tensor
 
-from phsic_kernels.checks import require_memory
+from phsic_kernels.checks import require_memory, warn
 from phsic_kernels.encoders.base import Encoder, composed
 from phsic_kernels.encoders.stored_vectors import StoredVectors
 from phsic_streaming import factorising
@@ -15,6 +15,7 @@ from phsic_streaming.counts import StreamCounts
 from phsic_streaming.exploring import check_lists_pairs
 from phsic_streaming.settings import checked_integer
 from phsic_streaming.words import Word
+from phsic_torch.counting.batching import is_collection
 from phsic_torch.devices import in_plain_mode
 from phsic_torch.io import PathLike, atomic_write, format_suffix
 from phsic_torch.results import Table
@@ -45,9 +46,9 @@ class SimilarWord(NamedTuple):
 class CountedVectors(StoredVectors):
     """A vector for each word, near those of words with like associates. It is also an `Encoder`.
 
-    `StreamingPMI.word_vectors` makes it. `vectors[word]`, `word in vectors` and `len(vectors)` work.
-    As an encoder it gives a text the mean of its words' vectors, and a scorer that is fitted on
-    it saves the vectors in its own file.
+    `StreamingPMI.word_vectors` makes it. `vectors[word]`, `word in vectors` and `len(vectors)`
+    work. As an encoder it gives a text the mean of its words' vectors, and a scorer that is fitted
+    on it saves the vectors in its own file.
 
     Args:
         words: The words, most frequent first. They stay at hand as `words`.
@@ -55,8 +56,8 @@ class CountedVectors(StoredVectors):
 
     Example:
         >>> from phsic_torch import KernelPMI, StreamingPMI, read_pairs, read_texts, sample_path
-        >>> counts = StreamingPMI(lowercase=True)
-        >>> vectors = counts.update_documents(read_texts(sample_path(), field=2), 5).word_vectors(32)
+        >>> counts = StreamingPMI().update_documents(read_texts(sample_path(), field=2), 5)
+        >>> vectors = counts.word_vectors(32)
         >>> vectors["the"].shape
         torch.Size([32])
         >>> model = KernelPMI(vectors).fit(read_pairs(sample_path()))
@@ -71,10 +72,16 @@ class CountedVectors(StoredVectors):
             k: The most words to give.
 
         Returns:
-            Rows of `SimilarWord` (word, similarity), nearest first; none if the word is unknown.
+            Rows of `SimilarWord` (word, similarity), nearest first. An unknown word gives none,
+            and a warning.
         """
+        if is_collection(word):
+            raise TypeError(
+                f"most_similar takes one word, got a {type(word).__name__}: call it for each word"
+            )
         k, row = checked_integer("k", k, 0), self._row(word)
         if row is None:
+            warn(_no_vector(word))
             return Table((), SimilarWord._fields)
         lengths = self.vectors.norm(dim=1).clamp(min=1e-12)
         cosines = (self.vectors @ self.vectors[row] / (lengths * lengths[row])).clamp(-1, 1)
@@ -109,7 +116,7 @@ class CountedVectors(StoredVectors):
     def __getitem__(self, word: Word) -> Tensor:
         row = self._row(word)
         if row is None:
-            raise KeyError(f"{word!r} has no vector: it was not counted, or is too rare")
+            raise KeyError(_no_vector(word))
         return self.vectors[row].clone()
 
     def __contains__(self, word: Word) -> bool:
@@ -137,6 +144,10 @@ class CountedVectors(StoredVectors):
 
     def _summary(self) -> dict[str, str | int | float]:
         return {"words": len(self), "dim": self.vectors.shape[1]}
+
+
+def _no_vector(word: Word) -> str:
+    return f"{word!r} has no vector: it was not counted, or is too rare"
 
 
 def counted_vectors(stream: StreamCounts, dim: int, max_words: int | None) -> CountedVectors:

@@ -1,9 +1,11 @@
 """The records that wait to be counted."""
 
+import bisect
 from collections.abc import Iterator
 
 import torch
 
+from phsic_streaming.backends import GPU_KEYS, sized
 from phsic_streaming.keys import split
 from phsic_streaming.pairing import (
     BUFFER_PAIRS,
@@ -21,8 +23,9 @@ _MAX_PARTS = 4096
 class Buffer:
     """Fills at the same record however the stream is batched, so results do not depend on that."""
 
-    def __init__(self, max_records: int | None) -> None:
-        self.max_records = max_records or BUFFER_PAIRS
+    def __init__(self, max_records: int | None, large: bool) -> None:
+        self.room = sized(BUFFER_PAIRS, large)
+        self.max_records = max_records or GPU_KEYS
         self.parts: list[Records] = []
         self.records = self.cost = self.peak_bytes = 0
 
@@ -31,14 +34,14 @@ class Buffer:
 
     @property
     def full(self) -> bool:
-        return self.records >= self.max_records or self.cost >= BUFFER_PAIRS
+        return self.records >= self.max_records or self.cost >= self.room
 
     def fill(self, records: Records) -> Iterator[Records]:
         """Take the records part by part. The caller empties a full buffer before the next part."""
-        costs = records.costs().cumsum(0)
+        costs = records.running_costs()
         start = spent = 0
         while start < len(records):
-            stop = int(torch.searchsorted(costs, spent + BUFFER_PAIRS - self.cost)) + 1
+            stop = bisect.bisect_left(costs, spent + self.room - self.cost) + 1
             stop = min(stop, start + self.max_records - self.records, len(records))
             part = records.part(start, stop)
             self.records += stop - start
@@ -68,8 +71,11 @@ class Buffer:
         if state is None:
             return
         records = (_saved_pairs if "keys" in state else _saved_tokens)(state, words, device)
-        self.parts, self.records, self.cost = [records], len(records), int(records.costs().sum())
-        require(self.records and not self.full, "buffer")
+        require(len(records), "buffer")
+        self.parts, self.records = [records], len(records)
+        self.cost = int(records.running_costs()[-1])
+        # One that a GPU saved may be more than full here.
+        require(self.records < self.max_records and self.cost < GPU_KEYS, "buffer")
 
 
 def _saved_pairs(state: State, words: int, device: torch.device) -> Records:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from phsic_streaming.audit import Audit
+from phsic_streaming.backends import is_gpu, sized, uploaded
 from phsic_streaming.buffer import Buffer
 from phsic_streaming.counters import COUNTERS
 from phsic_streaming.counters.base import Counter
@@ -50,9 +51,11 @@ class StreamCounts:
             settings.lowercase, settings.stop_words, settings.seed, settings.word_rules
         )
         self.marginals = Marginals(device)
-        self.buffer = Buffer(settings.buffer)
         self.counter = COUNTERS[settings.counter](settings.memory, settings.seed, device)
         kept = settings.candidates_kept
+        # Sketches and candidates depend on the size of a step, so theirs is the same everywhere.
+        self.large_steps = is_gpu(device) and not kept
+        self.buffer = Buffer(settings.buffer, self.large_steps)
         self.candidates = Candidates(kept, device) if kept else None
         self.audit = Audit(device) if kept else None  # a table needs none until it is pruned
         self.symmetric = False
@@ -65,10 +68,10 @@ class StreamCounts:
             return
         self.adopt(records.symmetric, [records.pairing])
         self.marginals.make_room(len(self.vocabulary))
-        if not self.buffer.accepts(records):
+        if self.buffer.full or not self.buffer.accepts(records):
             self.flush()
         for part in self.buffer.fill(records):
-            for piece in part.pieces():
+            for piece in part.pieces(self.large_steps):
                 self.marginals.add(piece)
             if self.buffer.full:
                 self.flush()
@@ -78,7 +81,8 @@ class StreamCounts:
         if records is None:
             return
         self.revision += 1
-        for chunk in (chunk for piece in records.pieces() for chunk in piece.chunks()):
+        large = self.large_steps
+        for chunk in (chunk for piece in records.pieces(large) for chunk in piece.chunks(large)):
             unfolding = records.symmetric and not self.symmetric
             self.count(*(sum_by_key(*both_orders(*chunk)) if unfolding else chunk))
         self.rebuild_candidates()
@@ -147,7 +151,7 @@ class StreamCounts:
         unordered, self.counter, self.symmetric = self.counter, self.counter.emptied(), False
         if self.audit is None and self.counter.bounded:  # it may be pruned on the way
             self.audit = self.audit_of(unordered, symmetric=True)
-        for chunk in gathered(unordered.chunks(), STEP):
+        for chunk in gathered(unordered.chunks(), sized(STEP, self.large_steps)):
             keys, counts = sum_by_key(*both_orders(*chunk))
             if self.audit:
                 self.audit.notice(self._pair_hashes(keys, symmetric=False))
@@ -296,7 +300,7 @@ class StreamCounts:
         if other.settings.word_rules < self.settings.word_rules:
             self.settings = replace(self.settings, word_rules=other.settings.word_rules)
             self.vocabulary.follow(other.settings.word_rules)
-        new_ids = torch.from_numpy(self.vocabulary.merge(other.vocabulary)).to(self.device)
+        new_ids = uploaded(self.vocabulary.merge(other.vocabulary), self.device)
         self.marginals.make_room(len(self.vocabulary))
         self.marginals.merge(other.marginals, new_ids)
 

@@ -9,20 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phsic_streaming.backends import compiled_loops
+from phsic_streaming.backends import compiled_loops, is_gpu
 
 # Distinct keys in ascending order, and their positive counts.
 KeyChunk = tuple[Tensor, Tensor]
 
 
-# Keys per step of counting. It decides which updates of a sketch see each other and when a table
-# is pruned, so it is the same on every device.
+# Keys per step of counting. It decides which updates of a sketch see each other, so for sketches
+# and candidates it is the same on every device.
 STEP = 2**19
 
 
 def chunk_size(device: torch.device) -> int:
     """Keys per step of listing: a cache's worth on a CPU, enough to fill a GPU."""
-    return 2**18 if device.type == "cpu" else 2**23
+    return 2**23 if is_gpu(device) else 2**18
 
 
 def join(xs: Tensor, ys: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ def both_orders(keys: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def sort_keys(keys: Tensor) -> Tensor:
-    if keys.device.type == "cpu":  # NumPy's SIMD sort is several times faster than torch's
+    if not is_gpu(keys.device):  # NumPy's SIMD sort is several times faster than torch's
         return torch.from_numpy(np.sort(keys.numpy()))
     return keys.sort().values
 
@@ -74,7 +74,8 @@ def sort_together(keys: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     if not len(keys):
         return keys, counts
     xs, ys = split(keys)
-    x_bits, y_bits, count_bits = (int(part.max()).bit_length() for part in (xs, ys, counts))
+    largest = torch.stack([xs.max(), ys.max(), counts.max()]).tolist()
+    x_bits, y_bits, count_bits = (value.bit_length() for value in largest)
     if x_bits + y_bits + count_bits > 63:
         keys, order = keys.sort()
         return keys, counts[order]

@@ -190,7 +190,13 @@ class Marginals:
     def __init__(self, device: torch.device) -> None:
         self.left = torch.zeros(1, dtype=torch.int64, device=device)
         self.right = torch.zeros_like(self.left)
-        self.total = 0
+        self._total: int | Tensor = 0  # it stays on the device until it is asked for
+        self._promised = 0.0  # at least the total, and known without asking the device
+
+    @property
+    def total(self) -> int:
+        self._total = int(self._total)
+        return self._total
 
     def make_room(self, words: int) -> None:
         if words > len(self.left):
@@ -198,14 +204,18 @@ class Marginals:
             self.left, self.right = pad(self.left, spare), pad(self.right, spare)
 
     def check_room_for(self, pairs: float) -> None:
-        if self.total + pairs > MAX_PAIRS:
-            raise ValueError("the counts would sum past 2^60: scale the weights down")
+        """Refuse to add this many pairs if that would overflow. Every addition asks first."""
+        if self._promised + pairs > MAX_PAIRS / 2:
+            if self.total + pairs > MAX_PAIRS:
+                raise ValueError("the counts would sum past 2^60: scale the weights down")
+            self._promised = self.total
+        self._promised += pairs
 
     def add(self, records: Records) -> None:
         (xs, x_counts), (ys, y_counts) = records.marginals()
         self.left.scatter_add_(0, xs, x_counts)
         self.right.scatter_add_(0, ys, y_counts)
-        self.total += int(x_counts.sum())
+        self._total = self._total + x_counts.sum()
 
     def without(self, records: Records) -> "Marginals":
         """These marginals as they were before the records were added."""
@@ -213,13 +223,13 @@ class Marginals:
         earlier = Marginals(self.left.device)
         earlier.left = self.left.scatter_add(0, xs, -x_counts)
         earlier.right = self.right.scatter_add(0, ys, -y_counts)
-        earlier.total = self.total - int(x_counts.sum())
+        earlier._total = self._total - x_counts.sum()
         return earlier
 
     def merge(self, other: "Marginals", new_ids: Tensor) -> None:
         self.left.scatter_add_(0, new_ids, other.left[: len(new_ids)].to(new_ids.device))
         self.right.scatter_add_(0, new_ids, other.right[: len(new_ids)].to(new_ids.device))
-        self.total += other.total
+        self._total = self._total + other.total
 
     def of(self, keys: Tensor) -> tuple[Tensor, Tensor]:
         xs, ys = split(keys)
@@ -245,4 +255,5 @@ class Marginals:
         )
         require(max(left.double().sum(), right.double().sum()) < 2 * MAX_PAIRS, "marginals")
         require(left.sum() == right.sum(), "marginals")
-        self.left, self.right, self.total = pad(left, (0, 1)), pad(right, (0, 1)), int(left.sum())
+        self.left, self.right, self._total = pad(left, (0, 1)), pad(right, (0, 1)), left.sum()
+        self._promised = self.total

@@ -11,7 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from phsic_streaming.keys import KeyChunk, concatenate, join, select, sort_together, split, sum_by_key
+from phsic_streaming.keys import (
+    KeyChunk,
+    concatenate,
+    join,
+    select,
+    sort_together,
+    split,
+    sum_by_key,
+)
 from phsic_streaming.measures import PairCounts, npmi
 
 

@@ -5,16 +5,15 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from phsic_streaming.backends import compiled_loops
+from phsic_streaming.backends import compiled_loops, sized
 from phsic_streaming.keys import (
     STEP,
     KeyChunk,
@@ -28,8 +27,7 @@ from phsic_streaming.keys import (
     sum_by_key,
 )
 from phsic_streaming.saved_state import State
-from phsic_streaming.sentences import split_sentences
-from phsic_streaming.words import Ints, Vocabulary, distinct_values, tokenize
+from phsic_streaming.words import Ints
 
 BUFFER_PAIRS = 2**21
 MAX_WINDOW = 10_000
@@ -72,8 +70,8 @@ class Records(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def costs(self) -> Tensor:
-        """The room that each record takes in a buffer, out of `BUFFER_PAIRS`."""
+    def running_costs(self) -> Ints | range:
+        """The room in a buffer that the records take, up to and including each."""
 
     @abstractmethod
     def most_pairs(self) -> float:
@@ -82,7 +80,7 @@ class Records(ABC):
     @abstractmethod
     def part(self, start: int, stop: int) -> Self: ...
 
-    def pieces(self) -> Iterator[Self]:
+    def pieces(self, large: bool = False) -> Iterator[Self]:
         """Records that hold the same pairs between them, each small enough to work on at once."""
         yield self
 
@@ -94,8 +92,8 @@ class Records(ABC):
         """For the left side and then the right: word ids, and the pairs that each takes part in."""
 
     @abstractmethod
-    def chunks(self) -> Iterator[KeyChunk]:
-        """The pairs with their counts, in pieces of bounded size."""
+    def chunks(self, large: bool = False) -> Iterator[KeyChunk]:
+        """The pairs with their counts, in pieces of bounded size: a GPU's, if `large`."""
 
     @abstractmethod
     def to_state(self) -> State: ...
@@ -112,12 +110,20 @@ class TokenRecords(Records):
     def __len__(self) -> int:
         return len(self.lengths)
 
+    @cached_property
+    def host_lengths(self) -> Ints:
+        """The lengths for planning. Whoever has them on the host already sets them."""
+        return self.lengths.numpy(force=True)
+
     def most_pairs(self) -> float:
-        return float(self.lengths.double().square().sum())
+        return float(np.square(self.host_lengths, dtype=np.float64).sum())
 
     def part(self, start: int, stop: int) -> Self:
-        first, lengths = int(self.lengths[:start].sum()), self.lengths[start:stop]
-        return replace(self, ids=self.ids[first : first + int(lengths.sum())], lengths=lengths)
+        first, lengths = int(self.host_lengths[:start].sum()), self.host_lengths[start:stop]
+        ids = self.ids[first : first + int(lengths.sum())]
+        part = replace(self, ids=ids, lengths=self.lengths[start:stop])
+        part.host_lengths = lengths
+        return part
 
     def followed_by(self, others: list[Self]) -> Self:
         parts = [self, *others]
@@ -150,8 +156,8 @@ class GivenPairs(Records):
     def __len__(self) -> int:
         return len(self.keys)
 
-    def costs(self) -> Tensor:
-        return self.keys.new_ones(1).expand(len(self))
+    def running_costs(self) -> range:
+        return range(1, len(self) + 1)
 
     def most_pairs(self) -> float:
         return float(len(self) if self.weights is None else self.weights.double().sum())
@@ -175,7 +181,7 @@ class GivenPairs(Records):
         (xs, ys), counts = split(self.keys.clamp(min=0)), self.counts()
         return (xs, counts), (ys, counts)
 
-    def chunks(self) -> Iterator[KeyChunk]:
+    def chunks(self, large: bool = False) -> Iterator[KeyChunk]:
         if self.weights is None:
             yield count_keys(self.keys)
         else:
@@ -201,20 +207,20 @@ class Windows(TokenRecords):
     def symmetric(self) -> bool:
         return self.two_sided
 
-    def costs(self) -> Tensor:
-        return self.lengths * self.window + 1
+    def running_costs(self) -> Ints:
+        return (self.host_lengths * self.window + 1).cumsum()
 
     def most_pairs(self) -> float:
         return 2.0 * self.window * len(self.ids)
 
-    def pieces(self) -> Iterator[Self]:
-        size = len(self.ids)
-        if size <= 2 * BUFFER_PAIRS:
+    def pieces(self, large: bool = False) -> Iterator[Self]:
+        size, room = len(self.ids), sized(BUFFER_PAIRS, large)
+        if size <= 2 * room:
             yield self
             return
         bounds = pad(self.lengths.cumsum(0), (1, 0))
-        for start in range(0, size, BUFFER_PAIRS // 2):
-            own_end = min(start + BUFFER_PAIRS // 2, size)
+        for start in range(0, size, room // 2):
+            own_end = min(start + room // 2, size)
             stop = min(own_end + self.window, size)
             lengths = bounds.clamp(start, stop).diff()
             ids = self.ids[start:stop]
@@ -237,8 +243,8 @@ class Windows(TokenRecords):
         ids = self.ids.clamp(min=0)
         return (ids, as_left), (ids, as_right)
 
-    def chunks(self) -> Iterator[KeyChunk]:
-        window = min(self.window, int(self.lengths.max()) - 1)
+    def chunks(self, large: bool = False) -> Iterator[KeyChunk]:
+        window = min(self.window, int(self.host_lengths.max()) - 1)
         if window < 1:
             return
         # Blanks after each document keep every window inside its own.
@@ -246,7 +252,7 @@ class Windows(TokenRecords):
         gaps = self.per_token(torch.arange(len(self), device=self.ids.device) * window)
         places = gaps.add_(torch.arange(len(self.ids), device=self.ids.device))
         spaced = self.ids.new_full((size,), -1).index_copy_(0, places, self.ids)
-        step = 2 * BUFFER_PAIRS // window
+        step = 2 * sized(BUFFER_PAIRS, large) // window
         end = int(places[-self.overlap - 1]) + 1 if self.overlap else size - window
         for start in range(0, end, step):
             span = min(step, end - start)
@@ -277,12 +283,12 @@ class Documents(TokenRecords):
     def symmetric(self) -> bool:
         return True
 
-    def costs(self) -> Tensor:
-        return 2 * self.lengths + 1
+    def running_costs(self) -> Ints:
+        return (2 * self.host_lengths + 1).cumsum()
 
     def check_widths(self, first_number: int) -> None:
         """Refuse a document whose pairs, quadratic in its distinct words, would swamp the rest."""
-        for index in (self.lengths > MAX_DISTINCT_WORDS).nonzero()[:, 0].tolist():
+        for index in np.flatnonzero(self.host_lengths > MAX_DISTINCT_WORDS).tolist():
             distinct = len(count_keys(self.part(index, index + 1).ids)[0])
             if distinct > MAX_DISTINCT_WORDS:
                 name = f"document {first_number + index:,}"
@@ -300,7 +306,7 @@ class Documents(TokenRecords):
         side = self.ids.clamp(min=0), self.per_token(sizes - 1) * present
         return side, side
 
-    def chunks(self) -> Iterator[KeyChunk]:
+    def chunks(self, large: bool = False) -> Iterator[KeyChunk]:
         numbers = torch.arange(len(self), device=self.ids.device)
         cells, counts = count_keys(join(self.per_token(numbers), self.ids))
         if not len(cells):
@@ -314,17 +320,35 @@ class Documents(TokenRecords):
         rows, row_sizes = count_keys(words)
         products = (places - starts + 1).index_select(0, entries).cumsum(0)
         row_ends = row_sizes.cumsum(0)
-        bounds = torch.minimum(pad(products[row_ends - 1], (1, 0)).diff(), rows + 1).cumsum(0)
-        groups = count_keys(bounds // STEP)[1].cumsum(0) - 1
-        loops = compiled_loops(cells, int(products[-1]))
+        bounds = products[row_ends - 1]
+        if not large:  # a large step holds all its products at once
+            bounds = torch.minimum(pad(bounds, (1, 0)).diff(), rows + 1).cumsum(0)
+        groups = count_keys(bounds // sized(STEP, large))[1].cumsum(0) - 1
+        loops = None if large else compiled_loops(cells, int(products[-1]))
         start = done = 0
         for stop, bound in zip(row_ends[groups].tolist(), bounds[groups].tolist(), strict=True):
-            if loops:
+            if large:
+                yield _summed_products(entries[start:stop], starts, words, counts, bound - done)
+            elif loops:
                 arrays = (part.numpy() for part in (entries[start:stop], starts, words, counts))
                 yield as_chunk(loops.product_rows(*arrays, bound - done))
             else:
                 yield _product_rows(entries[start:stop], documents, words, counts)
             start, done = stop, bound
+
+
+def _summed_products(
+    entries: Tensor, starts: Tensor, words: Tensor, counts: Tensor, size: int
+) -> KeyChunk:
+    """As `_product_rows`, by writing out all `size` products and sorting them."""
+    widths = entries - starts[entries] + 1
+    owners = torch.repeat_interleave(widths, output_size=size)
+    # Each entry meets the cells of its document, from the first up to itself.
+    own = entries[owners]
+    other = (entries + 1 - widths.cumsum(0))[owners] + torch.arange(size, device=entries.device)
+    products = counts[own] * (counts[other] - (own == other).long())
+    keys, sums = sum_by_key(join(words[own], words[other]), products)
+    return select((keys, sums), sums > 0)
 
 
 def _product_rows(entries: Tensor, documents: Tensor, words: Tensor, counts: Tensor) -> KeyChunk:
@@ -351,44 +375,3 @@ def _sparse(rows: Tensor, columns: Tensor, counts: Tensor, shape: tuple[int, ...
         check_invariants=False,
         is_coalesced=True,
     )
-
-
-def encode_pairs(
-    xs: pa.Array, ys: pa.Array, weights: Ints | None, vocabulary: Vocabulary, device: torch.device
-) -> GivenPairs:
-    (x_words, x_places, x_firsts), (y_words, y_places, y_firsts) = map(distinct_values, (xs, ys))
-    # Number new words in the order x, y, x, y, so that ids do not depend on the batch size.
-    order = np.argsort(np.concatenate([2 * x_firsts, 2 * y_firsts + 1]), kind="stable")
-    ids = np.empty(len(order), np.int64)
-    if all(pa.types.is_signed_integer(w.type) and not w.null_count for w in (x_words, y_words)):
-        integers = np.concatenate([x_words.to_numpy(), y_words.to_numpy()], dtype=np.int64)
-        ids[order] = vocabulary.add_integers(integers[order])
-    else:
-        words = np.array(x_words.to_pylist() + y_words.to_pylist(), dtype=object)
-        ids[order] = vocabulary.add(words[order].tolist())
-    sides = ids.take(x_places), ids[len(x_words) :].take(y_places)
-    keys = join(*(torch.from_numpy(side).to(device) for side in sides))
-    return GivenPairs(keys, None if weights is None else torch.from_numpy(weights).to(device))
-
-
-def encode_documents(
-    documents: pa.Array,
-    window: int | None,
-    two_sided: bool,
-    tokenizer: str,
-    vocabulary: Vocabulary,
-    device: torch.device,
-    units: str = "",
-) -> TokenRecords:
-    """`documents` holds texts, or lists of tokens, which are never cut further."""
-    if pa.types.is_large_list(documents.type):
-        words, places, _ = distinct_values(documents.flatten())
-        sizes = pc.list_value_length(documents).fill_null(0).to_numpy().copy()
-        arrays = vocabulary.add(words.to_pylist()).take(places), sizes
-    else:
-        texts = split_sentences(documents) if "sentences" in units else documents
-        arrays = tokenize(texts, tokenizer, vocabulary)
-    ids, lengths = (torch.from_numpy(array).to(device) for array in arrays)
-    if window is None:
-        return Documents(ids, lengths, units=units)
-    return Windows(ids, lengths, window, two_sided, units=units)

@@ -8,11 +8,11 @@ and what it holds depends on the stream alone, never on when it was read:
 - The tail is counted exactly, as it comes, in the room that a table keeps free for new runs.
 """
 
+import bisect
 import copy
 import functools
 
 import torch
-from torch import Tensor
 
 from phsic_streaming.buffer import Buffer
 from phsic_streaming.counters.exact import ExactCounter
@@ -31,6 +31,7 @@ from phsic_streaming.keys import (
 from phsic_streaming.lists import Ranked
 from phsic_streaming.pairing import Documents, Records
 from phsic_streaming.queries import check_measure_at_hand, word_lists
+from phsic_streaming.words import Ints
 
 _RECENT_KEYS = 4096
 _SCANS_BEFORE_MIRROR = 2
@@ -105,9 +106,11 @@ def _tail_limit(stream: StreamCounts) -> int:
     return 1 if stream.candidates else max((stream.settings.memory - 2**13) // 128, 1)
 
 
-def _most_keys(records: Records) -> Tensor:
-    """For each record, a bound of at least 1 on its distinct pairs."""
-    return records.lengths.square() + 1 if isinstance(records, Documents) else records.costs()
+def _most_keys(records: Records) -> Ints | range:
+    """A bound on the distinct pairs up to each record, which rises by at least 1 with each."""
+    if isinstance(records, Documents):
+        return (records.host_lengths**2 + 1).cumsum()
+    return records.running_costs()
 
 
 def _last_records(buffer: Buffer, wanted: int) -> Records:
@@ -127,7 +130,7 @@ class _Fork:
         self.origin = _origin(origin)
         self.checked: object = None  # the settings under which its health was last judged
         self.stream = stream = copy.copy(origin)
-        stream.buffer = Buffer(origin.settings.buffer)
+        stream.buffer = Buffer(origin.settings.buffer, origin.large_steps)
         self._records, self._keys = origin.buffer.records, 0
         self._recent: KeyChunk | None = None
         # Where each unordered pair is stored once, a word's row is also a column of the table.
@@ -153,10 +156,10 @@ class _Fork:
         stream.counter, self._is_own = origin.counter.fork(), True
         stream.audit = origin.audit and origin.audit.fork()
         stream.candidates = origin.candidates and origin.candidates.fork()
-        ends = _most_keys(waiting).cumsum(0)
+        ends = _most_keys(waiting)
         self._keys = int(ends[-1])
         marked = self._keys // limit * limit
-        head = int(torch.searchsorted(ends, marked)) + 1 if marked else 0
+        head = bisect.bisect_left(ends, marked) + 1 if marked else 0
         tail = waiting.part(head, len(waiting)) if head < len(waiting) else None
         if tail:  # pruning looks at the marginals, which must not depend on the tail's length
             stream.marginals = origin.marginals.without(tail)
@@ -175,7 +178,7 @@ class _Fork:
         if origin.buffer.records == self._records:
             return True
         fresh = _last_records(origin.buffer, origin.buffer.records - self._records)
-        keys, limit = self._keys + int(_most_keys(fresh).sum()), _tail_limit(origin)
+        keys, limit = self._keys + int(_most_keys(fresh)[-1]), _tail_limit(origin)
         longer_head = keys // limit > self._keys // limit
         if not self._is_own or (longer_head and not self._is_roomy()):
             return False
@@ -190,7 +193,7 @@ class _Fork:
         return self.stream.audit is None and is_small
 
     def _add(self, records: Records) -> None:
-        for chunk in records.chunks():
+        for chunk in records.chunks(self.stream.large_steps):
             if records.symmetric and not self.stream.symmetric:
                 chunk = sum_by_key(*both_orders(*chunk))
             self._recent = add_sorted(self._recent, chunk) if self._recent else chunk

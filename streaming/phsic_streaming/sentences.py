@@ -116,7 +116,7 @@ def _is_end(text: memoryview, found: re.Match[bytes]) -> bool:
     return True
 
 
-_BLANK_LINE = re.compile(r"\n\s*\n")
+BLANK_LINE = re.compile(r"\n\s*\n")
 
 
 class Paragraphs:
@@ -134,7 +134,7 @@ class Paragraphs:
                 self._lines.append(text)
             else:
                 complete += self.finish()
-                complete += filter(None, _BLANK_LINE.split(text))
+                complete += filter(None, BLANK_LINE.split(text))
         return complete
 
     def finish(self) -> list[str]:

@@ -17,6 +17,7 @@ CPU = torch.device("cpu")
         (lambda t: (t.repeat_interleave(t), t.repeat_interleave(t, output_size=6)), 1),
         (lambda t: (t.new_tensor([1]), torch.from_numpy(np.ones(2)).to(CPU).tolist()), 3),
         (lambda t: torch.from_numpy(np.ones(2)).to(CPU, non_blocking=True), 0),
+        (lambda t: torch.from_numpy(np.ones(2)).to(CPU, non_blocking=True)[1:].tolist(), 1),
     ],
 )
 def test_the_benchmark_sees_each_kind_of_wait(work, waits):

@@ -28,7 +28,7 @@ def test_pairs_and_marginals_match_enumeration(path, device, monkeypatch, window
         words = [None, *draw.sample(range(200), seed)]
         documents = [draw.choices(words, k=draw.randrange(12)) for _ in range(1 + seed % 9)]
         records, found = records_of(documents, window, two_sided, device), collections.Counter()
-        for chunk in records.chunks():
+        for chunk in records.chunks(large=path == "gpu"):
             assert (chunk[0].diff() > 0).all() and (chunk[1] > 0).all()
             keys, counts = both_orders(*chunk) if records.symmetric else chunk
             pairs = zip(*(side.tolist() for side in split(keys)), strict=True)

@@ -1,14 +1,51 @@
-"""The switch between library operations and the compiled CPU loops that give the same results."""
+"""The two ways to work: a CPU's small steps and compiled loops, or a GPU's few large operations."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 # Starting numba takes about as long as this many items take without it, so small jobs never do.
 _items_before_compiling = 4_000_000
+
+# The keys in a GPU's buffer, in a block of its tables and in a step of its work.
+GPU_KEYS = 2**24
+_cpu_as_gpu = False
+
+
+def is_gpu(device: torch.device) -> bool:
+    """Whether work on this device takes a GPU's path."""
+    return _cpu_as_gpu or device.type != "cpu"
+
+
+@contextmanager
+def gpu_path() -> Iterator[None]:
+    """Make the CPU take a GPU's path and sizes in every thread, for tests and benchmarks."""
+    global _cpu_as_gpu
+    before, _cpu_as_gpu = _cpu_as_gpu, True
+    try:
+        yield
+    finally:
+        _cpu_as_gpu = before
+
+
+def sized(usual: int, large: bool) -> int:
+    """A number of keys: the `usual` one, which suits a CPU, or a GPU's."""
+    return GPU_KEYS if large else usual
+
+
+def uploaded(array: np.ndarray, device: torch.device) -> Tensor:
+    """The array on the device, without waiting for the work that is queued there."""
+    tensor = torch.from_numpy(array)
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def host_loops(items: int) -> Any:
@@ -20,7 +57,7 @@ def host_loops(items: int) -> Any:
 
 def compiled_loops(tensor: Tensor, items: int | None = None) -> Any:
     """As `host_loops`, for a tensor that may be on another device."""
-    if tensor.device.type != "cpu":
+    if is_gpu(tensor.device):
         return None
     return host_loops(len(tensor) if items is None else items)
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from phsic_streaming.backends import compiled_loops
+from phsic_streaming.backends import compiled_loops, is_gpu, sized
 from phsic_streaming.keys import KeyChunk, add_sorted, as_chunk, gathered, select, split, widen
 from phsic_streaming.saved_state import require
 
@@ -23,18 +23,20 @@ from phsic_streaming.saved_state import require
 BLOCK_KEYS = 2**15
 
 
+def block_keys(device: torch.device) -> int:
+    """The most keys in a block that is packed on this device."""
+    return sized(BLOCK_KEYS, is_gpu(device))
+
+
 class Block(NamedTuple):
     """Keys are stored as the gaps between them, with y narrowed to the bits that it needs."""
 
     first: int
     last: int
     y_bits: int
+    size: int
     gaps: Tensor
     counts: Tensor
-
-    @property
-    def size(self) -> int:
-        return int(self.counts[0])
 
     @property
     def nbytes(self) -> int:
@@ -44,7 +46,8 @@ class Block(NamedTuple):
 class BlockRun:
     """Blocks in ascending order."""
 
-    def __init__(self, chunks: Iterable[KeyChunk] = ()) -> None:
+    def __init__(self, device: torch.device, chunks: Iterable[KeyChunk] = ()) -> None:
+        self.device = device
         self.blocks: list[Block] = []
         self.nbytes = 0
         self.extend(chunks)
@@ -54,13 +57,14 @@ class BlockRun:
         self.nbytes += block.nbytes
 
     def extend(self, chunks: Iterable[KeyChunk]) -> None:
-        for keys, counts in gathered(chunks, BLOCK_KEYS // 2):
-            pieces = -(-len(keys) // BLOCK_KEYS)
+        most = block_keys(self.device)
+        for keys, counts in gathered(chunks, most // 2):
+            pieces = -(-len(keys) // most)
             for piece in zip(keys.tensor_split(pieces), counts.tensor_split(pieces), strict=True):
                 self.append(_encode(*piece))
 
     def fork(self) -> "BlockRun":
-        fork = BlockRun()
+        fork = BlockRun(self.device)
         fork.blocks, fork.nbytes = list(self.blocks), self.nbytes
         return fork
 
@@ -72,17 +76,17 @@ class BlockRun:
 
 
 def _encode(keys: Tensor, counts: Tensor) -> Block:
-    first, last = int(keys[0]), int(keys[-1])
     xs, ys = split(keys)
-    y_bits = int(ys.max()).bit_length()
+    first, last, largest_y = torch.stack([keys[0], keys[-1], ys.max()]).tolist()
+    y_bits = largest_y.bit_length()
     narrow = ys.add_(xs, alpha=1 << y_bits)
     gaps = narrow.diff(prepend=narrow[:1] - 1)
-    return Block(first, last, y_bits, pack(gaps.sub_(1)), pack(counts - 1))
+    return Block(first, last, y_bits, len(keys), pack(gaps.sub_(1)), pack(counts - 1))
 
 
 def decode(block: Block) -> KeyChunk:
     gaps = unpack(block.gaps).add_(1)
-    gaps[0] = (block.first >> 32 << block.y_bits) + (block.first & 0xFFFFFFFF)
+    gaps[:1].fill_((block.first >> 32 << block.y_bits) + (block.first & 0xFFFFFFFF))
     return widen(gaps.cumsum(0), block.y_bits), unpack(block.counts).add_(1)
 
 
@@ -122,7 +126,8 @@ def pack(values: Tensor) -> Tensor:
         orders, stops, tails = map(torch.from_numpy, loops.pack(values.numpy(), GROUP))
     else:
         orders, stops, tails = _golomb_code(values)
-    header = values.new_tensor([len(values), len(stops)])
+    header = values.new_full((2,), len(values))
+    header[1:].fill_(len(stops))
     return torch.cat([header, pad(orders, (0, -len(orders) % 8)).view(torch.int64), stops, tails])
 
 
@@ -176,10 +181,11 @@ def _golomb_code(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
     # Fields never overlap, so adding them to a word sets their bits.
     marks = (widths - order + 1).cumsum(0) - 1
-    stops = values.new_zeros(int(marks[-1]) // 64 + 1).index_add_(0, marks >> 6, 1 << (marks & 63))
     ends = widths.cumsum(0)
+    last_mark, end = torch.stack([marks[-1], ends[-1]]).tolist()
+    stops = values.new_zeros(last_mark // 64 + 1).index_add_(0, marks >> 6, 1 << (marks & 63))
     at, shift = (ends - widths) >> 6, (ends - widths) & 63
-    tails = values.new_zeros(int(ends[-1]) // 64 + 2).index_add_(0, at, values << shift)
+    tails = values.new_zeros(end // 64 + 2).index_add_(0, at, values << shift)
     tails.index_add_(0, at + 1, (values >> 1) >> (63 - shift))
     return orders.to(torch.uint8), stops, tails[:-1]
 
@@ -197,4 +203,4 @@ def _per_value(orders: Tensor, size: int) -> Tensor:
 def _unary_values(stops: Tensor) -> Tensor:
     masks = 1 << torch.arange(8, dtype=torch.uint8, device=stops.device)
     marks = (stops.view(torch.uint8)[:, None] & masks).view(-1).nonzero()[:, 0]
-    return marks.diff(prepend=marks.new_tensor([-1])) - 1
+    return marks.diff(prepend=marks.new_full((1,), -1)) - 1

@@ -10,12 +10,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from phsic_streaming.backends import GPU_KEYS, is_gpu, sized
 from phsic_streaming.counters.base import Counter
 from phsic_streaming.counters.blocks import (
-    BLOCK_KEYS,
     Block,
     BlockRun,
     add_streams,
+    block_keys,
     check_packed,
     decode,
     decode_row,
@@ -53,10 +54,10 @@ class ExactCounter(Counter):
             return
         # A run goes on only after a well filled block. Merging runs repacks the small ones.
         last = self.runs[-1].blocks[-1] if self.runs else None
-        if last is None or int(keys[0]) <= last.last or last.size < BLOCK_KEYS // 8:
+        if last is None or last.size < block_keys(self.device) // 8 or int(keys[0]) <= last.last:
             while len(self.runs) > 1 and self.runs[-2].nbytes <= 2 * self.runs[-1].nbytes:
                 self._merge_last_runs()
-            self.runs.append(BlockRun())
+            self.runs.append(BlockRun(self.device))
         self.runs[-1].extend([(keys, counts)])
 
     def get(self, keys: Tensor) -> Tensor:
@@ -102,7 +103,7 @@ class ExactCounter(Counter):
         self.merge_runs()
         if self.runs:
             kept = (select(chunk, keep(*chunk)) for chunk in self.runs.pop().drain())
-            self.runs = [run] if (run := BlockRun(kept)).blocks else []
+            self.runs = [run] if (run := BlockRun(self.device, kept)).blocks else []
 
     def stored_keys(self) -> int:
         """A key that is in several runs counts once for each."""
@@ -119,7 +120,7 @@ class ExactCounter(Counter):
         return 0.0
 
     def merge(self, other: Self, recount: Callable[[Tensor, Tensor], None]) -> None:
-        for chunk in gathered(other.chunks(), 2 * STEP):
+        for chunk in gathered(other.chunks(), sized(2 * STEP, is_gpu(self.device))):
             recount(*chunk)
 
     @property
@@ -131,7 +132,7 @@ class ExactCounter(Counter):
 
     def _merge_last_runs(self) -> None:
         merged = add_streams(self.runs.pop().drain(), self.runs.pop().drain())
-        self.runs.append(BlockRun(merged))
+        self.runs.append(BlockRun(self.device, merged))
 
     def to_state(self) -> State:
         return {"runs": [_run_state(run) for run in self.runs]}
@@ -151,20 +152,23 @@ def _restore_run(state: State, device: torch.device) -> BlockRun:
     index = saved_vector(state, "index", device, within=(0, 2**62))
     words = saved_vector(state, "words", device)
     require(len(index) and len(index) % 5 == 0, "block index")
-    run = BlockRun()
+    run = BlockRun(device)
     at = 0
     for first, last, y_bits, gap_words, count_words in index.view(-1, 5).tolist():
         require(y_bits <= 31 and at + gap_words + count_words <= len(words), "block index")
-        require(max(gap_words, count_words) <= 3 * BLOCK_KEYS, "block index")
+        require(max(gap_words, count_words) <= 3 * GPU_KEYS, "block index")
         gaps, counts = words[at:][:gap_words], words[at + gap_words :][:count_words]
         at += gap_words + count_words
         check_packed(gaps)
         check_packed(counts)
         require(gaps[0] == counts[0], "block sizes")
-        block = Block(first, last, y_bits, gaps.clone(), counts.clone())
+        block = Block(first, last, y_bits, int(counts[0]), gaps.clone(), counts.clone())
         keys, values = decode(block)
         require(keys[0] == first and keys[-1] == last and keys.min() >= 0, "block bounds")
         require((keys.diff() > 0).all() and (values > 0).all(), "blocks")
         require(not run.blocks or run.blocks[-1].last < first, "block order")
-        run.append(block)
+        if block.size > block_keys(device):  # it was packed on a GPU
+            run.extend([(keys, values)])
+        else:
+            run.append(block)
     return run

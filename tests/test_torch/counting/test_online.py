@@ -16,6 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:the lists")
 
 @pytest.mark.parametrize("pairing", [(None, False), (2, False), (2, True)])
 @pytest.mark.parametrize("items", [float("inf"), -1], ids=["torch", "compiled"])
+@pytest.mark.filterwarnings("ignore:this word has not been counted")
 def test_a_list_read_after_each_update_is_that_of_the_counts_so_far(monkeypatch, pairing, items):
     monkeypatch.setattr(backends, "_items_before_compiling", items)
     monkeypatch.setattr(blocks, "BLOCK_KEYS", 64)

@@ -42,7 +42,11 @@ def test_neighbours_share_a_topic_and_runs_repeat(counts):
     before = torch.get_rng_state()
     vectors = counts.word_vectors(4)
     assert {row.word for row in vectors.most_similar("ÉTÉ0", 11)} == set(TOPICS[2][1:])
-    assert vectors.most_similar("unknown") == [] and len(vectors.most_similar("the", 99)) == 48
+    assert len(vectors.most_similar("the", 99)) == 48
+    with pytest.warns(UserWarning, match="'unknown' has no vector"):
+        assert vectors.most_similar("unknown") == []
+    with pytest.raises(TypeError, match="takes one word, got a list"):
+        vectors.most_similar(["tea0", "tea1"])
     assert torch.equal(vectors.vectors, counts.word_vectors(4).vectors)
     assert torch.equal(torch.get_rng_state(), before)
 
