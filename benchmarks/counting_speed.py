@@ -35,7 +35,7 @@ def best_time(work, repeats=REPEATS):
 
 
 def our_time(work):
-    work()  # starts numba, which `whole_documents` times as part of the command
+    work()  # starts numba, which `whole_commands` times as part of the command
     return best_time(work)
 
 
@@ -62,13 +62,27 @@ def whole_documents(device):
     check_agreement(small.lists(), peers.lists_from(counts.items()))
     counter_seconds = part_seconds * sum(len(d) * (len(d) - 1) for d in documents) / counts.total()
 
+    print_row("novel-verbs", "seconds", "times ours")
+    print_row("StreamingPMI in 32MB", seconds, 1.0)
+    print_row("DuckDB", duck_seconds, duck_seconds / seconds)
+    print_row("Counter, from a slice", counter_seconds, counter_seconds / seconds)
+
+
+def whole_commands(device):
+    """Five runs of each in turn, after one that fills numba's cache."""
+    path = plain_file("novel-verbs")
     options = "--top-k", 5, "--memory", "32MB", "--tokenizer", "whitespace", "--device", device
-    ours = measure_command(PHSIC, "pmi", path, "--documents", *options)
-    duck = measure_command(sys.executable, "-m", "benchmarks.counting_support.peers", path)
-    print_row("novel-verbs", "seconds", "times ours", "as a command, s", "peak MB")
-    print_row("StreamingPMI in 32MB", seconds, 1.0, *ours)
-    print_row("DuckDB", duck_seconds, duck_seconds / seconds, *duck)
-    print_row("Counter, from a slice", counter_seconds, counter_seconds / seconds, "", "")
+    commands = {
+        "phsic pmi": (PHSIC, "pmi", path, "--documents", *options),
+        "DuckDB": (sys.executable, "-m", "benchmarks.counting_support.peers", path),
+    }
+    measure_command(*commands["phsic pmi"])
+    runs = np.array(
+        [[measure_command(*command) for command in commands.values()] for _ in range(5)]
+    )
+    print_row("novel-verbs", "median seconds", "least", "most", "peak MB")
+    for name, (seconds, peaks) in zip(commands, runs.transpose(1, 2, 0), strict=True):
+        print_row(name, np.median(seconds), seconds.min(), seconds.max(), peaks.max())
 
 
 def compare(label, ours, kind, *arguments):
@@ -114,4 +128,4 @@ def string_pairs(device):
 
 
 if __name__ == "__main__":
-    run_parts(whole_documents, tokenised_text, raw_text, string_pairs)
+    run_parts(whole_commands, whole_documents, tokenised_text, raw_text, string_pairs)

@@ -15,6 +15,7 @@ import typer
 from phsic_torch.cli.console import print_table, say
 from phsic_torch.cli.options import Scheduler, connect
 from phsic_torch.cli.read_options import ReadOptions
+from phsic_torch.cli.start_up import start_quickly, without_blas
 
 if TYPE_CHECKING:
     from phsic_torch.counting.streaming_pmi import StreamingPMI
@@ -24,11 +25,14 @@ _MEASURES = (
     "signed-log-likelihood, average-mi"
 )
 _UNSIGNED_MEASURES = ("log-likelihood", "average-mi")
-_ROWS_ON_A_TERMINAL = 100
+ROWS_ON_A_TERMINAL = 100
 
 
-def option(panel: str, metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text, rich_help_panel=panel, show_default=False)
+def option(panel: str | None, metavar: str, text: str, *names: str) -> Any:
+    """An option that takes a value, and whose help tells its own default."""
+    return typer.Option(
+        *names, metavar=metavar, help=text, rich_help_panel=panel, show_default=False
+    )
 
 
 def _flag(panel: str, name: str, text: str) -> Any:
@@ -212,9 +216,10 @@ def pmi(
     if save == "-":
         raise ValueError("--save needs a file, since the lists go to standard output")
     show.check()
-    from phsic_torch import saving
+    start_quickly()
     from phsic_torch.counting.checkpoints import sole_writer
     from phsic_torch.io import check_outputs, expand_globs
+    from phsic_torch.saving import save as save_model
 
     check_outputs([save, show.output or "-"], [counting.stop_words])
     if show.output:
@@ -226,7 +231,7 @@ def pmi(
             options = {name: value for name, value in asdict(reading).items() if value is not None}
             options |= pairing.keywords(model._ledger.stream.pairings)
             try:
-                with connect(scheduler) as client, _sigterm_as_ctrl_c():
+                with connect(scheduler) as client, without_blas(), _sigterm_as_ctrl_c():
                     model.update_files(
                         files,
                         checkpoint=save,
@@ -239,7 +244,7 @@ def pmi(
                 _report(model, show)
                 raise
         elif save:
-            saving.save(model, save)
+            save_model(model, save)
     _report(model, show)
 
 
@@ -283,9 +288,9 @@ def _report(model: "StreamingPMI", show: ShowOptions) -> None:
     elif not rows:
         say(f"no pair to list was seen {facts['min_count']} times or more (--min-count)")
     on_terminal = sys.stdout.isatty() and not to_file
-    if on_terminal and len(rows) > _ROWS_ON_A_TERMINAL and not (show.word or show.best):
-        say(f"showing {_ROWS_ON_A_TERMINAL} of {len(rows):,} rows: -o FILE writes them all")
-        rows = rows[:_ROWS_ON_A_TERMINAL]
+    if on_terminal and len(rows) > ROWS_ON_A_TERMINAL and not (show.word or show.best):
+        say(f"showing {ROWS_ON_A_TERMINAL} of {len(rows):,} rows: -o FILE writes them all")
+        rows = rows[:ROWS_ON_A_TERMINAL]
     columns = ["x", "y", "pmi" if show.cue else str(facts["measure"]), "count", "direction"]
     hidden = sum(row[-1] == "avoids" for row in rows) if columns[2] in _UNSIGNED_MEASURES else 0
     if show.direction or (hidden and on_terminal):
@@ -305,7 +310,8 @@ def _rows(model: "StreamingPMI", show: ShowOptions) -> list[tuple[object, ...]]:
         return *row, "avoids" if row.avoids else "attracts"
 
     if show.word:
-        return [(word, *cells(row)) for word in show.word for row in model.top(word)]
+        known = [word for word in show.word if model._id(word) >= 0]
+        return [(word, *cells(row)) for word in known for row in model.top(word)]
     if show.cue:
         return [(" ".join(show.cue), *cells(row)) for row in model.top_for_cues(show.cue)]
     return list(map(cells, model.lists() if show.best is None else model.best_pairs(show.best)))

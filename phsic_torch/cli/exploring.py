@@ -8,16 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from phsic_torch.cli.console import print_table, say
+from phsic_torch.cli.counting import ROWS_ON_A_TERMINAL, option
 from phsic_torch.cli.read_options import ReadOptions
+from phsic_torch.cli.start_up import start_quickly
 
 if TYPE_CHECKING:
     from phsic_torch.counting.phrases import Phrases
-
-_ROWS_ON_A_TERMINAL = 100
-
-
-def _option(metavar: str, text: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text, show_default=False)
 
 
 def phrases(
@@ -30,28 +26,33 @@ def phrases(
     *,
     output: Annotated[
         str | None,
-        _option("MERGED", "Write the text with its phrases joined by _.", "--output", "-o"),
+        option(None, "MERGED", "Write the text with its phrases joined by _.", "--output", "-o"),
     ] = None,
     lowercase: Annotated[
         bool, typer.Option("--lowercase", help="Write that text in lower case.")
     ] = False,
-    min_count: Annotated[int | None, _option("M", "Leave out rarer phrases (default 5).")] = None,
-    threshold: Annotated[
-        float | None, _option("NPMI", "The least score, up to 1 (default 0.4).")
+    min_count: Annotated[
+        int | None, option(None, "M", "Leave out rarer phrases (default 5).")
     ] = None,
-    max_words: Annotated[int | None, _option("N", "From 2 to 5 (the default).")] = None,
+    threshold: Annotated[
+        float | None, option(None, "NPMI", "The least score, up to 1 (default 0.4).")
+    ] = None,
+    max_words: Annotated[int | None, option(None, "N", "From 2 to 5 (the default).")] = None,
     connectors: Annotated[
         str | None,
-        _option("FILE", "Words that may only stand inside a phrase, one a line (default English)."),
+        option(
+            None, "FILE", "Words that may only stand inside a phrase, one a line (default English)."
+        ),
     ] = None,
-    save: Annotated[str | None, _option("FILE", "Save the phrases.")] = None,
+    save: Annotated[str | None, option(None, "FILE", "Save the phrases.")] = None,
     model: Annotated[
-        str | None, _option("FILE", "Join these saved phrases, and look for no others.")
+        str | None, option(None, "FILE", "Join these saved phrases, and look for no others.")
     ] = None,
-    device: Annotated[str | None, _option("NAME", "cpu (default) or cuda.")] = None,
+    device: Annotated[str | None, option(None, "NAME", "cpu (default) or cuda.")] = None,
     reading: ReadOptions,
 ) -> None:
     """Find expressions such as "secretary of state", and join their words in the text."""
+    start_quickly()
     from phsic_torch import saving
     from phsic_torch.counting.phrases import Phrases
     from phsic_torch.io import check_outputs, expand_globs, read_texts
@@ -116,9 +117,9 @@ def _report(found: "Phrases", listed: bool) -> None:
     if not rows:
         say("words must stand apart by spaces; for a short text, lower --min-count or --threshold")
     if listed:
-        if sys.stdout.isatty() and len(rows) > _ROWS_ON_A_TERMINAL:
-            say(f"showing the {_ROWS_ON_A_TERMINAL} most frequent: redirect the output for all")
-            rows = rows[:_ROWS_ON_A_TERMINAL]
+        if sys.stdout.isatty() and len(rows) > ROWS_ON_A_TERMINAL:
+            say(f"showing the {ROWS_ON_A_TERMINAL} most frequent: redirect the output for all")
+            rows = rows[:ROWS_ON_A_TERMINAL]
         print_table(["phrase", "npmi", "count"], rows)
 
 
@@ -127,28 +128,30 @@ def vectors(
     *,
     output: Annotated[
         str | None,
-        _option(
+        option(
+            None,
             "FILE",
             "In word2vec's format, binary if named .bin; or .phsic for load().",
             "--output",
             "-o",
         ),
     ] = None,
-    dim: Annotated[int, _option("N", "The length of a vector (default 100).")] = 100,
+    dim: Annotated[int, option(None, "N", "The length of a vector (default 100).")] = 100,
     max_words: Annotated[
         int | None,
-        _option("N", "Only the N most frequent words (default: those of 98% of the pairs)."),
+        option(None, "N", "Only the N most frequent words (default: those of 98% of the pairs)."),
     ] = None,
     word: Annotated[
-        list[str] | None, _option("WORD", "Show this word's nearest words. May be repeated.")
+        list[str] | None, option(None, "WORD", "Show this word's nearest words. May be repeated.")
     ] = None,
-    device: Annotated[str | None, _option("NAME", "cpu (default) or cuda.")] = None,
+    device: Annotated[str | None, option(None, "NAME", "cpu (default) or cuda.")] = None,
 ) -> None:
     """Make word vectors from a saved count."""
     if not output and not word:
         raise ValueError("give -o FILE for the vectors, or --word WORD to see a word's neighbours")
     if output == "-" and word:
         raise ValueError("with --word, -o needs a file, since the table goes to standard output")
+    start_quickly()
     from phsic_torch import saving
     from phsic_torch.counting.streaming_pmi import StreamingPMI
     from phsic_torch.errors import InputError
@@ -171,7 +174,5 @@ def vectors(
             made.save_word2vec(output)
         say(f"wrote {len(made):,} vectors of length {dim:,}" + f" to {output}" * (output != "-"))
     if word:
-        for missing in (given for given in word if given not in made):
-            say(f"warning: {missing!r} has no vector: it was not counted, or is too rare")
         rows = [(given, *row) for given in word for row in made.most_similar(given)]
         print_table(["word", "neighbour", "similarity"], rows)

@@ -1,4 +1,6 @@
 import gzip
+import subprocess
+import sys
 
 import pytest
 
@@ -124,3 +126,15 @@ def test_a_misspelt_tag_is_named():
     text = "".join(conllu("new", "a/a/VERB b/b/NOUN"))
     assert "has the tag VREB:" in run_cli("pmi", "-", "--pos", "VREB,NOUN", stdin=text).err
     assert "has the tag" not in run_cli("pmi", "-", "--pos", "verb,NOUN", stdin=text).err
+
+
+def test_a_cold_start_imports_no_more_than_counting_needs(write):
+    program = """if True:
+        import gc, sys
+        from phsic_torch.cli.app import app
+        app(["pmi", sys.argv[1], "--min-count", "1"], standalone_mode=False)
+        assert not {"pandas", "phsic_torch.api"} & set(sys.modules)
+        assert gc.isenabled()
+    """
+    command = [sys.executable, "-c", program, write("a.txt", "hot tea\n")]
+    assert b"hot\ttea\t1\t1" in subprocess.check_output(command)
