@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -20,6 +21,8 @@ def start_quickly() -> None:
     _is_own_process = "torch" not in sys.modules and gc.isenabled()
     if not _is_own_process:
         return
+    # Few steps of counting use torch's threads, which must not spin on the cores between them.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # Imports make many objects and next to no garbage. Frozen ones are not searched, even at exit.
     gc.disable()
     try:

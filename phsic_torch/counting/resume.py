@@ -7,11 +7,11 @@ are compared with the bookmarks before any is counted, and each bookmark serves 
 import itertools
 import logging
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from phsic_kernels.checks import warn
+from phsic_streaming.backends import ahead
 from phsic_torch.counting.bookmarks import (
     HEAD_RECORDS,
     Bookmark,
@@ -242,19 +242,11 @@ def count_input(ledger: Ledger, cursor: Cursor, progress: Callable[[int], Any]) 
         cursor.advance(columns)
         progress(size)
 
-    for columns in _read_ahead(iter(cursor)) if source.is_file else cursor:
+    # A pipe is not read ahead, since its reads may never end.
+    for columns in ahead(iter(cursor)) if source.is_file else cursor:
         try:
             with ledger.changing():
                 feed.add([source.batch(columns, cursor.mark.records)], advance)
         except ValueError as error:
             raise InputError(f"{source.path}: {error}") from None
     return feed.warnings(f"{source.path}: ")
-
-
-def _read_ahead(batches: Iterator[Columns]) -> Iterator[Columns]:
-    """Read the next batch while this one is counted. Not for pipes, whose reads may never end."""
-    with ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(next, batches, None)
-        while (columns := coming.result()) is not None:
-            coming = reader.submit(next, batches, None)
-            yield columns

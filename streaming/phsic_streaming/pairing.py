@@ -1,5 +1,6 @@
 """Batches of records as word ids, and the pairs they hold: given, in windows or in documents."""
 
+import itertools
 import re
 import warnings
 from abc import ABC, abstractmethod
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from phsic_streaming.backends import compiled_loops, sized
+from phsic_streaming.backends import ahead, compiled_loops, sized
 from phsic_streaming.keys import (
     STEP,
     KeyChunk,
@@ -325,16 +326,19 @@ class Documents(TokenRecords):
             bounds = torch.minimum(pad(bounds, (1, 0)).diff(), rows + 1).cumsum(0)
         groups = count_keys(bounds // sized(STEP, large))[1].cumsum(0) - 1
         loops = None if large else compiled_loops(cells, int(products[-1]))
-        start = done = 0
-        for stop, bound in zip(row_ends[groups].tolist(), bounds[groups].tolist(), strict=True):
+
+        def rows_between(first: list[int], last: list[int]) -> KeyChunk:
+            part, size = entries[first[0] : last[0]], last[1] - first[1]
             if large:
-                yield _summed_products(entries[start:stop], starts, words, counts, bound - done)
-            elif loops:
-                arrays = (part.numpy() for part in (entries[start:stop], starts, words, counts))
-                yield as_chunk(loops.product_rows(*arrays, bound - done))
-            else:
-                yield _product_rows(entries[start:stop], documents, words, counts)
-            start, done = stop, bound
+                return _summed_products(part, starts, words, counts, size)
+            if loops:
+                arrays = (tensor.numpy() for tensor in (part, starts, words, counts))
+                return as_chunk(loops.product_rows(*arrays, size))
+            return _product_rows(part, documents, words, counts)
+
+        ends = torch.stack([row_ends[groups], bounds[groups]], dim=1).tolist()
+        chunks = itertools.starmap(rows_between, itertools.pairwise([[0, 0], *ends]))
+        yield from ahead(chunks) if loops and len(ends) > 1 else chunks
 
 
 def _summed_products(
