@@ -74,6 +74,30 @@ def test_the_filter_encodes_each_text_once(folder, encoded):
     assert sorted(encoded) == sorted(xs)
 
 
+def test_texts_are_tokenised_once_and_cached_chunk_by_chunk(folder, peer, monkeypatch, encoded):
+    texts = [f"{a} {b} " * n for a in "abc" for b in "de" for n in (1, 2, 3)]
+    long = ["a b " * 20, "c " * 30]
+    expected = peer.encode([*texts, *long], prompt="k ", convert_to_tensor=True)
+    encoder, seen, tokenise = (
+        SentenceEncoder(folder, prompt_x="k "),
+        [],
+        type(peer.tokenizer).__call__,
+    )
+    encoder("a")
+
+    def noting(self, text, *rest, **options):
+        seen.extend(text)
+        return tokenise(self, text, *rest, **options)
+
+    monkeypatch.setattr(type(peer.tokenizer), "__call__", noting)
+    monkeypatch.setattr("phsic_kernels.encoders.sentence_rows._CHUNK_TEXTS", 7)
+    torch.testing.assert_close(encoder(texts[:3]), expected[:3])
+    for _ in range(2):
+        torch.testing.assert_close(encoder([*texts, *long]), expected)
+    assert sorted(encoded) == sorted(["a", *texts, *long])
+    assert [seen.count("k " + text) for text in texts] == [1] * len(texts)
+
+
 def test_batch_size_does_not_matter(folder):
     model = PHSIC(SentenceEncoder(folder)).fit(XS, YS)
     alone = SentenceEncoder(folder)

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
 import xxhash
 from torch import Tensor
@@ -30,8 +29,10 @@ from phsic_kernels.encoders.sentence_identity import (
 )
 from phsic_kernels.encoders.sentence_loading import load_model, load_revision, private_copy
 from phsic_kernels.encoders.sentence_model import SentenceModel, resolved_precision
+from phsic_kernels.encoders.sentence_rows import Job, cached_rows
 from phsic_kernels.modes import in_plain_mode
 from phsic_kernels.subclasses import Given, pickled_on_base
+from phsic_kernels.waiting import sent
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _PRECISIONS = ("float32", "auto", "bfloat16", "float16")
@@ -190,22 +191,23 @@ class SentenceEncoder(Encoder):
         with _model_lock:
             model = self._load()
             runs_on = device if shared.given_model is None else model.model.device
-            prefix = self._key_prefix(model, side, resolved_precision(self.precision, runs_on))
+            precision = resolved_precision(self.precision, runs_on)
+            prefix = self._key_prefix(model, side, precision)
             keys = [xxhash.xxh3_128_digest(prefix + text) for text in encoded]
             wanted = {k: e for k, e, t in zip(keys, encoded, texts, strict=True) if not is_blank(t)}
             found = shared.cache.get(list(wanted))
-            if missing := [key for key in wanted if key not in found]:
-                rows = self._new_rows(model, [wanted[k].decode() for k in missing], side, runs_on)
-                new = {key: row.tobytes() for key, row in zip(missing, rows, strict=True)}
-                # Another thread may have taken a training step meanwhile.
-                if shared.watch is None or shared.watch.is_untouched():
-                    shared.cache.put(new)
-                found |= new
-        blank = bytes(4 * (model.width(side) + 1))
-        joined = bytearray().join(found.get(key, blank) for key in keys)
-        table = np.frombuffer(joined, dtype="<f4").reshape(len(texts), model.width(side) + 1)
-        vectors = torch.from_numpy(table[:, :-1]).to(device)
-        return Encoded(vectors, vectors.abs().amax(dim=1) > 0, int(table[:, -1].sum()))
+            stored, cut = cached_rows(list(found.values()), model.width(side))
+            blocks = [sent(stored, device)]
+            missing = sorted((k for k in wanted if k not in found), key=lambda k: len(wanted[k]))
+            if missing:
+                job = Job(model, shared.prompts[side] or "", side, self.keep, precision, runs_on)
+                new, new_cut = self._new_rows(job, {key: wanted[key].decode() for key in missing})
+                blocks, cut = [*blocks, sent(new, device)], cut + new_cut
+        places = {key: place for place, key in enumerate([*found, None, *missing])}
+        rows = [places.get(key, len(found)) for key in keys]
+        order = sent(torch.tensor(rows, dtype=torch.long, device="cpu"), device)
+        vectors = torch.cat(blocks).index_select(0, order)
+        return Encoded(vectors, vectors.abs().amax(dim=1) > 0, sum(cut[row] for row in rows))
 
     def _key_prefix(self, model: SentenceModel, side: Side, precision: str) -> bytes:
         prompt = self._shared.prompts[side] or ""
@@ -216,20 +218,21 @@ class SentenceEncoder(Encoder):
         model_key = stock_key if is_stock and not prompt else (model.fingerprint,)
         return xxhash.xxh3_128_digest(repr((*model_key, *settings)).encode())
 
-    def _new_rows(
-        self, model: SentenceModel, texts: list[str], side: Side, device: torch.device
-    ) -> Any:
-        """Each embedding with one more number, which says if its text was truncated."""
-        prompt, precision = (
-            self._shared.prompts[side] or "",
-            resolved_precision(self.precision, device),
-        )
-        vectors, cut = model.embed(texts, prompt, side, self.keep, precision, device)
-        if not vectors.isfinite().all() and self.precision == "auto" and precision != "float32":
-            vectors, cut = model.embed(texts, prompt, side, self.keep, "float32", device)
-        if not vectors.isfinite().all():
+    def _new_rows(self, job: Job, texts: dict[bytes, str]) -> tuple[Tensor, list[bool]]:
+        """The embeddings of texts that the cache lacks, and which of the texts were truncated."""
+        shared = self._shared
+
+        def store(values: dict[bytes, bytes]) -> None:
+            # Another thread may have taken a training step meanwhile.
+            if shared.watch is None or shared.watch.is_untouched():
+                shared.cache.put(values)
+
+        result = job.run(texts, store)
+        if result is None and self.precision == "auto" and job.precision != "float32":
+            result = job._replace(precision="float32").run(texts, store)
+        if result is None:
             raise ValueError(f"{self!r} gave NaN embeddings: try precision 'float32'")
-        return np.column_stack([vectors.numpy(), cut]).astype("<f4")
+        return result
 
     def _to_state(self) -> dict[str, Any]:
         with _model_lock:

@@ -1,10 +1,13 @@
 """Running a sentence-transformers model in batches of even token count."""
 
 import bisect
+import functools
 import re
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NamedTuple
 
+import numpy as np
 import regex
 import torch
 from torch import Tensor
@@ -14,8 +17,9 @@ from phsic_kernels.checks import warn
 from phsic_kernels.encoders.base import Side
 from phsic_kernels.encoders.sentence_identity import digest, fingerprint, is_opaque
 from phsic_kernels.encoders.sentence_loading import private_copy
+from phsic_kernels.encoders.sentence_tokens import Padder, Tokens, tokenised, tokenizer_lock
 from phsic_kernels.probe import PROBE_TEXTS, probe_values
-from phsic_kernels.products import FastLinearLayers
+from phsic_kernels.waiting import reads_are_free, sent
 
 _BATCH_TOKENS = {"cpu": 768, "cuda": 32_768}  # on a CPU, activations should stay in its cache
 _TASKS: dict[Side, str] = {"x": "query", "y": "document"}
@@ -25,6 +29,7 @@ _E5_NAME = re.compile(r"(^|[/\\-])e5-(small|base|large)(-v2|-unsupervised)?$")
 _E5_PROMPTS = {"x": "query: ", "y": "passage: "}
 _WORD = regex.compile(r"[^\W\p{Han}]{1,32}|\S")
 _MOST_CHARACTERS_A_TOKEN = 64
+_EMBEDDING = "sentence_embedding"
 
 
 class _Route(NamedTuple):
@@ -44,13 +49,14 @@ class SentenceModel:
         self.model, self.name = model, name
         self.fingerprint = fingerprint(model, hashes)
         self._converted: dict[tuple[str, torch.device], Any] = {}
+        self._padders: dict[tuple[Side, str], Padder | None] = {}
         self.routes = {side: self._route(side) for side in _TASKS}
         x, y = self.routes.values()
         is_routed = any(type(module).__name__ == "Router" for module in model)
         self.is_sided = is_routed or x[1:4] != y[1:4] or not torch.equal(x.probe, y.probe)
         plain = x.probe
         if self.is_sided and not is_routed:
-            plain = _embeddings(model, "encode", PROBE_TEXTS, "")
+            plain = _probe(model, "encode")
         probes = {"probe": plain, "probe_x": x.probe, "probe_y": y.probe}
         self.identity = {"digest": digest(model, hashes)} | {
             key: probe_values(probe) for key, probe in probes.items()
@@ -78,38 +84,63 @@ class SentenceModel:
         ]
         return repr((modules, self.width("x")))
 
+    def tokens(self, texts: list[str], prompt: str, side: Side) -> Tokens:
+        """What `embed` needs of these texts. Another thread may prepare it meanwhile."""
+        route = self.routes[side]
+        if route.limit is None:
+            return Tokens([len(text) // 4 + 1 for text in texts], {})
+        tokenizer = self.model.get_submodule(route.reader).tokenizer
+        return tokenised(tokenizer, texts, prompt, route.template_tokens)
+
     def embed(
         self,
         texts: list[str],
+        tokens: Tokens,
         prompt: str,
         side: Side,
         keep: str,
         precision: str,
         device: torch.device,
     ) -> tuple[Tensor, list[bool]]:
-        """Float32 rows on the CPU, and which of the texts were truncated."""
-        model, route = self._in(precision, device), self.routes[side]
-        counts = self._token_counts(texts, prompt, route)
+        """Float32 rows on `device`, and which of the texts were truncated."""
+        model, route, counts = self._in(precision, device), self.routes[side], tokens.counts
         limit = route.limit or max(counts)
         cut = [count > limit for count in counts]
         order = sorted(range(len(texts)), key=counts.__getitem__, reverse=True)
-        budget = _BATCH_TOKENS["cuda" if route.limit is None or device.type != "cpu" else "cpu"]
+        budget = _BATCH_TOKENS["cpu" if route.limit and reads_are_free(device) else "cuda"]
         run = _with_middle_layer if self.inner_width else _embeddings
-        batches, start = [], 0
+        padder, batches, start, cut_count = self._padder(side, prompt), [], 0, sum(cut)
         with ExitStack() as stack:
             if keep == "end" and route.limit and (prompt or route.template_tokens):
                 pairs = zip(texts, cut, strict=True)
-                texts = [self._ending(t, prompt, route, limit) if long else t for t, long in pairs]
+                texts = [self._ending(t, prompt, side, limit) if long else t for t, long in pairs]
             elif keep == "end" and route.limit:
                 tokenizer = model.get_submodule(route.reader).tokenizer
                 stack.callback(setattr, tokenizer, "truncation_side", tokenizer.truncation_side)
                 tokenizer.truncation_side = "left"
             while start < len(order):
                 size = max(1, budget // min(counts[order[start]], limit))
-                batch = [texts[row] for row in order[start : start + size]]
-                batches.append(run(model, route.method, batch, prompt))
-                start += size
-        return torch.cat(batches).cpu()[torch.tensor(order, device="cpu").argsort()], cut
+                rows = order[start : start + size]
+                if padder and start >= cut_count:
+                    inputs = padder.batch(tokens, rows, device)
+                    forward = functools.partial(_forward, model, inputs, _TASKS[side])
+                else:  # only the library knows how it cuts a text short
+                    rows = rows[: cut_count - start] if padder else rows
+                    batch = [texts[row] for row in rows]
+                    forward = functools.partial(_encoded, model, route.method, batch, prompt)
+                batches.append(run(model, forward))
+                start += len(rows)
+        places = sent(torch.from_numpy(np.argsort(order)), device)
+        return torch.cat(batches).index_select(0, places), cut
+
+    def _padder(self, side: Side, prompt: str) -> Padder | None:
+        route = self.routes[side]
+        if route.limit is None or route.template_tokens or route.method == "encode":
+            return None
+        if (side, prompt) not in self._padders:
+            tokenizer = self.model.get_submodule(route.reader).tokenizer
+            self._padders[side, prompt] = Padder.of(self.model, tokenizer, prompt, _TASKS[side])
+        return self._padders[side, prompt]
 
     def _in(self, precision: str, device: torch.device) -> Any:
         """The model in that precision, on that device."""
@@ -123,27 +154,21 @@ class SentenceModel:
             self._converted[precision, device] = model
         return self._converted[precision, device]
 
-    def _token_counts(self, texts: list[str], prompt: str, route: _Route) -> list[int]:
-        if route.limit is None:
-            return [len(text) // 4 + 1 for text in texts]
-        tokenizer = self.model.get_submodule(route.reader).tokenizer
-        tokens = tokenizer([prompt + text for text in texts], truncation=False, verbose=False)
-        return [max(len(ids), 1) + route.template_tokens for ids in tokens["input_ids"]]
-
-    def _ending(self, text: str, prompt: str, route: _Route, limit: int) -> str:
+    def _ending(self, text: str, prompt: str, side: Side, limit: int) -> str:
         """As many of the last words as fit behind the prompt, which the tokeniser would cut off."""
         text = text.rstrip()[-limit * _MOST_CHARACTERS_A_TOKEN :]
         starts = [word.start() for word in _WORD.finditer(text)]
 
         def fits(start: int) -> bool:
-            return self._token_counts([text[start:]], prompt, route)[0] <= limit
+            return self.tokens([text[start:]], prompt, side).counts[0] <= limit
 
         return text[starts[bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)] :]
 
     def _inner_width(self) -> int:
         if _middle_layer(self.model) is None:
             return 0
-        probed = _with_middle_layer(self.model, self.routes["x"].method, PROBE_TEXTS, "")
+        forward = functools.partial(_encoded, self.model, self.routes["x"].method, PROBE_TEXTS, "")
+        probed = _with_middle_layer(self.model, forward)
         return int(probed.shape[1] - self.routes["x"].probe.shape[1])
 
     def _route(self, side: Side) -> _Route:
@@ -156,11 +181,11 @@ class SentenceModel:
                     hook = module.register_forward_pre_hook(lambda *_, at=name: ran.append(at))
                     stack.callback(hook.remove)
             try:
-                probe = _embeddings(self.model, method, PROBE_TEXTS, "")
+                probe = _probe(self.model, method)
             except ValueError as error:
                 if "No route found" not in str(error):
                     raise
-                method, probe = "encode", _embeddings(self.model, "encode", PROBE_TEXTS, "")
+                method, probe = "encode", _probe(self.model, "encode")
                 warn(
                     f"the sentence model has no route for the task {task!r}, so {side} takes its "
                     "default route: give its Router route_mappings to choose another"
@@ -181,24 +206,43 @@ class SentenceModel:
         return _Route(method, name, limit, template_tokens, probe)
 
 
-def _encoded(model: Any, method: str, texts: list[str], prompt: str, **options: Any) -> Any:
+# Runs one batch, and gives those of the model's outputs that are named.
+_Forward = Callable[[tuple[str, ...]], list[Tensor]]
+
+
+def _encoded(
+    model: Any, method: str, texts: list[str], prompt: str, names: tuple[str, ...]
+) -> list[Tensor]:
     """One batch, by the library's own method."""
-    with ExitStack() as stack:
-        if torch.get_default_device().type != "cpu":
-            stack.enter_context(torch.device("cpu"))
-        stack.enter_context(FastLinearLayers())
-        encode = getattr(model, method)
-        return encode(
-            texts, prompt=prompt, batch_size=len(texts), show_progress_bar=False, **options
-        )
+    options = {"prompt": prompt, "batch_size": len(texts), "show_progress_bar": False}
+    with tokenizer_lock, _cpu_by_default():
+        if names == (_EMBEDDING,):
+            return [getattr(model, method)(texts, convert_to_tensor=True, **options)]
+        rows = getattr(model, method)(texts, output_value=None, **options)
+    return [torch.stack([row[name] for row in rows]) for name in names]
 
 
-def _embeddings(model: Any, method: str, texts: list[str], prompt: str) -> Tensor:
-    embeddings: Tensor = _encoded(model, method, texts, prompt, convert_to_tensor=True)
-    return embeddings.float()
+def _forward(model: Any, inputs: dict[str, Any], task: str, names: tuple[str, ...]) -> list[Tensor]:
+    """One batch of tokens, as the library runs it."""
+    with torch.inference_mode(), _cpu_by_default():
+        outputs = dict(model(inputs, task=task))
+    outputs[_EMBEDDING] = outputs[_EMBEDDING][:, : model.truncate_dim]
+    return [outputs[name] for name in names]
 
 
-def _with_middle_layer(model: Any, method: str, texts: list[str], prompt: str) -> Tensor:
+def _cpu_by_default() -> AbstractContextManager[object]:
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+
+
+def _probe(model: Any, method: str) -> Tensor:
+    return _embeddings(model, functools.partial(_encoded, model, method, PROBE_TEXTS, ""))
+
+
+def _embeddings(model: Any, forward: _Forward) -> Tensor:
+    return forward((_EMBEDDING,))[0].float()
+
+
+def _with_middle_layer(model: Any, forward: _Forward) -> Tensor:
     """Each embedding, then the mean of the middle block if that gives a vector for each token."""
     hidden_size = getattr(model[0].auto_model.config, "hidden_size", None)
     states: list[Any] = []
@@ -208,20 +252,19 @@ def _with_middle_layer(model: Any, method: str, texts: list[str], prompt: str) -
 
     def add_mean(whole: Any, inputs: Any, output: Any) -> dict[str, Tensor]:
         # Among the outputs, since the library sorts a batch and then puts them back in order.
-        embeddings, mask = output["sentence_embedding"], inputs[0].get("attention_mask")
+        embeddings, mask = output[_EMBEDDING], inputs[0].get("attention_mask")
         mean = embeddings[:, :0]
         if states and mask is not None:
             tokens = states[0][:, : mask.shape[1]]  # some models pad on, to fill a window
             if tokens.shape == (*mask.shape, hidden_size):
                 mean = normalize((tokens.float() * mask[..., None]).sum(dim=1), dim=1)
-        return {"sentence_embedding": embeddings, "middle": mean}
+        return {_EMBEDDING: embeddings, "middle": mean}
 
     with (
         _middle_layer(model).register_forward_hook(keep_states),
         model.register_forward_hook(add_mean),
     ):
-        rows = _encoded(model, method, texts, prompt, output_value=None)
-    parts = [torch.stack([row[name] for row in rows]) for name in ("sentence_embedding", "middle")]
+        parts = forward((_EMBEDDING, "middle"))
     return torch.cat([part.float() for part in parts], dim=1)
 
 
