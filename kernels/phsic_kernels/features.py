@@ -11,7 +11,7 @@ from torch import Tensor
 
 from phsic_kernels.encoders.base import Encoder
 from phsic_kernels.inputs import Inputs
-from phsic_kernels.products import centred, inner_products
+from phsic_kernels.products import inner_products
 
 Projection = Callable[[Inputs], Tensor]
 
@@ -32,12 +32,17 @@ class FeatureMap(ABC):
 
     def projection(self, mean: Tensor, matrix: Tensor | None) -> Projection:
         """The function (f(inputs) - mean) @ matrix. None stands for the identity."""
-        if matrix is None:
-            return lambda inputs: centred(self(inputs), mean, inputs.dtype)
-        rows = by_dtype(matrix.T)
-        return lambda inputs: inner_products(
-            centred(self(inputs), mean, inputs.dtype), rows(inputs.dtype)
-        )
+        parts = functools.cache(functools.partial(_split, mean))
+        rows = None if matrix is None else by_dtype(matrix.T)
+
+        def project(inputs: Inputs) -> Tensor:
+            features = self(inputs)
+            rounded, rest = parts(features.dtype)
+            moved = features - rounded
+            moved = (moved if rest is None else moved.sub_(rest)).to(inputs.dtype)
+            return moved if rows is None else inner_products(moved, rows(inputs.dtype))
+
+        return project
 
     def covering(self, inputs: Inputs) -> Self:
         """This map, with new columns if it needs them for `inputs`. Only `Delta`'s ever does."""
@@ -81,6 +86,12 @@ class VectorMap(FeatureMap):
                 f"on width {self.input_width}{source}: pass the kind of input that it was fitted on"
             )
         return vectors
+
+
+def _split(mean: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """A mean in `dtype`, and the digits that this drops of a large one."""
+    rounded = mean.to(dtype)
+    return rounded, None if dtype == mean.dtype else (mean - rounded).to(dtype)
 
 
 def by_dtype(tensor: Tensor) -> Callable[[torch.dtype], Tensor]:

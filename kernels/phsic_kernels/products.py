@@ -2,8 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn.grad import conv2d_weight
-from torch.overrides import TorchFunctionMode
 
 from phsic_kernels.modes import products_are_rounded
 
@@ -29,15 +27,8 @@ def inner_products(rows: Tensor, others: Tensor, bias: Tensor | None = None) -> 
 
 def column_products(left: Tensor, right: Tensor) -> Tensor:
     """`left.T @ right`."""
-    is_narrow = max(left.shape[1], right.shape[1]) <= _NARROW
-    if is_narrow and left.is_contiguous() and _suits_onednn(left.T, right.T):
-        # As the gradient of a 1 x 1 convolution, oneDNN takes the rows without transposing them.
-        grad, image = (
-            rows.contiguous()[None, :, None].permute(0, 3, 1, 2) for rows in (left, right)
-        )
-        shape = left.shape[1], right.shape[1]
-        product: Tensor = conv2d_weight(image, (*shape, 1, 1), grad)  # type: ignore[no-untyped-call]
-        return product.reshape(shape)
+    if max(left.shape[1], right.shape[1]) <= _NARROW:  # oneDNN's copies would cost what it saves
+        return left.T @ right
     return inner_products(left.T, right.T)
 
 
@@ -55,21 +46,3 @@ def _suits_onednn(rows: Tensor, others: Tensor) -> bool:
         and not (torch.is_grad_enabled() and (rows.requires_grad or others.requires_grad))
         and not products_are_rounded()
     )
-
-
-class FastLinearLayers(TorchFunctionMode):
-    """Within this context, on this thread, a model's linear layers use `inner_products`."""
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):  # type: ignore[no-untyped-def]
-        if func is torch.nn.functional.linear and not kwargs:
-            return inner_products(*args)
-        return func(*args, **(kwargs or {}))
-
-
-def centred(features: Tensor, mean: Tensor, dtype: torch.dtype) -> Tensor:
-    """`features - mean` in `dtype`, keeping the digits that a large float64 mean would cost."""
-    rounded = mean.to(features.dtype)
-    difference = features - rounded
-    if features.dtype != mean.dtype:
-        difference -= (mean - rounded).to(features.dtype)
-    return difference.to(dtype)

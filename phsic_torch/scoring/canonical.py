@@ -1,6 +1,7 @@
 """Regularised canonical correlation analysis from covariances."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,8 +13,8 @@ _USUAL_RANK = 256
 _STRONG = 0.25  # correlations above this are kept even beyond the usual rank
 _NEGLIGIBLE = 1e-6
 _HIGHEST = 1 - 1e-6  # at 1, as when x is y and the ridge is tiny, the PMI is infinite
-_EXACT_WIDTH = 768
-_OVERSAMPLING, _ITERATIONS = 64, 4
+EXACT_WIDTH = 768
+OVERSAMPLING, _ITERATIONS = 64, 4
 
 
 class Canonical(NamedTuple):
@@ -35,25 +36,33 @@ def canonical_directions(
 ) -> Canonical:
     """From covariances that already hold their ridges. `rank=None` leaves it to the spectrum."""
     # Any square root whitens equally well, and Cholesky's is the cheapest.
-    root_x, root_y = _cholesky(xx), _cholesky(yy)
+    root_x, root_y = cholesky(xx), cholesky(yy)
     whitened = torch.linalg.solve_triangular(root_x, xy, upper=False)
     whitened = torch.linalg.solve_triangular(root_y.T, whitened, upper=True, left=False)
-    wanted = rank or _USUAL_RANK
-    left, values, right = leading_svd(whitened, wanted, seed)
-    while rank is None and len(values) < min(xy.shape) and values[-1] > _STRONG:
-        wanted *= 2
-        left, values, right = leading_svd(whitened, wanted, seed)
-    if rank is None:
-        usual = min(_USUAL_RANK, int((values > _NEGLIGIBLE).sum()))
-        rank = max(1, usual, int((values > _STRONG).sum()))
+    left, right, values = to_rank(lambda k: leading_svd(whitened, k, seed), rank, min(xy.shape))
     return Canonical(
-        torch.linalg.solve_triangular(root_x.T, left[:, :rank], upper=True),
-        torch.linalg.solve_triangular(root_y.T, right[:, :rank], upper=True),
-        values[:rank].clamp(max=_HIGHEST),
+        torch.linalg.solve_triangular(root_x.T, left, upper=True),
+        torch.linalg.solve_triangular(root_y.T, right, upper=True),
+        values,
     )
 
 
-def _cholesky(covariance: Tensor) -> Tensor:
+def to_rank(
+    leading: Callable[[int], tuple[Tensor, Tensor, Tensor]], rank: int | None, most: int
+) -> Canonical:
+    """The singular triples to keep, from a function that gives at least so many of the `most`."""
+    wanted = rank or _USUAL_RANK
+    left, values, right = leading(wanted)
+    while rank is None and len(values) < most and values[-1] > _STRONG:
+        wanted *= 2
+        left, values, right = leading(wanted)
+    if rank is None:
+        usual = min(_USUAL_RANK, int((values > _NEGLIGIBLE).sum()))
+        rank = max(1, usual, int((values > _STRONG).sum()))
+    return Canonical(left[:, :rank], right[:, :rank], values[:rank].clamp(max=_HIGHEST))
+
+
+def cholesky(covariance: Tensor) -> Tensor:
     """Rounding can leave a singular covariance slightly negative; then its diagonal is raised."""
     root, failed = torch.linalg.cholesky_ex(covariance)
     lift = 1e-7 * float(covariance.diagonal().abs().max()) or 1.0
@@ -69,8 +78,8 @@ def _cholesky(covariance: Tensor) -> Tensor:
 
 def leading_svd(matrix: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
     """At least `count` singular triples, by subspace iteration where the matrix is large."""
-    size = count + _OVERSAMPLING
-    if min(matrix.shape) <= max(_EXACT_WIDTH, 2 * size):
+    size = count + OVERSAMPLING
+    if min(matrix.shape) <= max(EXACT_WIDTH, 2 * size):
         left, values, right = torch.linalg.svd(matrix, full_matrices=False)
         return left, values, right.T
     generator = torch.Generator().manual_seed(seed)

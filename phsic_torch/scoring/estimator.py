@@ -19,6 +19,7 @@ from phsic_torch.devices import DeviceLike, in_plain_mode, resolve_device
 Score = TypeVar("Score", bound=Callable[..., Tensor])
 
 _RIVALS = 100  # about as many held-out pairs are compared with each other
+_SKLEARN_SCORERS = ("sklearn.metrics._scorer", "sklearn.pipeline")
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
@@ -171,7 +172,7 @@ def one_number_for_sklearn(score: Score) -> Score:
 
     @functools.wraps(score)
     def scoring(model: Estimator, *arguments: Any, **keywords: Any) -> Any:
-        if sys._getframe(1).f_globals.get("__name__", "").startswith("sklearn."):
+        if sys._getframe(1).f_globals.get("__name__") in _SKLEARN_SCORERS:
             return _share_outscored(model, *arguments)
         return score(model, *arguments, **keywords)
 

@@ -13,7 +13,7 @@ from phsic_kernels.checks import positive_number, require_memory, saved_floats
 from phsic_kernels.encoders.base import Side
 from phsic_kernels.features import Projection
 from phsic_kernels.inputs import Inputs
-from phsic_kernels.products import centred, inner_products
+from phsic_kernels.products import inner_products
 from phsic_torch.data.columns import (
     Column,
     as_one_row_if_flat,
@@ -21,6 +21,7 @@ from phsic_torch.data.columns import (
 )
 from phsic_torch.devices import on_device
 from phsic_torch.results import progress_bar
+from phsic_torch.scoring.few_pairs import FewPairs
 from phsic_torch.scoring.space import SIDES, Space, Tally
 from phsic_torch.scoring.statistics import Moments
 
@@ -77,7 +78,7 @@ class Form:
     def projected(self, features: Tensor, side: Side) -> Tensor:
         """a or b, in float64."""
         mean, matrix = self.means[side], self.matrices[side]
-        rows = centred(features[:, : len(mean)].double(), mean, torch.float64)
+        rows = features[:, : len(mean)].double() - mean
         return rows if matrix is None else rows @ matrix
 
     def _plain_columns(self, side: Side) -> slice:
@@ -95,10 +96,12 @@ class Form:
 
     def score(self, rows: Sequence[int], xs: Column, ys: Column, tally: Tally) -> Tensor:
         """The scores of one batch of pairs, with NaN for the unscorable."""
-        x, y = self.space.inputs(rows, xs, ys)
-        scores = (self.vectors(x) * self.vectors(y)).sum(dim=1)
-        tally.note(x, y)
-        return scores.masked_fill(~(x.usable & y.usable), math.nan)
+        x, y = self.space.inputs(rows, xs, ys, tally.check)
+        a, b = self.vectors(x), self.vectors(y)
+        is_spare = a.dtype == b.dtype and not (a.requires_grad or b.requires_grad)
+        scores = (a.mul_(b) if is_spare else a * b).sum(dim=1)
+        usable = tally.note(x, y)
+        return scores if usable is None else scores.where(usable, math.nan)
 
     def score_matrix(self, xs: Any, ys: Any, tally: Tally) -> Tensor:
         xs, ys = self.as_rows(xs, "x"), self.as_rows(ys, "y")
@@ -133,7 +136,7 @@ class Form:
         with progress_bar("encoding", len(column) if isinstance(column, list) else None) as bar:
             for batch in column_batches(column, self.space.batch_rows()):
                 rows = range(start, start + len(batch))
-                inputs = Inputs(batch.values, side, self.space.device, rows)
+                inputs = Inputs(batch.values, side, self.space.device, rows, tally.check)
                 vectors = self.vectors(inputs)
                 tally.note(inputs)
                 yield batch, vectors, inputs.usable
@@ -142,7 +145,8 @@ class Form:
 
     def column_vectors(self, column: Any, side: Side, tally: Tally) -> tuple[Tensor, Tensor]:
         """The vectors of a whole column, and which of them are usable."""
-        batches = [batch[1:] for batch in self.batch_vectors(column, side, tally)]
+        with tally.put_off(self.space.device):
+            batches = [batch[1:] for batch in self.batch_vectors(column, side, tally)]
         if not batches:
             none = torch.zeros(0, self.width, device=self.space.device)
             return none, none[:, 0].bool()
@@ -187,6 +191,26 @@ class Form:
         return cls(space, means, matrices, gains, penalties, weight, constant, chosen)
 
 
+def require_float32(size: float, what: str) -> None:
+    """Refuse numbers of this size where only float32 is kept, which would turn them to 0 or inf."""
+    if size != 0 and not 1e-30 < size < 1e36:
+        raise ValueError(
+            f"{what} are too {'small' if size < 1 else 'large'} for float32, in which filters and "
+            "indexes work: rescale the vectors to a size near 1, or use Cosine() or KernelPMI"
+        )
+
+
+def largest(values: Tensor) -> float:
+    """The largest absolute value, NaN aside."""
+    return float(values.detach().abs().nan_to_num(0, math.inf).max()) if values.numel() else 0.0
+
+
+def as_float32(values: Tensor, what: str = "the scores") -> Tensor:
+    if values.dtype == torch.float64:
+        require_float32(largest(values), what)
+    return values.float()
+
+
 def best_first(scores: Tensor) -> Tensor:
     """Positions by falling score. Ties keep their order, and NaN comes last."""
     lowest = scores.masked_fill(scores.isnan(), -math.inf)
@@ -194,3 +218,4 @@ def best_first(scores: Tensor) -> Tensor:
 
 
 Solve = Callable[[Space, Moments], Form]
+SolveFew = Callable[[FewPairs, Tensor], Form]  # from the pairs at those places

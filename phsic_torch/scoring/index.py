@@ -18,7 +18,7 @@ from phsic_torch.data.columns import (
 from phsic_torch.devices import in_plain_mode, on_device
 from phsic_torch.results import Hits, as_hits, html_table
 from phsic_torch.scoring.estimator import Guarded
-from phsic_torch.scoring.form import Form
+from phsic_torch.scoring.form import Form, as_float32, largest, require_float32
 from phsic_torch.scoring.ivf import InvertedFile
 from phsic_torch.scoring.space import Space, Tally
 
@@ -68,7 +68,7 @@ class Responses:
                 if flag and text not in self._rows and text not in new_texts:
                     fresh.append(place)
                     new_texts.update([] if text is None else [text])
-            self._write(filled, vectors[fresh])
+            self._write(filled, as_float32(vectors[fresh], "the responses' vectors"))
             filled += len(fresh)
             added += texts
             usable += flags
@@ -147,6 +147,8 @@ class Index(Guarded):
     def __init__(self, form: Projector, measure: str, method: str, probes: Tensor) -> None:
         self._form, self._measure, self._probes = form, measure, probes
         self._method = one_of("method", method, ("exact", "faiss", "ivf"))
+        if method == "ivf":
+            require_float32(largest(probes) ** 2, "the queries' squared vectors")
         self._responses = Responses(form.width, form.space.device)
         self._inverted: InvertedFile | None = None
 
@@ -217,7 +219,10 @@ class Index(Guarded):
         results = []
         at_once = max(1, _SCORES_AT_ONCE // max(len(self._responses.vectors), 1))
         for _, batch, usable in self._form.batch_vectors(queries, "x", tally):
-            vectors = batch.float()
+            vectors = as_float32(batch, "the queries' vectors")
+            if batch.dtype == torch.float64:  # as vectors of an extreme size are
+                some = self._responses.vectors[:_FEW_ROWS]
+                require_float32(largest(batch) * largest(some), "the scores")
             with self._lock:  # faiss may not be searched while it is added to
                 lists = [
                     self._shortlists(part, k, effort) for part in torch.split(vectors, at_once)

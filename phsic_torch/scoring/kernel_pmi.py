@@ -1,7 +1,8 @@
 """KernelPMI: the PMI of a joint Gaussian over kernel features."""
 
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +18,8 @@ from phsic_torch.data.columns import Texts
 from phsic_torch.data.pairs import Batch
 from phsic_torch.devices import DeviceLike
 from phsic_torch.scoring.canonical import Canonical, canonical_directions
-from phsic_torch.scoring.form import Form
+from phsic_torch.scoring.few_pairs import FewPairs, Smoother, Subset, canonical_coefficients
+from phsic_torch.scoring.form import Form, SolveFew
 from phsic_torch.scoring.learner import Choice, KernelLike
 from phsic_torch.scoring.scorer import Scorer
 from phsic_torch.scoring.space import SIDES, Recipe, Space
@@ -31,6 +33,18 @@ _LEAST_RIDGE_PAIRS, _RIDGE_PAIRS_PER_ROOT = 9, 0.1  # the ridge, in pairs' worth
 _LEXICAL_SHARE = 1 / 3  # the lexical kernel's variance, against the main kernel's
 _COSINE_STEP = 0.75  # of a Newton step, which overshoots since true pairs' cosines vary more
 _NATS_PER_BIT = math.log(2)
+
+
+class _PlainCosine(NamedTuple):
+    """The mean and variance of the cosine of mismatched pairs, and what true pairs add unforeseen.
+
+    `missed` is the part of their higher cosine that the canonical directions fail to predict:
+    nearly all of it with few pairs, and little with many. The cosine's weight makes up for it.
+    """
+
+    mean: float = 0.0
+    variance: float = 0.0
+    missed: float = 0.0
 
 
 class KernelPMI(Scorer):
@@ -118,43 +132,62 @@ class KernelPMI(Scorer):
                 chosen[f"lexical_weight_{side}"] = float(weights[-1])
         cross = covariances["xy"][: widths["x"], : widths["y"]]
         canonical = canonical_directions(ridged["x"], ridged["y"], cross, self._rank, self._seed)
-        weight, deviation, mean_cosine = self._plain_cosine(space, moments, covariances, canonical)
+        cosine = _cosine_of_moments(space, moments, covariances, canonical)
+        return self._assembled(space, moments.means, canonical, cosine, chosen)
+
+    def _solver_of_few(self) -> SolveFew | None:
+        # A given ridge may be too small for float32.
+        return self._solve_few if self._ridge is None else None
+
+    def _solve_few(self, pairs: FewPairs, places: Tensor) -> Form:
+        """What `_solve` gives for the moments of the pairs at `places`."""
+        space, subsets = pairs.space, {side: Subset(pairs, side, places) for side in SIDES}
+        smoothers, chosen = [], {}
+        for side, subset in subsets.items():
+            variance, weight = subset.variance("main"), None
+            ridge = chosen[f"ridge_{side}"] = usual_ridge(variance, len(places))
+            if space.recipes[side].lexical:
+                by_rule = usual_lexical_weight(variance, subset.variance("lexical"))
+                weight = chosen[f"lexical_weight_{side}"] = self._lexical_weight or by_rule
+            smoothers.append(Smoother(subset, ridge, weight))
+        x, y, correlations = canonical_coefficients(
+            smoothers[0], smoothers[1], self._rank, self._seed
+        )
+        matrices = []
+        for side, found in zip(SIDES, (x, y), strict=True):
+            matrix = subsets[side].rows[:, : space.kernel_width(side)].T @ found.coefficients
+            if space.recipes[side].lexical:
+                matrix[space.columns(side, "lexical")] *= chosen[f"lexical_weight_{side}"]
+            matrices.append(matrix.double())
+        canonical = Canonical(matrices[0], matrices[1], correlations)
+        cosine = _cosine_of_rows(space, subsets, [x.variates, y.variates], correlations)
+        means = {side: subset.mean for side, subset in subsets.items()}
+        return self._assembled(space, means, canonical, cosine, chosen)
+
+    def _assembled(
+        self,
+        space: Space,
+        means: Mapping[Any, Tensor],
+        canonical: Canonical,
+        cosine: _PlainCosine,
+        chosen: dict[str, float],
+    ) -> Form:
+        weight, deviation = 0.0, 1.0
+        if cosine.variance >= 1e-12:
+            deviation = math.sqrt(cosine.variance)
+            by_rule = max(0.0, _COSINE_STEP * cosine.missed / deviation / _NATS_PER_BIT)
+            weight = by_rule if self._cosine_weight is None else self._cosine_weight
         gains, penalties, information = canonical.pmi_terms()
         return Form(
             space,
-            {side: moments.means[side][:width] for side, width in widths.items()},
+            {side: means[side][: space.kernel_width(side)] for side in SIDES},
             {"x": canonical.x, "y": canonical.y},
             gains,
             penalties,
             weight / deviation,
-            information - weight / deviation * mean_cosine,
+            information - weight / deviation * cosine.mean,
             chosen | {"rank": len(gains), "cosine_weight": weight},
         )
-
-    def _plain_cosine(
-        self, space: Space, moments: Moments, covariances: dict[str, Tensor], canonical: Canonical
-    ) -> tuple[float, float, float]:
-        """The cosine's weight, and its standard deviation and mean over mismatched pairs.
-
-        The weight makes up for the part of the true pairs' higher cosine that the canonical
-        directions fail to predict: nearly all of it with few pairs, and little with many.
-        """
-        if not all(recipe.cosine for recipe in space.recipes.values()):
-            return 0.0, 1.0, 0.0
-        x, y = space.columns("x", "cosine"), space.columns("y", "cosine")
-        xx, yy = covariances["xx"][x, x], covariances["yy"][y, y]
-        mean_x, mean_y = moments.means["x"][x], moments.means["y"][y]
-        variance = float((xx * yy).sum() + mean_x @ yy @ mean_x + mean_y @ xx @ mean_y)
-        if variance < 1e-12:
-            return 0.0, 1.0, 0.0
-        deviation, weight = math.sqrt(variance), self._cosine_weight
-        if weight is None:
-            with_a = covariances["xx"][x, : len(canonical.x)] @ canonical.x
-            with_b = covariances["yy"][y, : len(canonical.y)] @ canonical.y
-            predicted = (with_a * with_b * canonical.correlations).sum()
-            missed = float(covariances["xy"][x, y].trace() - predicted)
-            weight = max(0.0, _COSINE_STEP * missed / deviation / _NATS_PER_BIT)
-        return weight, deviation, float(mean_x @ mean_y)
 
     def _directions(self, form: Form, features: dict[str, Tensor]) -> dict[str, Tensor]:
         # Each correlation is a mean of a b over the training pairs, so gains a b splits by pair.
@@ -164,6 +197,36 @@ class KernelPMI(Scorer):
             for side, matrix in form.matrices.items()
             if matrix is not None
         }
+
+
+def _cosine_of_moments(
+    space: Space, moments: Moments, covariances: dict[str, Tensor], canonical: Canonical
+) -> _PlainCosine:
+    if not all(recipe.cosine for recipe in space.recipes.values()):
+        return _PlainCosine()
+    x, y = space.columns("x", "cosine"), space.columns("y", "cosine")
+    xx, yy = covariances["xx"][x, x], covariances["yy"][y, y]
+    mean_x, mean_y = moments.means["x"][x], moments.means["y"][y]
+    variance = (xx * yy).sum() + mean_x @ yy @ mean_x + mean_y @ xx @ mean_y
+    with_a = covariances["xx"][x, : len(canonical.x)] @ canonical.x
+    with_b = covariances["yy"][y, : len(canonical.y)] @ canonical.y
+    missed = covariances["xy"][x, y].trace() - (with_a * with_b * canonical.correlations).sum()
+    return _PlainCosine(float(mean_x @ mean_y), float(variance), float(missed))
+
+
+def _cosine_of_rows(
+    space: Space, subsets: dict[Side, Subset], variates: list[Tensor], correlations: Tensor
+) -> _PlainCosine:
+    if not all(recipe.cosine for recipe in space.recipes.values()):
+        return _PlainCosine()
+    x, y = (subsets[side].rows[:, space.columns(side, "cosine")] for side in SIDES)
+    mean_x, mean_y = (subsets[side].mean[space.columns(side, "cosine")] for side in SIDES)
+    count = len(x)
+    across = (x @ mean_y.float()).square().mean() + (y @ mean_x.float()).square().mean()
+    within = subsets["x"].crossed().square_().mean()  # the sum of xx * yy
+    predicted = ((x.T @ variates[0]) * (y.T @ variates[1]) * correlations).sum() / count**2
+    missed = (x * y).sum() / count - predicted
+    return _PlainCosine(float(mean_x @ mean_y), float(within + across), float(missed))
 
 
 def usual_ridge(variance: float, count: int) -> float:

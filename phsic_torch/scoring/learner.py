@@ -17,7 +17,7 @@ from phsic_torch.devices import DeviceLike, in_plain_mode, on_device, resolve_de
 from phsic_torch.results import html_table
 from phsic_torch.scoring.compact import Compacted
 from phsic_torch.scoring.estimator import Estimator
-from phsic_torch.scoring.form import Form
+from phsic_torch.scoring.form import Form, SolveFew
 from phsic_torch.scoring.space import SIDES, Recipe, Space
 from phsic_torch.scoring.statistics import Moments, Statistics
 from phsic_torch.scoring.training import Fitted, Training
@@ -51,6 +51,10 @@ class Learner(Estimator):
 
     @abstractmethod
     def _solve(self, space: Space, moments: Moments) -> Form: ...
+
+    def _solver_of_few(self) -> SolveFew | None:
+        """A quicker way to many fits on few pairs, if there is one."""
+        return None
 
     @abstractmethod
     def _hsic(self, space: Space, moments: Moments) -> float: ...
@@ -174,7 +178,8 @@ class Learner(Estimator):
     def _training(self, passes: Passes, space: Space | None = None) -> Training:
         """The training on these pairs, in new features unless a `space` is given."""
         space = space or Space.fit(self._recipes(passes.first()), passes, self._device, self._seed)
-        return Training(passes, space.covering(passes), self._comoments, self._solve, self._seed)
+        space, solve_few = space.covering(passes), self._solver_of_few()
+        return Training(passes, space, self._comoments, self._solve, self._seed, solve_few)
 
     def _ready(self, least: int = 2) -> Fitted | Compacted:
         fitted = self._fitted

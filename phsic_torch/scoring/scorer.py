@@ -52,9 +52,14 @@ class Scorer(Learner):
             return self.score_matrix(xs, ys)[0]
         work = functools.partial(_scores_of, form=form)
         results = Passes(self._pairs(xs, ys), client).each("scoring", work)
-        sum((tally for _, tally in results), Tally()).warn("their scores are nan")
-        scores = [batch for batches, _ in results for batch in batches]
-        return torch.cat(scores).to(self._device) if scores else torch.zeros(0, device=self._device)
+        tally = sum((tally for _, tally in results), Tally())
+        scores = torch.cat([part for part, _ in results] or [torch.zeros(0)]).to(self._device)
+        if int((~scores.isfinite()).sum()) > tally.unscorable:
+            raise ValueError(
+                "the vectors are too large to multiply: scale them down, or use float64"
+            )
+        tally.warn("their scores are nan")
+        return scores
 
     @in_plain_mode
     def score_matrix(self, xs: Any, ys: Any) -> Tensor:
@@ -227,6 +232,16 @@ def _is_one(rows: Any) -> bool:
     return isinstance(rows, Sized) and len(rows) == 1
 
 
-def _scores_of(shard: Shard, form: Form) -> tuple[list[Tensor], Tally]:
-    tally = Tally()
-    return [form.score(*batch, tally) for batch in shard.batches(form.space.batch_rows())], tally
+def _scores_of(shard: Shard, form: Form) -> tuple[Tensor, Tally]:
+    """Into one tensor: small ones, kept between a batch's large ones, would fragment the heap."""
+    tally, device = Tally(), form.space.device
+    scores = torch.empty(shard.pairs.known_count() or 0, device=device)
+    with tally.put_off(device):
+        for batch in shard.batches(form.space.batch_rows()):
+            start, part = tally.rows, form.score(*batch, tally)
+            if part.dtype == torch.float64:
+                scores = scores.double()
+            if tally.rows > len(scores):
+                scores = torch.cat([scores, scores.new_empty(tally.rows)])
+            scores[start : tally.rows] = part
+    return scores[: tally.rows], tally

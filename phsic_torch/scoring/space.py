@@ -1,8 +1,9 @@
 """The fitted feature maps of the two sides."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -11,14 +12,17 @@ from torch import Tensor
 from phsic_kernels.checks import MAX_WIDTH, warn
 from phsic_kernels.encoders.base import Side
 from phsic_kernels.features import FeatureMap, StackedMap, VectorMap
-from phsic_kernels.inputs import Inputs
+from phsic_kernels.inputs import FiniteCheck, Inputs, joint_mask
 from phsic_kernels.kernels.base import Kernel, WeightedSum
 from phsic_kernels.restoring import Restorer
+from phsic_kernels.waiting import reads_are_free
 from phsic_torch.data.columns import (
     Column,
 )
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.devices import on_device
+
+_USUAL_GPU_BYTES = 16 * 2**30  # for a CPU that imitates one
 
 
 @dataclass
@@ -28,13 +32,37 @@ class Tally:
     rows: int = 0
     unscorable: int = 0
     truncated: int = 0
+    check: FiniteCheck | None = field(default=None, init=False)
+    _left_out: list[Tensor] = field(default_factory=list, init=False)
 
-    def note(self, *sides: Inputs) -> None:
-        """Count one batch of pairs, or of single inputs."""
-        usable = sides[0].usable & sides[-1].usable
-        self.rows += len(usable)
-        self.unscorable += len(usable) - int(usable.sum())
+    @contextmanager
+    def put_off(self, device: torch.device) -> Iterator[None]:
+        """Within this, a GPU is not waited for: bad and unusable rows come to light at the end."""
+        if reads_are_free(device):
+            yield
+            return
+        check = self.check = FiniteCheck()
+        try:
+            yield
+        except ValueError:
+            check.settle()  # a bad row may be the cause
+            raise
+        finally:
+            self.check, left_out, self._left_out = None, self._left_out, []
+        check.settle()
+        if left_out:
+            self.unscorable += int(torch.stack(left_out).sum())
+
+    def note(self, *sides: Inputs) -> Tensor | None:
+        """Count one batch of pairs, or of single inputs. Gives the usable ones, or None for all."""
+        usable = joint_mask(*sides)
+        self.rows += len(sides[0])
         self.truncated += sum(side.truncated for side in sides)
+        if usable is not None and self.check:
+            self._left_out.append((~usable).sum())
+        elif usable is not None:
+            self.unscorable += int((~usable).sum())
+        return usable
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(
@@ -163,10 +191,12 @@ class Space:
 
     def batch_rows(self) -> int:
         """On a CPU, few enough for the allocator to reuse. On a GPU, a share of its memory."""
-        if self.device.type == "cpu":
+        if reads_are_free(self.device):
             return 2048
         width = sum(max(m.width, m.input_width) for m in self.maps.values())
-        memory = torch.cuda.get_device_properties(self.device).total_memory
+        memory = _USUAL_GPU_BYTES
+        if self.device.type == "cuda":
+            memory = torch.cuda.get_device_properties(self.device).total_memory
         return int(min(max(memory // (256 * width), 1024), 2**18))
 
     def fitting_rows(self) -> int:
@@ -176,18 +206,18 @@ class Space:
         are_narrow = all(max(m.width, m.input_width) <= 512 for m in self.maps.values())
         return max(self.batch_rows(), 8192 if are_given and are_narrow else 0)
 
-    def inputs(self, rows: Sequence[int], xs: Column, ys: Column) -> tuple[Inputs, Inputs]:
-        return Inputs(xs.values, "x", self.device, rows), Inputs(ys.values, "y", self.device, rows)
+    def inputs(
+        self, rows: Sequence[int], xs: Column, ys: Column, check: FiniteCheck | None = None
+    ) -> tuple[Inputs, Inputs]:
+        x = Inputs(xs.values, "x", self.device, rows, check)
+        return x, Inputs(ys.values, "y", self.device, rows, check)
 
     def features(self, x: Inputs, y: Inputs, tally: Tally) -> tuple[dict[str, Tensor], Tensor]:
         """The features of the usable pairs, and which pairs those are."""
         features: dict[str, Tensor] = {"x": self.maps["x"](x), "y": self.maps["y"](y)}
-        before = tally.unscorable
-        tally.note(x, y)
-        usable = x.usable & y.usable
-        if tally.unscorable > before:
-            features = {side: rows[usable] for side, rows in features.items()}
-        return features, usable
+        if (usable := tally.note(x, y)) is None:
+            return features, x.usable
+        return {side: rows[usable] for side, rows in features.items()}, usable
 
     def covering(self, passes: Passes) -> "Space":
         """This space, with a column for each new value that a `Delta` kernel meets."""

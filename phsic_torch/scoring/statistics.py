@@ -7,15 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phsic_kernels.checks import require_memory, saved_floats, warn, whole_number
-from phsic_kernels.products import column_products, inner_products, transposed
+from phsic_kernels.checks import require_memory, saved_floats, whole_number
+from phsic_kernels.waiting import reads_are_free, sent
+from phsic_torch.scoring.intake import Intake
 from phsic_torch.scoring.space import Space, Tally
 
-_BLOCK = 384  # rows of a product at a time, which stay in the cache and skip a symmetric half
-_PROVISIONAL_ROWS = 64
 _REFERENCE_ROWS = 512
-_OUTLYING = 20  # times the length that nine rows in ten stay within
-_BOUNDED = 4  # longer than the features of kernels that end at 1, even of a sum of several
 
 
 @dataclass
@@ -46,45 +43,18 @@ class Moments:
 
     def absorb(self, features: dict[str, Tensor], dtype: torch.dtype) -> None:
         """Add a batch in place, multiplying in `dtype` after taking away a rough mean of it."""
-        count = len(features["x"])
-        if not count:
-            return
-        centred, means, rests = {}, {}, {}
-        for side, rows in features.items():
-            _warn_of_outliers(rows, side)
-            sample = rows[:: max(1, count // _PROVISIONAL_ROWS)]
-            provisional = sample.mean(dim=0)
-            if (provisional.abs() <= (sample - provisional).abs().mean(dim=0) * 2).all():
-                # So small a mean costs no digits, and subtracting it would cost a pass.
-                provisional, centred[side] = provisional * 0, rows.to(dtype)
-            else:
-                centred[side] = (rows - provisional).to(dtype)
-            rests[side] = centred[side].mean(dim=0).double()
-            means[side] = provisional.double() + rests[side]
-        self._add_products(centred)
-        self._move_means(count, means, rests)
+        if len(features["x"]):
+            intake = Intake(self.comoments)
+            intake.add(features, dtype, None)
+            self.count_in(*intake.close())
 
-    def _add_products(self, centred: dict[str, Tensor]) -> None:
-        if len(self.comoments) == 1 and len(self.means["x"]) <= _BLOCK:
-            self.comoments["xy"] += column_products(centred["x"], centred["y"])
-            return
-        columns = {side: transposed(rows) for side, rows in centred.items()}
-        for name, total in self.comoments.items():
-            left, right = columns[name[0]], columns[name[1]]
-            for at in range(0, len(total), _BLOCK):
-                first = 0 if name == "xy" else at
-                block = inner_products(left[at : at + _BLOCK], right[first:])
-                total[at : at + _BLOCK, first:] += block
-
-    def _move_means(self, count: int, means: dict[str, Tensor], rests: dict[str, Tensor]) -> None:
-        """Account for `count` rows whose products, about `means - rests`, were just added."""
+    def count_in(self, count: int, means: dict[str, Tensor]) -> None:
+        """Account for `count` rows whose products, about their own `means`, were just added."""
         total = self.count + count
         gaps = {side: means[side] - self.means[side] for side in "xy"}
-        weight = self.count * count / total if total else 0.0
-        for name, comoment in self.comoments.items():
-            left, right = name[0], name[1]
-            scaled = torch.stack([gaps[left] * weight, rests[left] * -count], dim=1)
-            comoment.addmm_(scaled, torch.stack([gaps[right], rests[right]]))
+        if self.count and total:
+            for name, comoment in self.comoments.items():
+                comoment.addr_(gaps[name[0]], gaps[name[1]], alpha=self.count * count / total)
         share = count / total if total else 0.0
         self.count, self.means = total, {s: self.means[s] + gaps[s] * share for s in "xy"}
 
@@ -102,7 +72,7 @@ class Moments:
         }
         result = Moments(self.count, self.means, sums)
         means = {side: mean.to(device) for side, mean in other.means.items()}
-        result._move_means(sign * other.count, means, {s: m * 0 for s, m in means.items()})
+        result.count_in(sign * other.count, means)
         return result
 
     def covariance(self, name: str) -> Tensor:
@@ -144,20 +114,6 @@ class Moments:
         return cls(whole_number("count", state["count"], 0, 2**62), means, comoments)
 
 
-def _warn_of_outliers(features: Tensor, side: str) -> None:
-    """Under a kernel with no upper bound, a few rows can make up a covariance by themselves."""
-    lengths = torch.linalg.vector_norm(features.detach(), dim=1)
-    if lengths.max() <= _BOUNDED:
-        return
-    usual = lengths.kthvalue(max(1, len(lengths) * 9 // 10)).values
-    squares, is_far = lengths.double().square(), lengths > _OUTLYING * usual
-    if usual > 0 and squares[is_far].sum() > squares[~is_far].sum():
-        warn(
-            f"a few rows of {side} are so much larger than the rest that they decide the fit: "
-            "remove them, or use Cosine() or Gaussian(), which withstand outliers"
-        )
-
-
 def _upper(square: Tensor) -> Tensor:
     return torch.ones_like(square, dtype=torch.bool).triu_()
 
@@ -180,21 +136,28 @@ class Reference:
     def __add__(self, other: "Reference") -> "Reference":
         device = self.lots.device
         lots = torch.cat([self.lots, other.lots.to(device)])
-        kept = lots.argsort(stable=True)[:_REFERENCE_ROWS]
+        lots, kept = (part[:_REFERENCE_ROWS] for part in lots.sort(stable=True))
         features = {
             side: torch.cat([mine, other.features[side].to(device)]).index_select(0, kept)
             for side, mine in self.features.items()
         }
-        return Reference(lots[kept], features)
+        return Reference(lots, features)
 
     def offered(self, lots: Tensor, features: dict[str, Tensor]) -> "Reference":
-        """With those of a batch's rows that beat the highest lot held."""
-        rows = (lots < (self.lots[-1] if len(self.lots) == _REFERENCE_ROWS else 1)).nonzero()[:, 0]
-        if not len(rows):
-            return self
-        return self + Reference(
-            lots[rows], {s: f.index_select(0, rows) for s, f in features.items()}
-        )
+        """With those of a batch's rows that beat the highest lot held. A lot of 1 is a blank."""
+        if reads_are_free(lots.device):
+            highest = self.lots[-1] if len(self.lots) == _REFERENCE_ROWS else 1
+            if not len(rows := (lots < highest).nonzero()[:, 0]):
+                return self
+        if not reads_are_free(lots.device) or len(rows) > _REFERENCE_ROWS:
+            lots, rows = lots.topk(min(len(lots), _REFERENCE_ROWS), largest=False)
+        else:
+            lots = lots[rows]
+        return self + Reference(lots, {s: f.index_select(0, rows) for s, f in features.items()})
+
+    def without_blanks(self) -> "Reference":
+        count = int((self.lots < 1).sum())
+        return Reference(self.lots[:count], {s: f[:count] for s, f in self.features.items()})
 
     def widened(self, columns: dict[str, Tensor], widths: dict[str, int]) -> "Reference":
         features = {
@@ -218,7 +181,7 @@ class Reference:
 
 def draw_lots(first_row: int, count: int, seed: int, device: torch.device) -> Tensor:
     generator = np.random.Generator(np.random.PCG64(seed).advance(first_row))
-    return torch.from_numpy(generator.random(count)).to(device)
+    return sent(torch.from_numpy(generator.random(count)), device)
 
 
 @dataclass(frozen=True)

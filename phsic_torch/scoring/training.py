@@ -1,8 +1,9 @@
 """Passes over the training pairs: one fit on all of them, or one on all but each fold."""
 
 import functools
+import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import require_memory, warn
-from phsic_kernels.inputs import Inputs
+from phsic_kernels.waiting import reads_are_free, sent
 from phsic_torch.data.columns import (
     Column,
     joined,
@@ -19,12 +20,15 @@ from phsic_torch.data.columns import (
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.devices import on_device
 from phsic_torch.scoring.diagnostics import mismatched_scores
-from phsic_torch.scoring.form import Form, Solve
+from phsic_torch.scoring.few_pairs import FewPairs
+from phsic_torch.scoring.form import Form, Solve, SolveFew, as_float32
+from phsic_torch.scoring.intake import Intake, warn_of_outliers
 from phsic_torch.scoring.space import SIDES, Space, Tally
-from phsic_torch.scoring.statistics import Moments, Statistics, draw_lots
+from phsic_torch.scoring.statistics import Moments, Reference, Statistics, draw_lots
 
 FOLDS = 5
 _LEFT_OUT = 255
+_OPEN_BATCHES = 64  # on a CPU, whose batches are many, the most whose sums are kept apart
 _COPIES_TO_SOLVE = 2  # of the covariances, beside the moments themselves
 
 
@@ -94,6 +98,7 @@ class Training(NamedTuple):
     comoments: tuple[str, ...]
     solve: Solve
     seed: int
+    solve_few: SolveFew | None = None
 
     def require_room(self, fits: int = 1) -> None:
         """Refuse at once if the moments of so many fits, and solving one, cannot be held."""
@@ -126,26 +131,56 @@ class Training(NamedTuple):
         return Fitted(self.space, statistics)
 
 
-def _absorb(
-    moments: Moments, space: Space, inputs: tuple[Inputs, Inputs], tally: Tally
-) -> tuple[dict[str, Tensor], Tensor]:
-    """Add a batch to the moments. Gives the usable pairs' features, and which pairs those are."""
-    features, usable = space.features(*inputs, tally)
-    moments.absorb(features, torch.promote_types(inputs[0].dtype, inputs[1].dtype))
-    return features, usable
+class _Gathering:
+    """The statistics of the batches so far, in tensors that stay on the device."""
+
+    def __init__(self, space: Space, names: tuple[str, ...], seed: int, tally: Tally) -> None:
+        self._space, self._seed, self._tally = space, seed, tally
+        self._moments = Moments.empty(space.widths, names, space.device)
+        self._reference = Reference.empty(space.widths, space.device)
+        self._intake = Intake(self._moments.comoments)
+        self._open_squares: list[Tensor] = []  # of each open batch's x, then y
+        self._rows, self._squares = 0, np.zeros(2)
+
+    def add(self, rows: Sequence[int], xs: Column, ys: Column, first_lot: int) -> None:
+        space = self._space
+        if len(self._intake) == _OPEN_BATCHES and reads_are_free(space.device):
+            self._count_in()
+        x, y = space.inputs(rows, xs, ys, self._tally.check)
+        features = {"x": space.maps["x"](x), "y": space.maps["y"](y)}
+        usable = self._tally.note(x, y)
+        self._open_squares += [x.squares_of(features["x"]), y.squares_of(features["y"])]
+        self._rows += len(rows)
+        self._intake.add(features, torch.promote_types(x.dtype, y.dtype), usable)
+        lots = draw_lots(first_lot, len(rows), self._seed, space.device)
+        lots = lots if usable is None else lots.masked_fill(~usable, 1)
+        self._reference = self._reference.offered(lots, features)
+
+    def _count_in(self) -> None:
+        if len(self._intake):
+            self._moments.count_in(*self._intake.close())
+            squares = torch.stack(self._open_squares).double().view(-1, 2)
+            self._squares += squares.sum(dim=0).tolist()
+            self._intake, self._open_squares = Intake(self._moments.comoments), []
+
+    def statistics(self) -> Statistics:
+        self._count_in()
+        reference = self._reference.without_blanks()
+        for side, squares in zip(SIDES, self._squares, strict=True):
+            warn_of_outliers(side, squares / max(self._rows, 1), reference.features[side])
+        return Statistics(self._moments, reference, self._tally)
 
 
 @torch.no_grad()
 def _statistics_of(
     shard: Shard, space: Space, names: tuple[str, ...], seed: int, before: int
 ) -> Statistics:
-    empty = Statistics.empty(space, names)
-    moments, reference, tally = empty.moments, empty.reference, empty.tally
-    for rows, xs, ys in shard.batches(space.fitting_rows()):
-        features, usable = _absorb(moments, space, space.inputs(rows, xs, ys), tally)
-        lots = draw_lots(before + rows.start, len(rows), seed, space.device)
-        reference = reference.offered(lots[usable], features)
-    return Statistics(moments, reference, tally)
+    tally = Tally()
+    gathering = _Gathering(space, names, seed, tally)
+    with tally.put_off(space.device):
+        for rows, xs, ys in shard.batches(space.fitting_rows()):
+            gathering.add(rows, xs, ys, before + rows.start)
+    return gathering.statistics()
 
 
 @dataclass(frozen=True)
@@ -167,10 +202,27 @@ class CrossFit:
         scores, tallies = zip(*self.training.passes.each("scoring", work), strict=True)
         return torch.cat(scores), sum(tallies, Tally())
 
+    @functools.cached_property
+    def _few(self) -> tuple[FewPairs, Any] | None:
+        """The usable pairs' features and which pairs those are, if they are few enough to hold."""
+        space = self.training.space
+        if not FewPairs.suits(space, len(self.folds)):
+            return None
+        shards = self.training.passes.each("encoding", functools.partial(_features_of, space=space))
+        batches, usable = zip(*itertools.chain(*shards), strict=True)
+        pairs = FewPairs(space, {s: torch.cat([batch[s] for batch in batches]) for s in "xy"})
+        return (pairs, torch.cat(usable).cpu().numpy()) if pairs.is_well_scaled() else None
+
     def forms(self, trusted: Any = True) -> list[Form]:
         """For each fold, the fit on the other folds' `trusted` pairs."""
-        passes, space, names, solve, _ = self.training
+        passes, space, names, solve, _, solve_few = self.training
         folds = np.where(trusted, self.folds, _LEFT_OUT)
+        if solve_few and self._few:
+            pairs, usable = self._few
+            kept = folds[usable]
+            fits = [np.flatnonzero((kept != f) & (kept != _LEFT_OUT)) for f in range(FOLDS)]
+            if min(map(len, fits)) >= 2:
+                return [solve_few(pairs, torch.from_numpy(at).to(space.device)) for at in fits]
         work = functools.partial(_moments_of, space=space, names=names, folds=folds)
         moments = passes.total("fitting", work, _added)
         total = functools.reduce(operator.add, moments)
@@ -209,10 +261,17 @@ def _by_fold(shard: Shard, size: int, folds: Any) -> Iterator[tuple[int, Any, Co
 
 @torch.no_grad()
 def _moments_of(shard: Shard, space: Space, names: tuple[str, ...], folds: Any) -> list[Moments]:
-    moments = [Moments.empty(space.widths, names, space.device) for _ in range(FOLDS)]
-    for fold, rows, xs, ys in _by_fold(shard, space.fitting_rows(), folds):
-        _absorb(moments[fold], space, space.inputs(rows, xs, ys), Tally())
-    return moments
+    tally = Tally()
+    gatherings = [_Gathering(space, names, 0, tally) for _ in range(FOLDS)]
+    with tally.put_off(space.device):
+        for fold, rows, xs, ys in _by_fold(shard, space.fitting_rows(), folds):
+            gatherings[fold].add(rows, xs, ys, tally.rows)
+    return [gathering.statistics().moments for gathering in gatherings]
+
+
+@torch.no_grad()
+def _features_of(shard: Shard, space: Space) -> list[tuple[dict[str, Tensor], Tensor]]:
+    return [space.features(*space.inputs(*b), Tally()) for b in shard.batches(space.batch_rows())]
 
 
 def _added(first: list[Moments], second: list[Moments]) -> list[Moments]:
@@ -221,9 +280,11 @@ def _added(first: list[Moments], second: list[Moments]) -> list[Moments]:
 
 @torch.no_grad()
 def _scores_of(shard: Shard, forms: list[Form], folds: Any) -> tuple[Tensor, Tally]:
-    tally = Tally()
+    tally, space = Tally(), forms[0].space
     # The shard's length is not known here; pages that are never written take no memory.
-    scores = torch.empty(len(folds) - shard.first_row, device="cpu")
-    for fold, rows, xs, ys in _by_fold(shard, forms[0].space.batch_rows(), folds):
-        scores[rows - shard.first_row] = forms[fold].score(rows, xs, ys, tally).float().cpu()
-    return scores[: tally.rows].clone(), tally
+    scores = torch.empty(len(folds) - shard.first_row, dtype=torch.float64, device=space.device)
+    with tally.put_off(space.device):
+        for fold, rows, xs, ys in _by_fold(shard, space.batch_rows(), folds):
+            places = sent(torch.from_numpy(rows - shard.first_row), space.device)
+            scores.index_copy_(0, places, forms[fold].score(rows, xs, ys, tally).double())
+    return as_float32(scores[: tally.rows]).cpu(), tally

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from phsic_kernels.kernels.spread import median_distance
-from phsic_torch import PHSIC, Cosine, Gaussian, KernelPMI, Laplacian, Linear
+from phsic_torch import PHSIC, Cosine, Gaussian, KernelPMI, Laplacian, Linear, filter_pairs
 
 generator = torch.Generator().manual_seed(0)
 X, NOISE, OTHER = torch.randn(3, 900, 12, generator=generator)
@@ -67,6 +67,18 @@ def test_linear_scores_beyond_float32_come_in_float64(scale):
     usual = PHSIC(Linear()).fit(X, Y).score(X, Y).double()
     scaled = PHSIC(Linear()).fit(X * scale, Y * scale).score(X * scale, Y * scale)
     torch.testing.assert_close(scaled / scale**4, usual, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e10, 1e19])
+def test_scores_beyond_float32_are_refused_by_the_filter_and_the_index(scale):
+    xs, ys = X * scale, Y * scale
+    with pytest.raises(ValueError, match="rescale"):
+        filter_pairs(xs, ys, keep=0.5, model=PHSIC(Linear()))
+    for method in ("exact", "ivf"):
+        with pytest.raises(ValueError, match="rescale"):
+            PHSIC(Linear()).fit(xs, ys).index(ys, method=method).search(xs[:2])
+    model = KernelPMI(Linear()).fit(xs, ys)  # whose scores have no scale
+    assert model.index(ys).search(xs[:1])[0][0]["corpus_id"] == 0
 
 
 @pytest.mark.parametrize("noise", [1e-5, 1e-2, 1e-1])

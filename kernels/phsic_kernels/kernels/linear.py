@@ -11,8 +11,7 @@ from phsic_kernels.features import VectorMap
 from phsic_kernels.inputs import Inputs
 from phsic_kernels.kernels.base import EncoderLike, Kernel, as_encoder
 from phsic_kernels.modes import in_plain_mode
-
-_FLOAT32_RANGE = 1e7  # a score is of the fourth power of the vectors' size
+from phsic_kernels.waiting import reads_are_free
 
 
 class IdentityMap(VectorMap):
@@ -21,7 +20,7 @@ class IdentityMap(VectorMap):
         self.width = input_width
 
     def __call__(self, inputs: Inputs) -> Tensor:
-        if inputs.largest and not 1 / _FLOAT32_RANGE < inputs.largest < _FLOAT32_RANGE:
+        if inputs.is_extreme:
             inputs.dtype = torch.float64
         return self.vectors(inputs)
 
@@ -29,22 +28,26 @@ class IdentityMap(VectorMap):
 class UnitMap(IdentityMap):
     def __call__(self, inputs: Inputs) -> Tensor:
         vectors = self.vectors(inputs)
-        if not inputs.is_text:
+        is_widened = not inputs.is_text and vectors.dtype != torch.float64
+        if is_widened:
             # Given vectors may differ only far down their digits, which float32 would round away.
             vectors = vectors.double()
-        unit, is_zero = _directions(vectors)
+        unit, is_zero = _directions(vectors, is_widened)
         inputs.leave_out(is_zero)
         return unit
 
 
-def _directions(vectors: Tensor) -> tuple[Tensor, Tensor]:
+def _directions(vectors: Tensor, squares_fit: bool = False) -> tuple[Tensor, Tensor]:
     """The rows at length 1, and which of them are zero."""
     lengths = torch.linalg.vector_norm(vectors, dim=1, keepdim=True)
-    if not ((lengths > 1e-15) & (lengths < 1e15)).all():  # their squares may have left the range
-        largest = vectors.detach().abs().amax(dim=1, keepdim=True)
+    if not squares_fit and reads_are_free(vectors.device):
+        squares_fit = bool(((lengths > 1e-15) & (lengths < 1e15)).all())
+    if not squares_fit:
+        largest = torch.linalg.vector_norm(vectors.detach(), torch.inf, dim=1, keepdim=True)
         vectors = vectors / largest.masked_fill(largest == 0, 1)
         lengths = torch.linalg.vector_norm(vectors, dim=1, keepdim=True)
-    return vectors / lengths.masked_fill(lengths == 0, 1), lengths[:, 0] == 0
+    is_zero = lengths == 0
+    return vectors / lengths.masked_fill(is_zero, 1), is_zero[:, 0]
 
 
 class _ExactKernel(Kernel):

@@ -146,9 +146,7 @@ def test_misuse_gets_a_clear_error(scorer):
         "at least 2": lambda: model.fit(xs[:1], ys[:1]),
         "only texts": lambda: scorer(HASHED).fit(["a", 7], ["b", "c"]),
         "read_pairs": lambda: model.fit("pairs.tsv"),
-        "too large": lambda: model.fit(
-            torch.tensor(xs).float() * 1e30, torch.tensor(ys).float() * 1e30
-        ),
+        "too large": lambda: model.fit(xs * 1e200, ys * 1e200),
         "cuda:7": lambda: scorer(device="cuda:7"),
         "kernels for x differ": lambda: model.merge(scorer(Cosine()).fit(xs, ys)),
         "width is 4 and 3": lambda: model.merge(scorer(Linear()).fit(ys, ys)),
@@ -286,3 +284,11 @@ def test_sparse_encoders_are_told_apart_and_several_are_handed_back_by_name(tmp_
     assert load(tmp_path / "model", encoder=functions).hsic() == model.hsic()
     with pytest.raises(InputError, match="does not behave like"):
         load(tmp_path / "model", encoder=functions | {here.__qualname__: there})
+
+
+def test_a_transformer_of_scikit_learn_gets_a_score_for_each_pair():
+    from sklearn.preprocessing import FunctionTransformer
+
+    pairs = np.random.default_rng(0).normal(size=(20, 2))
+    model = PHSIC(Linear()).fit(pairs)
+    assert torch.equal(FunctionTransformer(model.score).transform(pairs), model.score(pairs))
