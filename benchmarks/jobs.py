@@ -120,5 +120,19 @@ def filter_speed(device):
     print_row(len(xs), seconds, peak, ours, theirs, ours / theirs)
 
 
+def filter_few(device):
+    """A whole command on a small file, where the ten solves are most of the work."""
+    xs, ys = read_columns("parallel/ntrex.en-de.tsv.gz")
+    ys, is_true = with_swaps(ys, seed=2)
+    noisy = SCRATCH / "few.tsv"
+    noisy.write_text("".join(f"{x}\t{y}\n" for x, y in zip(xs, ys, strict=True)), "utf-8")
+    options = ["--keep", 0.7, "--encoder", "hashed", "--device", device, "-o", SCRATCH / "kept.tsv"]
+    seconds, peak = measure_command(sys.executable, "-m", "phsic_torch", "filter", noisy, *options)
+    model = KernelPMI("hashed", device=device)
+    call, result = timed(lambda: filter_pairs(xs, ys, keep=0.7, model=model))
+    print_row("rows", "command s", "peak MB", "filter_pairs s", "ROC-AUC")
+    print_row(len(xs), seconds, peak, call, roc_auc_score(is_true, result.scores))
+
+
 if __name__ == "__main__":
-    run_parts(search, rerank, filter_accuracy, filter_speed)
+    run_parts(search, rerank, filter_accuracy, filter_speed, filter_few)

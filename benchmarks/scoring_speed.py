@@ -4,6 +4,7 @@ import contextlib
 import io
 import sys
 import types
+from unittest import mock
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from benchmarks.common import SCRATCH, print_row, read_columns, run_parts, timed
 from benchmarks.dialogue import training_pairs
 from phsic_kernels.encoders.sentence import DEFAULT_MODEL
 from phsic_kernels.inputs import Inputs
-from phsic_torch import PHSIC, Gaussian, HashedNgrams, Linear, SentenceEncoder
+from phsic_torch import PHSIC, Gaussian, HashedNgrams, KernelPMI, Linear, SentenceEncoder
 
 
 def clustered_vectors(count, width=300):
@@ -160,5 +161,22 @@ def from_text(device):
     print_row("cold cache", ours, theirs, theirs / ours)
 
 
+def onednn(device):
+    """The route of products.py, forced on and off. Only a CPU with AVX-512 takes it unasked."""
+    xs, ys = clustered_vectors(8000, 384)
+    model = KernelPMI().fit(xs[:2500], ys[:2500])
+    works = {
+        "KernelPMI's pass": lambda: model.empty_copy().partial_fit(xs, ys),
+        "KernelPMI's scores": lambda: model.score(xs, ys),
+    }
+    print_row("8,000 x 384", "on s", "off s")
+    for name, work in works.items():
+        seconds = []
+        for is_on in (True, False) * 2:
+            with mock.patch("phsic_kernels.products._HAS_ONEDNN", is_on):
+                seconds.append(timed(work)[0])
+        print_row(name, min(seconds[::2]), min(seconds[1::2]))
+
+
 if __name__ == "__main__":
-    run_parts(linear, gaussian, nystroem, hashed, from_text)
+    run_parts(linear, gaussian, nystroem, hashed, from_text, onednn)
