@@ -65,6 +65,24 @@ def plain_mode() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def usual_defaults_for_libraries() -> Iterator[None]:
+    """Within `plain_mode`, a library that we call gets float32 and the CPU by default too."""
+    with ExitStack() as stack:
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        if getattr(_this_thread, "has_modes", False):
+            stack.enter_context(_AsOurOwn())
+        yield
+
+
+class _AsOurOwn(TorchFunctionMode):
+    """Makes each call from this package, which is what `_UsualDefaults` looks for."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):  # type: ignore[no-untyped-def]
+        return func(*args, **(kwargs or {}))
+
+
 def products_are_rounded() -> bool:
     """Whether the caller lets torch multiply float32 matrices in TF32 or bfloat16."""
     backends: Any = torch.backends

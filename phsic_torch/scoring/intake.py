@@ -79,7 +79,7 @@ class Intake:
 def _column_sums(rows: Tensor) -> Tensor:
     if reads_are_free(rows.device) and len(rows) % _PROVISIONAL_ROWS == 0:
         # In blocks, so that a CPU's threads share out the rows and read memory in order.
-        return rows.unflatten(0, (-1, _PROVISIONAL_ROWS)).sum(dim=1).sum(dim=0)
+        return rows.reshape(-1, _PROVISIONAL_ROWS, rows.shape[1]).sum(dim=1).sum(dim=0)
     return rows.sum(dim=0)
 
 

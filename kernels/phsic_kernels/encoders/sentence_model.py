@@ -4,7 +4,7 @@ import bisect
 import functools
 import re
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from phsic_kernels.encoders.base import Side
 from phsic_kernels.encoders.sentence_identity import digest, fingerprint, is_opaque
 from phsic_kernels.encoders.sentence_loading import private_copy
 from phsic_kernels.encoders.sentence_tokens import Padder, Tokens, tokenised, tokenizer_lock
+from phsic_kernels.modes import usual_defaults_for_libraries
 from phsic_kernels.probe import PROBE_TEXTS, probe_values
 from phsic_kernels.waiting import reads_are_free, sent
 
@@ -215,7 +216,7 @@ def _encoded(
 ) -> list[Tensor]:
     """One batch, by the library's own method."""
     options = {"prompt": prompt, "batch_size": len(texts), "show_progress_bar": False}
-    with tokenizer_lock, _cpu_by_default():
+    with tokenizer_lock, usual_defaults_for_libraries():
         if names == (_EMBEDDING,):
             return [getattr(model, method)(texts, convert_to_tensor=True, **options)]
         rows = getattr(model, method)(texts, output_value=None, **options)
@@ -224,14 +225,10 @@ def _encoded(
 
 def _forward(model: Any, inputs: dict[str, Any], task: str, names: tuple[str, ...]) -> list[Tensor]:
     """One batch of tokens, as the library runs it."""
-    with torch.inference_mode(), _cpu_by_default():
+    with torch.inference_mode(), usual_defaults_for_libraries():
         outputs = dict(model(inputs, task=task))
     outputs[_EMBEDDING] = outputs[_EMBEDDING][:, : model.truncate_dim]
     return [outputs[name] for name in names]
-
-
-def _cpu_by_default() -> AbstractContextManager[object]:
-    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
 
 
 def _probe(model: Any, method: str) -> Tensor:
