@@ -27,7 +27,7 @@ from phsic_torch.judging.translations.scorer import (
 )
 from phsic_torch.judging.translations.training import learn_translations
 from phsic_torch.results import Table, html_table
-from phsic_torch.scoring.form import Form, best_first
+from phsic_torch.scoring.form import Form, as_float32, best_first
 from phsic_torch.scoring.kernel_pmi import KernelPMI
 from phsic_torch.scoring.scorer import Scorer
 from phsic_torch.scoring.space import Tally
@@ -265,7 +265,7 @@ def _scored(model: Any, pairs: Pairs, passes: Passes, client: Any, cut: Cut) -> 
         return _Scored(scores, model._shuffled_scores(*sample) if len(rows) else scores[:0], faults)
     size = _SHUFFLED_TO_ESTIMATE if cut.is_open else _SHUFFLED
     if model.n_pairs:
-        scores = model.score(pairs, client=client).float().cpu()
+        scores = as_float32(model.score(pairs, client=client)).cpu()
         if not len(rows := _drawn(scores, size)):
             return _Scored(scores, scores[:0])
         xs, ys = passes.rows_at(rows)

@@ -72,8 +72,9 @@ def test_linear_scores_beyond_float32_come_in_float64(scale):
 @pytest.mark.parametrize("scale", [1e-12, 1e10, 1e19])
 def test_scores_beyond_float32_are_refused_by_the_filter_and_the_index(scale):
     xs, ys = X * scale, Y * scale
-    with pytest.raises(ValueError, match="rescale"):
-        filter_pairs(xs, ys, keep=0.5, model=PHSIC(Linear()))
+    for model in (PHSIC(Linear()), PHSIC(Linear()).fit(xs, ys)):
+        with pytest.raises(ValueError, match="rescale"):
+            filter_pairs(xs, ys, keep=0.5, model=model)
     for method in ("exact", "ivf"):
         with pytest.raises(ValueError, match="rescale"):
             PHSIC(Linear()).fit(xs, ys).index(ys, method=method).search(xs[:2])

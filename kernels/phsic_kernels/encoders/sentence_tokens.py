@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from phsic_kernels.modes import usual_defaults_for_libraries
 from phsic_kernels.waiting import sent
 
 # A tokenizer keeps its truncation and padding as state, which each call sets.
@@ -46,7 +47,7 @@ class Padder(NamedTuple):
             or tokenizer.pad_token_id is None
         ):
             return None
-        with tokenizer_lock:
+        with tokenizer_lock, usual_defaults_for_libraries():
             theirs = dict(model.preprocess(_TRIAL_TEXTS, prompt=prompt, task=task))
         tensors = {name: theirs.pop(name) for name in [*theirs] if torch.is_tensor(theirs[name])}
         tokens, padder = tokenised(tokenizer, _TRIAL_TEXTS, prompt), cls(tokenizer.pad_token_id, {})
