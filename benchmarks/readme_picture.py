@@ -37,7 +37,7 @@ def draw_replies(ax, device):
         drawn = ax.barh(rows + shift, scores.tolist(), 0.36, color=colour, label=name)
         ax.bar_label(drawn, fmt="{:z.2f}", padding=3)
     ax.set_yticks(rows, REPLIES)
-    ax.set(xlim=(-0.1, 1.1), ylim=(len(REPLIES) - 0.5, -0.5), xlabel="score")
+    ax.set(xlim=(-0.2, 1.15), ylim=(len(REPLIES) - 0.5, -0.5), xlabel="score")
     ax.set_title("\n".join(f"“{turn}”" for turn in CONTEXT), loc="left")
     ax.legend(loc="lower right", frameon=False)
 
@@ -46,15 +46,15 @@ def draw_crawl(ax):
     rows = [line.split("\t") for line in read_lines("parallel/paracrawl.en-de.tsv.gz")[1:]]
     xs, ys, labels, _ = map(list, zip(*rows, strict=True))
     scores = filter_pairs(xs, ys, translations=True).scores.nan_to_num().numpy()
-    groups = [("good", ["V", "F"], BLUE), ("misaligned or wrong language", ["A", "L"], RED)]
-    for name, marks, colour in groups:
-        chosen = scores[np.isin(labels, marks)]
-        shares = np.full(len(chosen), 100 / len(chosen))
-        label = f"{name} ({len(chosen):,})"
-        ax.hist(chosen, np.linspace(0, 1, 11), weights=shares, color=colour, alpha=0.6, label=label)
-    ax.set(xlabel="the filter's score", ylabel="% of the group")
-    ax.set_title("Crawled English-German pairs,\nby the label that people gave them", loc="left")
-    ax.legend(loc="upper left", frameon=False)
+    good, bad = np.isin(labels, ["V", "F"]), np.isin(labels, ["A", "L"])
+    order = np.argsort(scores, kind="stable")
+    tenths = np.array_split(order[(good | bad)[order]], 10)
+    drawn = ax.bar(range(1, 11), [100 * bad[tenth].mean() for tenth in tenths], color=RED)
+    ax.bar_label(drawn, fmt="{:.0f}", padding=2)
+    ax.set(xticks=range(1, 11), ylim=(0, 100), ylabel="% bad, by people's labels")
+    ax.set_xlabel("tenths of the pairs, from lowest score to highest")
+    title = f"{(good | bad).sum():,} crawled English-German pairs,\nsorted by the filter"
+    ax.set_title(title, loc="left")
 
 
 def picture(device):
