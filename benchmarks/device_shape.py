@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 
+from benchmarks import scoring_shape
 from benchmarks.common import DATA, print_row, run_parts, timed
 from benchmarks.operations import counted
 from phsic_streaming.backends import gpu_path
@@ -41,6 +42,8 @@ def operations_and_waits(device):
     counting_row("novel-verbs, whole documents, with lists", partial(novel_lists, device))
     pairs = random_pairs(10_000_000, device)
     counting_row("10 million pairs of ids, with lists", partial(pair_lists, *pairs))
+    for row in scoring_shape.rows(device):
+        print_row(*row)
 
 
 def beside_unique(device):
