@@ -41,8 +41,8 @@ def merge(
     kind = kind_of(merged)
     if kind not in ("phsic", "kernel-pmi", "streaming-pmi"):
         raise ValueError(
-            f"{paths[0]} is {'an' if kind == 'index' else 'of kind'} {kind}, which cannot be merged. "
-            "Merge the models or the counts, or fit once on all the data"
+            f"{paths[0]} is {'an' if kind == 'index' else 'of kind'} {kind}, which cannot be "
+            "merged. Merge the models or the counts, or fit once on all the data"
         )
     for path in paths[1:]:
         other = load(path)

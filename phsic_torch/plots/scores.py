@@ -55,17 +55,20 @@ def plot_heatmap(model: Scorer | Reranker, xs: Any, ys: Any, *, ax: "Axes | None
     ax = axes_or_new(ax, min(5 + 0.55 * columns, 15), min(2.6 + 0.4 * rows, 12))
     limit = float(np.abs(np.nan_to_num(scores)).max()) or 1.0
     ax.set_facecolor("lightgrey")  # shows through where a pair is unscorable
-    image = ax.imshow(scores, cmap="RdBu", vmin=-limit, vmax=limit, aspect="auto")
-    ax.figure.colorbar(image, ax=ax, label="score")
+    middle, reach, name = (
+        (0.5, 0.5, "probability") if isinstance(model, Reranker) else (0, limit, "score")
+    )
+    image = ax.imshow(scores, cmap="RdBu", vmin=middle - reach, vmax=middle + reach, aspect="auto")
+    ax.figure.colorbar(image, ax=ax, label=name)
     for column, axis, slant in [(sides[0], ax.yaxis, 0), (sides[1], ax.xaxis, 35)]:
         if isinstance(column.values, list) and len(column) <= _MOST_LABELS:
             labels = [label(text, 40) for text in column.values]
             placing: dict[str, Any] = {"rotation": slant, "ha": "right", "rotation_mode": "anchor"}
             axis.set_ticks(range(len(labels)), labels, **placing, **text_style(labels))
     if max(scores.shape) <= _MOST_NUMBERED:
-        digits = int(np.clip(1 - np.floor(np.log10(limit / 3)), 0, 5))
+        digits = int(np.clip(1 - np.floor(np.log10(reach / 3)), 0, 5))
         for (row, place), score in np.ndenumerate(scores):
-            colour = "white" if abs(score) > 0.6 * limit else "black"
+            colour = "white" if abs(score - middle) > 0.6 * reach else "black"
             text = f"{score:z.{digits}f}"
             ax.text(place, row, text, ha="center", va="center", color=colour, fontsize=8)
     return ax

@@ -14,7 +14,6 @@ from phsic_kernels.encoders.sentence import SentenceEncoder, default_encoder
 from phsic_kernels.kernels.base import Kernel
 from phsic_kernels.kernels.gaussian import Gaussian
 from phsic_kernels.kernels.linear import Cosine
-from phsic_torch.data.columns import Texts
 from phsic_torch.data.pairs import Batch
 from phsic_torch.devices import DeviceLike
 from phsic_torch.scoring.canonical import Canonical, canonical_directions
@@ -251,7 +250,9 @@ def default_recipes(
     cosine_weight: float | None,
 ) -> dict[Side, Recipe]:
     """The kernels for what the user chose, or left open."""
-    is_text = {side: isinstance(column, Texts) for side, column in zip(SIDES, first, strict=True)}
+    is_text = {
+        side: isinstance(column.values, list) for side, column in zip(SIDES, first, strict=True)
+    }
     if lexical_weight and not any(is_text.values()):
         raise ValueError("lexical_weight needs texts, but both sides are vectors")
     mains = {side: _main_kernel(choices[side], is_text[side]) for side in SIDES}

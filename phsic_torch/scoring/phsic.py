@@ -7,7 +7,6 @@ from torch import Tensor
 from phsic_kernels.encoders.base import Side
 from phsic_kernels.kernels.base import Kernel
 from phsic_kernels.kernels.linear import Cosine
-from phsic_torch.data.columns import Texts
 from phsic_torch.data.pairs import Batch
 from phsic_torch.devices import DeviceLike
 from phsic_torch.scoring.form import Form
@@ -64,7 +63,9 @@ class PHSIC(Scorer):
         for side, column in zip(SIDES, first, strict=True):
             choice = self._choice(side)
             kernel = choice if isinstance(choice, Kernel) else Cosine(choice)
-            recipes[side] = Recipe(kernel._for_text() if isinstance(column, Texts) else kernel)
+            recipes[side] = Recipe(
+                kernel._for_text() if isinstance(column.values, list) else kernel
+            )
         return recipes
 
     def _covariance(self, moments: Moments) -> Tensor:

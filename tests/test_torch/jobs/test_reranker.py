@@ -12,13 +12,17 @@ import torch
 from matplotlib.figure import Figure
 
 from phsic_torch import (
+    PHSIC,
+    Cosine,
     HashedNgrams,
     Index,
+    KernelPMI,
     Reranker,
     evaluate,
     load,
     plot_heatmap,
     read_conversations,
+    read_pairs,
     save,
 )
 from phsic_torch.data.pairs import as_conversations
@@ -315,3 +319,16 @@ def test_a_heatmap_shows_its_probabilities_under_the_last_turns(model):
     ax = plot_heatmap(model, CONTEXTS[:2], REPLIES[:3], ax=Figure().subplots())
     assert_close(ax.images[0].get_array().data, model.score_matrix(CONTEXTS[:2], REPLIES[:3]), 1e-6)
     assert ax.get_yticklabels()[0].get_text() == CONTEXTS[0][-1]
+
+
+@pytest.mark.parametrize("scorer", [PHSIC, KernelPMI])
+def test_a_kernel_scorer_reads_a_conversation_as_its_last_turns(scorer, write, monkeypatch):
+    def encode(texts):
+        return ENCODER(texts)[:, :32] + 1
+
+    default = Cosine(encode).encoder
+    for module in ("phsic_kernels.kernels.base", "phsic_torch.scoring.kernel_pmi"):
+        monkeypatch.setattr(f"{module}.default_encoder", lambda: default)
+    path = write("chats.jsonl", "".join(json.dumps({"turns": t}) + "\n" for t in chats(20, 0)))
+    fitted, expected = (scorer().fit(read(path)) for read in (read_conversations, read_pairs))
+    assert_close(fitted.score(read_conversations(path)), expected.score(read_pairs(path)), 1e-5)
