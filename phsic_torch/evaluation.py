@@ -169,9 +169,9 @@ def _scores(model: Scorer | Reranker, questions: Questions) -> Tensor:
 
 def _bm25(questions: Questions, corpus_size: int, device: torch.device) -> Tensor:
     """Of the last turn, with the word statistics of the first responses, which are no echoes."""
-    queries, replies = (Bags.of(side.values, device) for side in questions[:2])
+    queries, replies = (Bags.of(list(side.values), device) for side in questions[:2])
     rarity = Rarity.of(replies[torch.arange(corpus_size, device=device)])
-    blocks = torch.arange(len(queries.sizes), device=device).split(_BATCH_ROWS // 8)
+    blocks = torch.split(torch.arange(len(queries.sizes), device=device), _BATCH_ROWS // 8)
     candidates = questions.candidates.to(device)
     found = (overlap(queries, rows[:, None], replies, candidates[rows], rarity) for rows in blocks)
     return torch.cat([block.bm25 for block in found])

@@ -81,7 +81,7 @@ class Judge:
                     torch.cat([judge.direct, judge.hidden.flatten(), judge.output]).square().sum()
                 )
                 optimiser.zero_grad()
-                (loss + prior * size / len(signals)).backward()
+                torch.autograd.backward(loss + prior * size / len(signals))
                 optimiser.step()
         return cls(judge.names, judge.centre, judge.spread, *(tensor.detach() for tensor in learnt))
 

@@ -91,7 +91,10 @@ class Variates:
     def of_contexts(self, turns: Tensor, slots: Tensor) -> Tensor:
         """a, from the projections of the turns."""
         slots = slots[:, :_MIXED_TURNS]
-        blocks, weights = turns.split(len(self.gains), dim=1), mixing_weights(slots, self.groups)
+        blocks, weights = (
+            torch.split(turns, len(self.gains), dim=1),
+            mixing_weights(slots, self.groups),
+        )
         parts = (mixed(block, slots, w) for block, w in zip(blocks, weights, strict=True))
         return sum(parts, -self.offset)
 
@@ -213,7 +216,7 @@ class HistorySpace:
         )
         blocks = [canonical.x[: len(self.centre)]]
         if self.components is not None:
-            rest = canonical.x[len(self.centre) :].split(len(self.components))
+            rest = torch.split(canonical.x[len(self.centre) :], len(self.components))
             blocks += [self.components.T @ block for block in rest]
         gains, penalties, _ = canonical.pmi_terms()
         return Variates(

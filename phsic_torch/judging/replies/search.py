@@ -60,19 +60,19 @@ class _Rows:
                 bar.update(len(batch))
 
     def described(self, rows: Tensor, bags: Bags) -> Described:
-        _, projected, embedding, inner, length = rows.split(self._widths, dim=1)
+        _, projected, embedding, inner, length = torch.split(rows, self._widths, dim=1)
         usable = torch.ones(len(rows), dtype=torch.bool, device=rows.device)
         return Described(projected, embedding, inner, length[:, 0], usable, bags)
 
     def queries(self, variates: Tensor, embedding: Tensor) -> Tensor:
         """Vectors that order the rows by the kernel score, and then as many for the cosine."""
         vectors = variates.new_zeros(2, len(variates), self.width)
-        own, projected, *_ = vectors[0].split(self._widths, dim=1)
+        own, projected, *_ = torch.split(vectors[0], self._widths, dim=1)
         own.fill_(1)
         projected[:, :-1] = variates * self.verdicts.signals.variates.gains
         # On a par with the kernel's, since an inverted file is fitted to both at once.
         scale = projected.norm(dim=1, keepdim=True).clamp(min=1e-6) / _COSINE_SPREAD
-        vectors[1].split(self._widths, dim=1)[2].copy_(embedding * scale)
+        torch.split(vectors[1], self._widths, dim=1)[2].copy_(embedding * scale)
         return vectors.flatten(0, 1)
 
     def to_state(self) -> dict[str, Any]:

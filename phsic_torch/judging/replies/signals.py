@@ -134,10 +134,14 @@ class Signals:
             return self._measure(queries, replies, rows)
         step = max(1, pairs // rows.shape[1])
         blocks = []
-        for slots, block in zip(queries.slots.split(step), rows.split(step), strict=True):
+        for slots, block in zip(
+            torch.split(queries.slots, step), torch.split(rows, step), strict=True
+        ):
             used, places = torch.unique(slots, return_inverse=True)
             few = Queries(queries.turns[used], places.masked_fill(slots < 0, -1))
-            parts = [torch.unique(part, return_inverse=True) for part in block.split(pairs, dim=1)]
+            parts = [
+                torch.unique(part, return_inverse=True) for part in torch.split(block, pairs, dim=1)
+            ]
             blocks.append(
                 torch.cat([self._measure(few, replies[at], to) for at, to in parts], dim=1)
             )
