@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from phsic_kernels.encoders.base import Side
+from phsic_kernels.encoders.base import Side, composed
 from phsic_kernels.features import Projection
 from phsic_kernels.inputs import Inputs
 from phsic_torch.data.contexts import Contexts
@@ -114,7 +114,7 @@ class Signals:
         projected = self._projections[side](inputs)
         embedding = normalize(inputs.vectors(encoder._variant(inner_layer=False)), dim=1)
         inner = inputs.vectors(encoder)[:, embedding.shape[1] :]
-        length = embedding.new_tensor(list(map(len, texts))).log1p()
+        length = embedding.new_tensor([len(text.strip()) for text in composed(texts)]).log1p()
         tally.truncated += inputs.truncated
         return Described(
             projected, embedding, inner, length, inputs.usable, Bags.of(texts, inputs.device)

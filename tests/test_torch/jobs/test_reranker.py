@@ -332,3 +332,8 @@ def test_a_kernel_scorer_reads_a_conversation_as_its_last_turns(scorer, write, m
     path = write("chats.jsonl", "".join(json.dumps({"turns": t}) + "\n" for t in chats(20, 0)))
     fitted, expected = (scorer().fit(read(path)) for read in (read_conversations, read_pairs))
     assert_close(fitted.score(read_conversations(path)), expected.score(read_pairs(path)), 1e-5)
+
+
+def test_the_spelling_of_an_accent_and_outer_spaces_change_no_score(model):
+    scores = model.score(["Caf\u00e9?", " Cafe\u0301? "], ["Th\u00e9.", "The\u0301. "])
+    assert float(scores[0]) == pytest.approx(float(scores[1]), rel=1e-4)
