@@ -8,7 +8,7 @@ from phsic_kernels.products import column_products, inner_products, transposed
 from phsic_kernels.waiting import reads_are_free
 
 _BLOCK = 384  # rows of a product at a time, which stay in the cache and skip a symmetric half
-_PROVISIONAL_ROWS = 64
+_PROVISIONAL_ROWS, _RUN = 64, 16
 _OUTLYING = 20  # times the length that nine rows in ten stay within
 BOUNDED = 4  # longer than the features of kernels that end at 1, even of a sum of several
 
@@ -77,9 +77,10 @@ class Intake:
 
 
 def _column_sums(rows: Tensor) -> Tensor:
-    if reads_are_free(rows.device) and len(rows) % _PROVISIONAL_ROWS == 0:
-        # In blocks, so that a CPU's threads share out the rows and read memory in order.
-        return rows.reshape(-1, _PROVISIONAL_ROWS, rows.shape[1]).sum(dim=1).sum(dim=0)
+    if reads_are_free(rows.device) and len(rows) % _RUN**2 == 0:
+        # As a few long runs at a time, so that a CPU's threads read memory in order.
+        runs = rows.reshape(-1, _RUN, _RUN * rows.shape[1]).sum(dim=1)
+        return runs.view(-1, rows.shape[1]).sum(dim=0)
     return rows.sum(dim=0)
 
 

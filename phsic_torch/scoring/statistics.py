@@ -12,7 +12,7 @@ from phsic_kernels.waiting import reads_are_free, sent
 from phsic_torch.scoring.intake import Intake
 from phsic_torch.scoring.space import Space, Tally
 
-_REFERENCE_ROWS = 512
+REFERENCE_ROWS = 512
 
 
 @dataclass
@@ -134,26 +134,28 @@ class Reference:
         return cls(torch.zeros(0, dtype=torch.float64, device=device), features)
 
     def __add__(self, other: "Reference") -> "Reference":
-        device = self.lots.device
-        lots = torch.cat([self.lots, other.lots.to(device)])
-        lots, kept = (part[:_REFERENCE_ROWS] for part in lots.sort(stable=True))
+        return self.merged([other])
+
+    def merged(self, others: list["Reference"]) -> "Reference":
+        parts, device = [self, *others], self.lots.device
+        lots = torch.cat([part.lots.to(device) for part in parts])
+        lots, kept = (part[:REFERENCE_ROWS] for part in lots.sort(stable=True))
         features = {
-            side: torch.cat([mine, other.features[side].to(device)]).index_select(0, kept)
-            for side, mine in self.features.items()
+            side: torch.cat([p.features[side].to(device) for p in parts]).index_select(0, kept)
+            for side in self.features
         }
         return Reference(lots, features)
 
-    def offered(self, lots: Tensor, features: dict[str, Tensor]) -> "Reference":
-        """With those of a batch's rows that beat the highest lot held. A lot of 1 is a blank."""
+    def challengers(self, lots: Tensor, features: dict[str, Tensor]) -> "Reference":
+        """Those of a batch's rows that beat the highest lot held. A lot of 1 is a blank."""
         if reads_are_free(lots.device):
-            highest = self.lots[-1] if len(self.lots) == _REFERENCE_ROWS else 1
-            if not len(rows := (lots < highest).nonzero()[:, 0]):
-                return self
-        if not reads_are_free(lots.device) or len(rows) > _REFERENCE_ROWS:
-            lots, rows = lots.topk(min(len(lots), _REFERENCE_ROWS), largest=False)
+            highest = self.lots[-1] if len(self.lots) == REFERENCE_ROWS else 1
+            rows = (lots < highest).nonzero()[:, 0]
+        if not reads_are_free(lots.device) or len(rows) > REFERENCE_ROWS:
+            lots, rows = lots.topk(min(len(lots), REFERENCE_ROWS), largest=False)
         else:
             lots = lots[rows]
-        return self + Reference(lots, {s: f.index_select(0, rows) for s, f in features.items()})
+        return Reference(lots, {s: f.index_select(0, rows) for s, f in features.items()})
 
     def without_blanks(self) -> "Reference":
         count = int((self.lots < 1).sum())
@@ -171,7 +173,7 @@ class Reference:
 
     @classmethod
     def from_state(cls, state: dict[str, Any], widths: dict[str, int]) -> "Reference":
-        lots = saved_floats("the lots", state["lots"], None).double()[:_REFERENCE_ROWS]
+        lots = saved_floats("the lots", state["lots"], None).double()[:REFERENCE_ROWS]
         features = {
             side: saved_floats("the reference sample", state["features"][side], len(lots), width)
             for side, width in widths.items()

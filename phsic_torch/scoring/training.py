@@ -24,7 +24,7 @@ from phsic_torch.scoring.few_pairs import FewPairs
 from phsic_torch.scoring.form import Form, Solve, SolveFew, as_float32
 from phsic_torch.scoring.intake import Intake, warn_of_outliers
 from phsic_torch.scoring.space import SIDES, Space, Tally
-from phsic_torch.scoring.statistics import Moments, Reference, Statistics, draw_lots
+from phsic_torch.scoring.statistics import REFERENCE_ROWS, Moments, Reference, Statistics, draw_lots
 
 FOLDS = 5
 _LEFT_OUT = 255
@@ -138,6 +138,7 @@ class _Gathering:
         self._space, self._seed, self._tally = space, seed, tally
         self._moments = Moments.empty(space.widths, names, space.device)
         self._reference = Reference.empty(space.widths, space.device)
+        self._challengers: list[Reference] = []  # they wait, since a merge copies the whole sample
         self._intake = Intake(self._moments.comoments)
         self._open_squares: list[Tensor] = []  # of each open batch's x, then y
         self._rows, self._squares = 0, np.zeros(2)
@@ -154,7 +155,10 @@ class _Gathering:
         self._intake.add(features, torch.promote_types(x.dtype, y.dtype), usable)
         lots = draw_lots(first_lot, len(rows), self._seed, space.device)
         lots = lots if usable is None else lots.masked_fill(~usable, 1)
-        self._reference = self._reference.offered(lots, features)
+        if len((found := self._reference.challengers(lots, features)).lots):
+            self._challengers.append(found)
+        if sum(len(waiting.lots) for waiting in self._challengers) >= REFERENCE_ROWS:
+            self._reference, self._challengers = self._reference.merged(self._challengers), []
 
     def _count_in(self) -> None:
         if len(self._intake):
@@ -165,7 +169,7 @@ class _Gathering:
 
     def statistics(self) -> Statistics:
         self._count_in()
-        reference = self._reference.without_blanks()
+        reference = self._reference.merged(self._challengers).without_blanks()
         for side, squares in zip(SIDES, self._squares, strict=True):
             warn_of_outliers(side, squares / max(self._rows, 1), reference.features[side])
         return Statistics(self._moments, reference, self._tally)
