@@ -11,7 +11,9 @@ from torch.nn.functional import linear, silu, softplus
 
 from phsic_kernels.checks import saved_floats
 
-_GROUPS_PER_STEP, _LEARNING_RATE = 128, 0.02
+_GROUPS_PER_STEP, _LEARNING_RATE, _TUNING_STEPS = 128, 0.02, 300
+_LEARNT = ("direct", "hidden", "offsets", "output", "bias")
+_CONSTANT = 1e30  # the spread of a signal that never varied, and so says nothing
 _WIDEST = 8.0  # standard deviations; beyond what it has seen, a signal says no more
 _PATH_POINTS = 64
 _ALONE = 0.3  # the weight of judging pairs one by one, against picking the true one of a group
@@ -58,32 +60,60 @@ class Judge:
             steps: Of gradient descent.
         """
         generator = torch.Generator().manual_seed(seed)
-        present = signals[weights > 0]
-        centre, spread = present.mean(dim=0), present.std(dim=0, correction=0)
-        spread = spread.masked_fill(spread < 1e-6, math.inf)  # a constant signal says nothing
         hidden = torch.randn(
             units, len(names), generator=generator, dtype=signals.dtype, device="cpu"
         )
         hidden = hidden.to(signals.device) / math.sqrt(len(names))
         zeros = signals.new_zeros
         learnt = [zeros(len(names)), hidden, zeros(units), zeros(units), zeros(())]
-        judge = cls(tuple(names), centre, spread.clamp(max=1e30), *learnt)
-        standard = judge._standardised(signals)
+        judge = cls(tuple(names), *_centre_and_spread(signals[weights > 0]), *learnt)
+        return judge._descended(signals, weights, generator, prior, steps, towards=0.0)
+
+    def tuned(self, signals: Tensor, weights: Tensor, *, seed: int, prior: float) -> "Judge":
+        """This judge after learning from other groups too, given as `fit` takes them.
+
+        The `prior` pulls it back to what it was, so that a few groups change it little.
+        """
+        centre, spread = _centre_and_spread(signals[weights > 0])
+        is_known = self.spread < _CONSTANT
+        judge = replace(
+            self,
+            centre=self.centre.where(is_known, centre),
+            spread=self.spread.where(is_known, spread),
+            direct=self.direct * is_known,
+            hidden=self.hidden * is_known,
+            bias=self.bias - (weights[:, 1:].sum() / weights[:, 0].sum().clamp(min=1)).log(),
+        )
+        generator = torch.Generator().manual_seed(seed)
+        return judge._descended(signals, weights, generator, prior, _TUNING_STEPS, judge._weights())
+
+    def _descended(
+        self,
+        signals: Tensor,
+        weights: Tensor,
+        generator: torch.Generator,
+        prior: float,
+        steps: int,
+        towards: Tensor | float,
+    ) -> "Judge":
+        learnt = {name: getattr(self, name).clone().requires_grad_() for name in _LEARNT}
+        judge, standard = replace(self, **learnt), self._standardised(signals)
         draws = torch.randint(
             len(signals), (steps, _GROUPS_PER_STEP), generator=generator, device="cpu"
         )
-        optimiser = torch.optim.Adam([tensor.requires_grad_() for tensor in learnt])
+        optimiser = torch.optim.Adam(learnt.values())
         with torch.enable_grad():
             for step, rows in enumerate(draws.to(signals.device)):
                 optimiser.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / steps)
                 loss = _loss(judge._logits(standard[rows]), weights[rows])
-                size = (
-                    torch.cat([judge.direct, judge.hidden.flatten(), judge.output]).square().sum()
-                )
+                distance = (judge._weights() - towards).square().sum()
                 optimiser.zero_grad()
-                torch.autograd.backward(loss + prior * size / len(signals))
+                torch.autograd.backward(loss + prior * distance / len(signals))
                 optimiser.step()
-        return cls(judge.names, judge.centre, judge.spread, *(tensor.detach() for tensor in learnt))
+        return replace(self, **{name: tensor.detach() for name, tensor in learnt.items()})
+
+    def _weights(self) -> Tensor:
+        return torch.cat([self.direct, self.hidden.flatten(), self.output])
 
     def calibrated(self, true: Tensor, wrong: Tensor) -> "Judge":
         """This judge, shifted and scaled to give the odds of two equally likely kinds of pair.
@@ -148,6 +178,11 @@ def calibration(true: Tensor, wrong: Tensor) -> tuple[float, float]:
         curvature.diagonal().add_(1e-3)
         line += torch.linalg.solve(curvature, design.T @ (weights * (targets - odds)))
     return max(float(line[0]), 0.01), float(line[1])
+
+
+def _centre_and_spread(signals: Tensor) -> tuple[Tensor, Tensor]:
+    spread = signals.std(dim=0, correction=0)
+    return signals.mean(dim=0), spread.masked_fill(spread < 1e-6, _CONSTANT)
 
 
 def _loss(logits: Tensor, weights: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The Reranker's judges. Each learns against one kind of wrong reply, and a reply must pass all.
+"""The Reranker's judges. Each has its own kinds of wrong reply, and a reply must pass them all.
 
 One judge for all the kinds would have to learn that likeness is good, but too much of it is bad.
 That spoils search, where the likest text is the right one.
@@ -17,7 +17,8 @@ from phsic_torch.judging.replies.negatives import COLUMNS, of_kind
 from phsic_torch.judging.replies.signals import NAMES, NEAREST, OF_ECHOES, TAUGHT
 
 _ECHO_NAMES = tuple(NAMES[at] for at in OF_ECHOES)
-_PRIOR = 10.0
+_PRIOR, _TAUGHT_PRIOR = 10.0, 30.0
+_GIVEN_WEIGHT = 64.0  # of a pair's given negatives together: four times that of its random ones
 _FAMILIES = {
     "kernel": "all",
     **dict.fromkeys(("cosine", "words", "spelling", "style"), "last turn"),
@@ -29,7 +30,7 @@ _FAMILIES = {
 class Panel:
     main: Judge  # against random replies, and those that borrow a word
     echo: Judge
-    taught: Judge | None = None  # against the user's negatives
+    taught: Judge | None = None  # the main one, after learning the user's negatives too
     scale: float = 1.0
     shift: float = 0.0
 
@@ -44,22 +45,26 @@ class Panel:
         true, random = (of_kind(kind, measured, weights) for kind in ("true", "random"))
         shown, counted = against("random", "borrowed")
         # Without history the nearest turn is the last one, which no longer holds once in use.
-        shown[..., [TAUGHT] if has_history else [TAUGHT, *NEAREST]] = 0
+        unseen = [] if has_history else NEAREST
+        shown[..., [TAUGHT, *unseen]] = 0
         main = Judge.fit(NAMES, shown, counted, units=32, seed=seed, prior=_PRIOR)
         shown, counted = against("echo")
         echo = Judge.fit(_ECHO_NAMES, shown[..., OF_ECHOES], counted, units=8, seed=seed, steps=300)
         panel = cls(main.calibrated(true, random), echo)
-        if not len(given := of_kind("given", measured, weights)):
+        if not weights[:, COLUMNS["given"]].any():
             return panel
 
-        shown, counted = against("given")
-        rows = counted[:, 1:].any(dim=1)
+        shown, counted = against("random", "given")
+        shown[..., unseen] = 0
+        given = slice(1 + len(COLUMNS["random"]), None)
+        rows = counted[:, given].any(dim=1)
         if counted[rows, 0].mean() < 0.5:  # the negatives came on rows with no true reply
             rows = counted.any(dim=1)
-        taught = Judge.fit(
-            NAMES, shown[rows], counted[rows], units=8, seed=seed, prior=_PRIOR, steps=300
-        )
-        panel = replace(panel, taught=taught.calibrated(true, given))
+        shown, counted = shown[rows], counted[rows]
+        per_row = counted[:, given].sum(dim=1).mean().clamp(min=1)
+        counted[:, given] *= _GIVEN_WEIGHT / per_row
+        taught = panel.main.tuned(shown, counted, seed=seed, prior=_TAUGHT_PRIOR)
+        panel = replace(panel, taught=taught)
         scale, shift = calibration(panel._fit_of(true), panel._fit_of(random))
         return replace(panel, scale=scale, shift=shift)
 

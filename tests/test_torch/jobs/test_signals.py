@@ -90,3 +90,21 @@ def test_the_judge_finds_the_true_log_odds(device):
     effects, baseline = judge.effects(points)
     assert_close(effects.sum(dim=1) + baseline, judge.logits(points), 1e-3)
     assert effects[:, 1].abs().max() < 0.1 * effects[:, 0].abs().max()
+
+
+def test_a_tuned_judge_learns_a_signal_that_had_never_varied(device):
+    signals = torch.randn(3000, 5, 2, generator=torch.Generator().manual_seed(0)).to(device)
+    signals[:, 0] += signals.new_tensor([2, 1])  # so the log-odds are 2 a + b - 2.5
+    weights, without_b = torch.ones_like(signals[..., 0]), signals * signals.new_tensor([1, 0])
+    judge = Judge.fit("ab", without_b, weights, units=4, seed=0, steps=200)
+    judge = judge.calibrated(without_b[:, 0], without_b[:, 1:].flatten(0, 1))
+
+    def slopes(judge):
+        logits = judge.logits(signals.new_tensor([[1, 0], [2, 0], [1, 1]]))
+        return (logits[1:] - logits[0]).tolist()
+
+    assert slopes(judge.tuned(signals, weights, seed=0, prior=1)) == pytest.approx([2, 1], abs=0.25)
+    assert slopes(judge.tuned(signals, weights, seed=0, prior=1e7)) == pytest.approx(
+        [2, 0], abs=0.25
+    )
+    assert slopes(judge) == pytest.approx([2, 0], abs=0.25)
