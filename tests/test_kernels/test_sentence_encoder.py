@@ -10,6 +10,7 @@ import torch
 
 from phsic_kernels.encoders.cache import EmbeddingCache
 from phsic_kernels.encoders.sentence_model import SentenceModel
+from phsic_kernels.encoders.sentence_tokens import Padder
 from phsic_torch import PHSIC, InputError, KernelPMI, SentenceEncoder, filter_pairs, load, save
 from tests.tiny_models import save_transformer, static_model
 
@@ -96,6 +97,20 @@ def test_texts_are_tokenised_once_and_cached_chunk_by_chunk(folder, peer, monkey
         torch.testing.assert_close(encoder([*texts, *long]), expected)
     assert sorted(encoded) == sorted(["a", *texts, *long])
     assert [seen.count("k " + text) for text in texts] == [1] * len(texts)
+
+
+def test_short_texts_are_not_padded_to_one_long_one(folder, peer, monkeypatch):
+    texts = ["a b c d e f g h", *"abcdefghijklmnopqrstuvwxyz"]
+    encoder, batches, batch = SentenceEncoder(folder), [], Padder.batch
+    encoder("warm")
+
+    def noting(self, tokens, rows, device):
+        batches.append(len(rows))
+        return batch(self, tokens, rows, device)
+
+    monkeypatch.setattr(Padder, "batch", noting)
+    torch.testing.assert_close(encoder(texts), peer.encode(texts, convert_to_tensor=True))
+    assert batches == [1, 26]
 
 
 def test_batch_size_does_not_matter(folder):

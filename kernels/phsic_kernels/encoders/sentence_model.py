@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import regex
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -22,7 +23,9 @@ from phsic_kernels.modes import usual_defaults_for_libraries
 from phsic_kernels.probe import PROBE_TEXTS, probe_values
 from phsic_kernels.waiting import reads_are_free, sent
 
-_BATCH_TOKENS = {"cpu": 768, "cuda": 32_768}  # on a CPU, activations should stay in its cache
+# The most in a batch, and the padding that costs as much as one more batch. On a CPU, activations
+# should stay in its cache.
+_BATCH_TOKENS = {"cpu": (768, 96), "cuda": (32_768, 32_768)}
 _TASKS: dict[Side, str] = {"x": "query", "y": "document"}
 _PROMPT_NAMES = {"x": ("query",), "y": ("document", "passage", "corpus")}
 # The e5 models were trained with these, but their files do not record them.
@@ -108,7 +111,8 @@ class SentenceModel:
         limit = route.limit or max(counts)
         cut = [count > limit for count in counts]
         order = sorted(range(len(texts)), key=counts.__getitem__, reverse=True)
-        budget = _BATCH_TOKENS["cpu" if route.limit and reads_are_free(device) else "cuda"]
+        sizes = _BATCH_TOKENS["cpu" if route.limit and reads_are_free(device) else "cuda"]
+        lengths = np.minimum(counts, limit)[order]
         run = _with_middle_layer if self.inner_width else _embeddings
         padder, batches, start, cut_count = self._padder(side, prompt), [], 0, sum(cut)
         with ExitStack() as stack:
@@ -120,8 +124,7 @@ class SentenceModel:
                 stack.callback(setattr, tokenizer, "truncation_side", tokenizer.truncation_side)
                 tokenizer.truncation_side = "left"
             while start < len(order):
-                size = max(1, budget // min(counts[order[start]], limit))
-                rows = order[start : start + size]
+                rows = order[start : start + _batch_size(lengths[start:], *sizes)]
                 if padder and start >= cut_count:
                     inputs = padder.batch(tokens, rows, device)
                     forward = functools.partial(_forward, model, inputs, _TASKS[side])
@@ -205,6 +208,13 @@ class SentenceModel:
             whole = reader.preprocess(["a"], task=task)["input_ids"].shape[-1]
             template_tokens = whole - len(reader.tokenizer("a")["input_ids"])
         return _Route(method, name, limit, template_tokens, probe)
+
+
+def _batch_size(lengths: NDArray[np.int64], budget: int, spare: int) -> int:
+    """How many of these texts, which come longest first, to run together."""
+    lengths = lengths[: max(1, budget // lengths[0])]
+    saved_by_a_cut = (lengths[0] - lengths) * np.arange(len(lengths), 0, -1)
+    return int(saved_by_a_cut.argmax()) if saved_by_a_cut.max() > spare else len(lengths)
 
 
 # Runs one batch, and gives those of the model's outputs that are named.
