@@ -16,6 +16,7 @@ from phsic_torch.cli.ranking import index, rerank, search
 from phsic_torch.cli.saved import info, merge
 from phsic_torch.cli.scoring import evaluate, explain, fit, score
 from phsic_torch.cli.serving import serve
+from phsic_torch.cli.start_up import keep_few_kernels
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo,
@@ -71,4 +72,5 @@ def root(
 
 def main() -> None:
     use_utf8()
+    keep_few_kernels()
     app(prog_name="phsic", windows_expand_args=False)  # a quoted glob is ours to expand

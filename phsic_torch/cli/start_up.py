@@ -1,4 +1,4 @@
-"""A quick start for the counting commands, whose imports can take longer than their work."""
+"""Setting up a command's process. Counting's imports can take longer than its work."""
 
 import atexit
 import gc
@@ -10,6 +10,16 @@ from importlib import import_module
 from importlib.abc import MetaPathFinder
 
 _is_own_process = False
+
+
+def keep_few_kernels() -> None:
+    """Keep memory flat while texts of ever new lengths are encoded.
+
+    On a CPU, torch and oneDNN each hold the code that they compiled for the last 1,024 shapes,
+    which comes to hundreds of MB. A batch needs only those that its layers share.
+    """
+    for variable in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "16")
 
 
 def start_quickly() -> None:
