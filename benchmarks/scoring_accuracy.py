@@ -1,14 +1,8 @@
 """Recall@1 of 10 with default settings, against the number of training pairs."""
 
-from benchmarks.common import print_row, run_parts, timed
-from benchmarks.dialogue import (
-    TRAINING_FILES,
-    cached_encoder,
-    held_out_pairs,
-    recalls,
-    training_pairs,
-)
-from phsic_torch import PHSIC, HashedNgrams, KernelPMI, SentenceEncoder
+from benchmarks.common import SCRATCH, print_row, run_parts, timed
+from benchmarks.dialogue import TRAINING_FILES, cached_encoder, recalls, training_pairs
+from phsic_torch import PHSIC, HashedNgrams, KernelPMI, Reranker, SentenceEncoder
 
 
 def recall(device):
@@ -38,19 +32,16 @@ def fit_time(device):
 
 
 def precision(device):
-    """Speed on the test texts, and Recall@1 after fitting and testing in that precision."""
-    print_row("set", "precision", "texts a second", "PHSIC", "KernelPMI")
+    """Recall@1 after fitting on 5,000 pairs and testing, all in one precision."""
+    scorers = (PHSIC, KernelPMI, Reranker)
+    print_row("set", "precision", *(scorer.__name__ for scorer in scorers))
     for name in TRAINING_FILES:
         xs, ys = training_pairs(name, 5000)
-        for bits in ("float32", "float16" if device != "cpu" else "bfloat16"):
-            encoder, test = SentenceEncoder(precision=bits), held_out_pairs(name)
-            encoder("loaded before the clock starts")
-            seconds = timed(lambda e=encoder, t=test: PHSIC(e, device=device).fit(*t))[0]
-            encoder = cached_encoder() if bits == "float32" else encoder
-            models = {s.__name__: s(encoder, device=device).fit(xs, ys) for s in (PHSIC, KernelPMI)}
+        for bits in ("float32", "auto"):
+            encoder = SentenceEncoder(precision=bits, cache=SCRATCH / "cache")
+            models = {s.__name__: s(encoder, device=device).fit(xs, ys) for s in scorers}
             found = recalls(name, models, device, encoder)
-            speed = len({*test[0], *test[1]}) / seconds
-            print_row(name, bits, speed, found["PHSIC"], found["KernelPMI"])
+            print_row(name, bits, *(found[scorer] for scorer in models))
 
 
 if __name__ == "__main__":

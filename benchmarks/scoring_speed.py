@@ -1,6 +1,7 @@
 """The kernel engine beside its peers. Each peer runs here too, and the results must agree."""
 
 import contextlib
+import functools
 import io
 import sys
 import types
@@ -161,6 +162,26 @@ def from_text(device):
     print_row("cold cache", ours, theirs, theirs / ours)
 
 
+def encoding(device):
+    """Texts that are all distinct, so that nothing is gained by encoding each only once."""
+    from sentence_transformers import SentenceTransformer
+
+    texts = list(dict.fromkeys(training_pairs("selfdialogue", 5000)[1]))[:4000]
+    peer = SentenceTransformer(DEFAULT_MODEL, device=device)
+    peer.encode(["warm"])
+    theirs, expected = timed(lambda: peer.encode(texts, convert_to_tensor=True), 3)
+    print_row("4,000 texts", "ours s", "encode s", "speed-up", "least cosine")
+    for precision in ("float32", "auto"):
+        seconds = []
+        for _ in range(3):
+            encoder = SentenceEncoder(precision=precision)
+            encoder("warm")
+            taken, found = timed(functools.partial(encoder, texts))
+            seconds.append(taken)
+        cosine = float(torch.cosine_similarity(found.to(expected), expected).min())
+        print_row(precision, min(seconds), theirs, theirs / min(seconds), cosine)
+
+
 def onednn(device):
     """The route of products.py, forced on and off. Only a CPU with AVX-512 takes it unasked."""
     xs, ys = clustered_vectors(8000, 384)
@@ -179,4 +200,4 @@ def onednn(device):
 
 
 if __name__ == "__main__":
-    run_parts(linear, gaussian, nystroem, hashed, from_text, onednn)
+    run_parts(linear, gaussian, nystroem, hashed, from_text, encoding, onednn)
