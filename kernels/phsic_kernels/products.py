@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.modes import products_are_rounded
+from phsic_kernels.waiting import reads_are_free
 
 # torch sends float32 products to MKL, which leaves AVX-512 unused on AMD; oneDNN uses it.
 _HAS_ONEDNN = (
@@ -40,7 +41,7 @@ def transposed(rows: Tensor) -> Tensor:
 def _suits_onednn(rows: Tensor, others: Tensor) -> bool:
     return (
         _HAS_ONEDNN
-        and rows.is_cpu
+        and reads_are_free(rows.device)
         and rows.dtype == others.dtype == torch.float32
         and rows.numel() * len(others) >= _LEAST_MULTIPLICATIONS
         and not (torch.is_grad_enabled() and (rows.requires_grad or others.requires_grad))
