@@ -8,9 +8,37 @@ from phsic_kernels.products import column_products, inner_products, transposed
 from phsic_kernels.waiting import reads_are_free
 
 _BLOCK = 384  # rows of a product at a time, which stay in the cache and skip a symmetric half
+OPEN_BATCHES = 64  # on a CPU, whose batches are many, the most whose sums are kept apart
 _PROVISIONAL_ROWS, _RUN = 64, 16
 _OUTLYING = 20  # times the length that nine rows in ten stay within
 BOUNDED = 4  # longer than the features of kernels that end at 1, even of a sum of several
+
+
+class Notes:
+    """A row of numbers for each open batch.
+
+    On a CPU they go into one table. Small tensors that outlive their batches would keep the
+    allocator from reusing the large blocks between them, and memory would grow by gigabytes.
+    """
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self._rows: list[Tensor] = []
+        self._table, self._length = None, 0
+        if reads_are_free(device):
+            self._table = torch.empty(OPEN_BATCHES, width, dtype=torch.float64, device=device)
+
+    def append(self, row: Tensor) -> None:
+        if self._table is None:
+            self._rows.append(row)
+        else:
+            self._table[self._length] = row
+            self._length += 1
+
+    def stacked(self) -> Tensor:
+        """As (batches, width), in float64."""
+        if self._table is None:
+            return torch.stack(self._rows).double().view(len(self._rows), -1)
+        return self._table[: self._length]
 
 
 class Intake:
@@ -19,8 +47,9 @@ class Intake:
     def __init__(self, comoments: dict[str, Tensor]) -> None:
         self._comoments = comoments
         self._counts: list[int | Tensor] = []
-        self._shifts: dict[str, list[Tensor]] = {"x": [], "y": []}
-        self._sums: dict[str, list[Tensor]] = {"x": [], "y": []}
+        device, widths = comoments["xy"].device, dict(zip("xy", comoments["xy"].shape, strict=True))
+        self._shifts = {side: Notes(width, device) for side, width in widths.items()}
+        self._sums = {side: Notes(width, device) for side, width in widths.items()}
 
     def __len__(self) -> int:
         return len(self._counts)
@@ -41,7 +70,8 @@ class Intake:
             centred[side] = rows if usable is None else rows * usable[:, None]
             self._shifts[side].append(shift)
             self._sums[side].append(_column_sums(centred[side]))
-        self._counts.append(count if usable is None else usable.sum())
+        kept = count if usable is None else usable.sum()
+        self._counts.append(int(kept) if reads_are_free(features["x"].device) else kept)
         self._add_products(centred)
 
     def _add_products(self, centred: dict[str, Tensor]) -> None:
@@ -66,8 +96,8 @@ class Intake:
         counts = self._comoments["xy"].new_tensor(listed)[:, None]
         means, gaps = {}, {}
         for side in "xy":
-            rests = torch.stack(self._sums[side]).double() / counts.clamp(min=1)
-            each = torch.stack(self._shifts[side]).double() + rests
+            rests = self._sums[side].stacked() / counts.clamp(min=1)
+            each = self._shifts[side].stacked() + rests
             means[side] = each[0] + (counts * (each - each[0])).sum(dim=0) / max(sum(listed), 1)
             gaps[side] = torch.cat([each - means[side], rests])
         weights = torch.cat([counts, -counts])

@@ -22,13 +22,12 @@ from phsic_torch.devices import on_device
 from phsic_torch.scoring.diagnostics import mismatched_scores
 from phsic_torch.scoring.few_pairs import FewPairs
 from phsic_torch.scoring.form import Form, Solve, SolveFew, as_float32
-from phsic_torch.scoring.intake import Intake, warn_of_outliers
+from phsic_torch.scoring.intake import OPEN_BATCHES, Intake, Notes, warn_of_outliers
 from phsic_torch.scoring.space import SIDES, Space, Tally
 from phsic_torch.scoring.statistics import REFERENCE_ROWS, Moments, Reference, Statistics, draw_lots
 
 FOLDS = 5
 _LEFT_OUT = 255
-_OPEN_BATCHES = 64  # on a CPU, whose batches are many, the most whose sums are kept apart
 _COPIES_TO_SOLVE = 2  # of the covariances, beside the moments themselves
 
 
@@ -139,18 +138,22 @@ class _Gathering:
         self._moments = Moments.empty(space.widths, names, space.device)
         self._reference = Reference.empty(space.widths, space.device)
         self._challengers: list[Reference] = []  # they wait, since a merge copies the whole sample
-        self._intake = Intake(self._moments.comoments)
-        self._open_squares: list[Tensor] = []  # of each open batch's x, then y
         self._rows, self._squares = 0, np.zeros(2)
+        self._open()
+
+    def _open(self) -> None:
+        self._intake = Intake(self._moments.comoments)
+        self._open_squares = [Notes(1, self._space.device) for _ in SIDES]
 
     def add(self, rows: Sequence[int], xs: Column, ys: Column, first_lot: int) -> None:
         space = self._space
-        if len(self._intake) == _OPEN_BATCHES and reads_are_free(space.device):
+        if len(self._intake) == OPEN_BATCHES and reads_are_free(space.device):
             self._count_in()
         x, y = space.inputs(rows, xs, ys, self._tally.check)
         features = {"x": space.maps["x"](x), "y": space.maps["y"](y)}
         usable = self._tally.note(x, y)
-        self._open_squares += [x.squares_of(features["x"]), y.squares_of(features["y"])]
+        self._open_squares[0].append(x.squares_of(features["x"]))
+        self._open_squares[1].append(y.squares_of(features["y"]))
         self._rows += len(rows)
         self._intake.add(features, torch.promote_types(x.dtype, y.dtype), usable)
         lots = draw_lots(first_lot, len(rows), self._seed, space.device)
@@ -163,9 +166,9 @@ class _Gathering:
     def _count_in(self) -> None:
         if len(self._intake):
             self._moments.count_in(*self._intake.close())
-            squares = torch.stack(self._open_squares).double().view(-1, 2)
+            squares = torch.cat([notes.stacked() for notes in self._open_squares], dim=1)
             self._squares += squares.sum(dim=0).tolist()
-            self._intake, self._open_squares = Intake(self._moments.comoments), []
+            self._open()
 
     def statistics(self) -> Statistics:
         self._count_in()
