@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from phsic_kernels.checks import positive_number, whole_number
-from phsic_kernels.encoders.base import Encoder, Side
+from phsic_kernels.encoders.base import Encoder, Side, composed
 from phsic_kernels.restoring import Restorer
 from phsic_torch.data.columns import Column, Texts
 from phsic_torch.data.pairs import as_pairs
@@ -213,7 +213,7 @@ def bad_share(scores: Tensor, doubtful: float) -> float:
 def as_texts(column: Column) -> Texts:
     if isinstance(column.values, Tensor):
         raise TypeError("only texts can be judged as translations, but a side holds vectors")
-    return Texts(column.values)
+    return Texts(composed(column.values))  # or a separate accent would add to a text's length
 
 
 def pair_fingerprints(xs: Texts, ys: Texts, seed: int) -> Ints:

@@ -1,4 +1,5 @@
 import gzip
+import unicodedata
 from collections import Counter
 from pathlib import Path
 
@@ -88,6 +89,18 @@ def test_a_score_does_not_depend_on_the_other_rows(result):
     alone = torch.cat([result.model.score(x, y) for x, y in zip(xs[:20], ys[:20], strict=True)])
     assert alone[0].isnan() and len(result.model.score([], [])) == 0
     assert_close(result.model.score(xs, ys)[1:20], alone[1:], 1e-4)
+
+
+def test_accents_saved_as_separate_characters_change_no_score():
+    xs, ys = corpus(60, 4)[:2]
+    xs = [x.replace("a", "ä").replace("e", "한") for x in xs]
+    apart = [unicodedata.normalize("NFD", x) for x in xs]
+    assert apart != xs
+    usual, decomposed = (
+        filter_pairs(side, ys, translations=True, model=NARROW) for side in (xs, apart)
+    )
+    assert_close(decomposed.scores, usual.scores, 1e-5)
+    assert_close(usual.model.score(apart, ys), usual.scores, 1e-5)
 
 
 def test_a_share_drops_boilerplate_first_and_a_threshold_goes_by_score_alone(result):
