@@ -9,7 +9,8 @@ demo: .venv/installed
 	$(BIN)/phsic demo
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not cuda"
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m cuda
 
 lint: .venv/installed
 	$(BIN)/ruff check .

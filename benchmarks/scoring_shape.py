@@ -8,7 +8,7 @@ import functools
 import torch
 
 from benchmarks.operations import counted
-from phsic_kernels.waiting import as_on_a_gpu
+from phsic_kernels.devices import as_on_a_gpu
 from phsic_torch import PHSIC, KernelPMI, Linear
 
 WIDTH = 384

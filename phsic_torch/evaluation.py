@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import warn, whole_number
+from phsic_kernels.devices import DeviceLike, in_plain_mode, resolve_device
 from phsic_kernels.encoders.base import Encoder, Side
 from phsic_kernels.encoders.sentence import SentenceEncoder, default_encoder
 from phsic_kernels.inputs import Inputs
@@ -23,7 +24,6 @@ from phsic_torch.data.columns import (
 from phsic_torch.data.contexts import as_contexts, as_replies
 from phsic_torch.data.pairs import Pairs, as_conversations, as_pairs
 from phsic_torch.data.passes import Passes, Shard
-from phsic_torch.devices import DeviceLike, in_plain_mode, resolve_device
 from phsic_torch.io import CandidateFile, ConversationFile
 from phsic_torch.judging.replies.reranker import Reranker
 from phsic_torch.judging.replies.teaching import TooFewPairsError

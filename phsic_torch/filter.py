@@ -10,12 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from phsic_kernels.devices import DeviceLike, in_plain_mode
 from phsic_kernels.encoders.base import Encoder
 from phsic_kernels.encoders.hashed import HashedNgrams
 from phsic_kernels.kernels.base import EncoderLike, as_encoder
 from phsic_torch.data.pairs import Pairs, as_pairs
 from phsic_torch.data.passes import Passes, Shard
-from phsic_torch.devices import DeviceLike, in_plain_mode
 from phsic_torch.errors import import_extra
 from phsic_torch.io import PairFile, write_selected
 from phsic_torch.judging.cuts import Cut, best

@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 import xxhash
 
-from phsic_torch.devices import DeviceLike, in_plain_mode, resolve_device
+from phsic_kernels.devices import DeviceLike, in_plain_mode, resolve_device
 from phsic_torch.errors import InputError
 from phsic_torch.io import PathLike, atomic_write
 

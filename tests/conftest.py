@@ -1,9 +1,28 @@
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def pytest_configure(config):
+    # The pretence changes torch for the whole process, so the CUDA tests get a run of their own.
+    if config.option.markexpr == "cuda" and not torch.cuda.is_available():
+        import tests.pretend_gpu  # noqa: F401
+
+
+def pytest_terminal_summary(terminalreporter):
+    if "tests.pretend_gpu" in sys.modules:
+        terminalreporter.write_line(
+            "There is no GPU, so this was a pretence: the CPU under CUDA's rules of placement."
+        )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device: `pytest -m cuda` runs this on a pretend one")
 
 
 @pytest.fixture(scope="session")
@@ -13,10 +32,8 @@ def data():
     return DATA
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
     return request.param
 
 
@@ -42,10 +59,7 @@ def cluster():
 def default_model():
     from phsic_kernels.encoders.sentence import default_encoder
 
-    try:
-        default_encoder()("downloaded")
-    except OSError as error:
-        pytest.skip(f"the default sentence model is not to be had: {error}")
+    default_encoder()("downloaded")
 
 
 @pytest.fixture

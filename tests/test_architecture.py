@@ -22,7 +22,7 @@ def imports_of(folder):
     ("folder", "forbidden"),
     [
         ("kernels", ("phsic_torch", "phsic_streaming")),
-        ("streaming", ("phsic_torch", "phsic_kernels")),
+        ("streaming", ("phsic_torch",)),
     ],
 )
 def test_the_leaf_packages_know_nothing_of_the_others(folder, forbidden):

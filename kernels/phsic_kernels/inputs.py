@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from phsic_kernels.devices import is_cpu, upload
 from phsic_kernels.encoders.base import Encoded, Encoder, Side
-from phsic_kernels.waiting import reads_are_free, sent
 
 Values = list[str] | Tensor
 
@@ -51,7 +51,7 @@ class Inputs:
     ) -> None:
         """`rows` are the positions by which errors name the values. A `check` puts those off."""
         self.side, self.device = side, device
-        self.values = sent(values, device) if isinstance(values, Tensor) else values
+        self.values = upload(values, device) if isinstance(values, Tensor) else values
         is_double = isinstance(values, Tensor) and values.dtype == torch.float64
         self.dtype = torch.float64 if is_double else torch.float32
         self.mask: Tensor | None = None  # the usable rows; None for all
@@ -111,7 +111,7 @@ class Inputs:
         return encoder._select(self._encoded[encoder._source].vectors)
 
     def leave_out(self, unscorable: Tensor) -> None:
-        if not reads_are_free(self.device) or unscorable.any():
+        if not is_cpu(self.device) or unscorable.any():
             self.mask = ~unscorable if self.mask is None else self.mask & ~unscorable
 
 

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from phsic_kernels.modes import products_are_rounded
-from phsic_kernels.waiting import reads_are_free
+from phsic_kernels.devices import is_cpu
 
 # torch sends float32 products to MKL, which leaves AVX-512 unused on AMD; oneDNN uses it.
 _HAS_ONEDNN = (
@@ -41,9 +40,8 @@ def transposed(rows: Tensor) -> Tensor:
 def _suits_onednn(rows: Tensor, others: Tensor) -> bool:
     return (
         _HAS_ONEDNN
-        and reads_are_free(rows.device)
+        and is_cpu(rows.device)
         and rows.dtype == others.dtype == torch.float32
         and rows.numel() * len(others) >= _LEAST_MULTIPLICATIONS
         and not (torch.is_grad_enabled() and (rows.requires_grad or others.requires_grad))
-        and not products_are_rounded()
     )

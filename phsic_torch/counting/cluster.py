@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from phsic_kernels.modes import in_plain_mode
+from phsic_kernels.devices import in_plain_mode
 from phsic_streaming.counts import StreamCounts
 from phsic_streaming.settings import CountSettings
 from phsic_torch.counting.bookmarks import Bookmark, Cursor

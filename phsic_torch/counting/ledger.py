@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 
 from phsic_kernels.checks import warn
-from phsic_kernels.modes import in_plain_mode, plain_mode
+from phsic_kernels.devices import in_plain_mode, plain_mode
 from phsic_streaming.counts import StreamCounts
 from phsic_streaming.health import CountHealth, check_health, complaint
 from phsic_streaming.lists import Ranked

@@ -11,13 +11,13 @@ import regex
 import torch
 
 from phsic_kernels.checks import warn
+from phsic_kernels.devices import DeviceLike, in_plain_mode, resolve_device
 from phsic_streaming.ngrams import scored_runs
 from phsic_streaming.sentences import BLANK_LINE
 from phsic_streaming.settings import checked_integer
 from phsic_streaming.word_rules import LATEST_RULES, RULES, Tokenizer
 from phsic_streaming.words import LEFT_OUT, Vocabulary, distinct_values, tokenize
 from phsic_torch.counting.batching import document_batches
-from phsic_torch.devices import DeviceLike, in_plain_mode, resolve_device
 from phsic_torch.results import Table, progress_bar
 
 MOST_WORDS = 5

@@ -11,7 +11,7 @@ import pyarrow as pa
 import torch
 
 from phsic_kernels.checks import warn
-from phsic_kernels.modes import in_plain_mode
+from phsic_kernels.devices import DeviceLike, in_plain_mode, resolve_device
 from phsic_streaming import queries
 from phsic_streaming.backends import is_gpu
 from phsic_streaming.counts import StreamCounts
@@ -41,7 +41,6 @@ from phsic_torch.counting.feed import Feed
 from phsic_torch.counting.ingest import Input, Reading
 from phsic_torch.counting.ledger import Ledger
 from phsic_torch.counting.resume import count_rest, surveyed
-from phsic_torch.devices import DeviceLike, resolve_device
 from phsic_torch.errors import InputError
 from phsic_torch.io import PathLike, Paths, check_outputs, expand_globs
 from phsic_torch.results import Table, html_table, progress_bar

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import require_memory, warn
+from phsic_kernels.devices import in_plain_mode
 from phsic_kernels.encoders.base import Encoder, composed
 from phsic_kernels.encoders.stored_vectors import StoredVectors
 from phsic_streaming import factorising
@@ -16,7 +17,6 @@ from phsic_streaming.exploring import check_lists_pairs
 from phsic_streaming.settings import checked_integer
 from phsic_streaming.words import Word
 from phsic_torch.counting.batching import is_collection
-from phsic_torch.devices import in_plain_mode
 from phsic_torch.io import PathLike, atomic_write, format_suffix
 from phsic_torch.results import Table
 

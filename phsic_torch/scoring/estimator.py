@@ -13,8 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from phsic_kernels.devices import DeviceLike, in_plain_mode, resolve_device
 from phsic_kernels.subclasses import Pluggable
-from phsic_torch.devices import DeviceLike, in_plain_mode, resolve_device
 
 Score = TypeVar("Score", bound=Callable[..., Tensor])
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import positive_number, require_memory, saved_floats
+from phsic_kernels.devices import on_device
 from phsic_kernels.encoders.base import Side
 from phsic_kernels.features import Projection
 from phsic_kernels.inputs import Inputs
@@ -19,7 +20,6 @@ from phsic_torch.data.columns import (
     as_one_row_if_flat,
     column_batches,
 )
-from phsic_torch.devices import on_device
 from phsic_torch.results import progress_bar
 from phsic_torch.scoring.few_pairs import FewPairs
 from phsic_torch.scoring.space import SIDES, Space, Tally

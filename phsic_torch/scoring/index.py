@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import one_of, positive_number, saved_floats, whole_number
+from phsic_kernels.devices import in_plain_mode, on_device
 from phsic_kernels.encoders.base import Side
 from phsic_kernels.products import inner_products
 from phsic_kernels.restoring import Restorer
@@ -15,7 +16,6 @@ from phsic_torch.data.columns import (
     Column,
     Texts,
 )
-from phsic_torch.devices import in_plain_mode, on_device
 from phsic_torch.results import Hits, as_hits, html_table
 from phsic_torch.scoring.estimator import Guarded
 from phsic_torch.scoring.form import Form, as_float32, largest, require_float32

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import warn
+from phsic_kernels.devices import is_cpu
 from phsic_kernels.products import column_products, inner_products, transposed
-from phsic_kernels.waiting import reads_are_free
 
 _BLOCK = 384  # rows of a product at a time, which stay in the cache and skip a symmetric half
 OPEN_BATCHES = 64  # on a CPU, whose batches are many, the most whose sums are kept apart
@@ -24,7 +24,7 @@ class Notes:
     def __init__(self, width: int, device: torch.device) -> None:
         self._rows: list[Tensor] = []
         self._table, self._length = None, 0
-        if reads_are_free(device):
+        if is_cpu(device):
             self._table = torch.empty(OPEN_BATCHES, width, dtype=torch.float64, device=device)
 
     def append(self, row: Tensor) -> None:
@@ -63,7 +63,7 @@ class Intake:
         for side, rows in features.items():
             sample = rows[::step]
             shift = sample.mean(dim=0) if usable is None else shares.to(rows.dtype) @ sample
-            if reads_are_free(rows.device) and _is_small(shift, sample):
+            if is_cpu(rows.device) and _is_small(shift, sample):
                 shift, rows = shift * 0, rows.to(dtype)
             else:
                 rows = (rows - shift).to(dtype)
@@ -71,7 +71,7 @@ class Intake:
             self._shifts[side].append(shift)
             self._sums[side].append(_column_sums(centred[side]))
         kept = count if usable is None else usable.sum()
-        self._counts.append(int(kept) if reads_are_free(features["x"].device) else kept)
+        self._counts.append(int(kept) if is_cpu(features["x"].device) else kept)
         self._add_products(centred)
 
     def _add_products(self, centred: dict[str, Tensor]) -> None:
@@ -84,7 +84,7 @@ class Intake:
             if name == "xy":
                 total += inner_products(left, right)
                 continue
-            block = _BLOCK if reads_are_free(total.device) else -(-len(total) // 2)
+            block = _BLOCK if is_cpu(total.device) else -(-len(total) // 2)
             for at in range(0, len(total), block):
                 total[at : at + block, at:].add_(inner_products(left[at : at + block], right[at:]))
 
@@ -107,7 +107,7 @@ class Intake:
 
 
 def _column_sums(rows: Tensor) -> Tensor:
-    if reads_are_free(rows.device) and len(rows) % _RUN**2 == 0:
+    if is_cpu(rows.device) and len(rows) % _RUN**2 == 0:
         # As a few long runs at a time, so that a CPU's threads read memory in order.
         runs = rows.reshape(-1, _RUN, _RUN * rows.shape[1]).sum(dim=1)
         return runs.view(-1, rows.shape[1]).sum(dim=0)

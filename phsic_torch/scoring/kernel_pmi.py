@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import positive_number, whole_number
+from phsic_kernels.devices import DeviceLike
 from phsic_kernels.encoders.base import Encoder, Side
 from phsic_kernels.encoders.hashed import HashedNgrams
 from phsic_kernels.encoders.sentence import SentenceEncoder, default_encoder
@@ -15,7 +16,6 @@ from phsic_kernels.kernels.base import Kernel
 from phsic_kernels.kernels.gaussian import Gaussian
 from phsic_kernels.kernels.linear import Cosine
 from phsic_torch.data.pairs import Batch
-from phsic_torch.devices import DeviceLike
 from phsic_torch.scoring.canonical import Canonical, canonical_directions
 from phsic_torch.scoring.few_pairs import FewPairs, Smoother, Subset, canonical_coefficients
 from phsic_torch.scoring.form import Form, SolveFew

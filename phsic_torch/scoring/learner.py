@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import whole_number
+from phsic_kernels.devices import DeviceLike, in_plain_mode, on_device, resolve_device
 from phsic_kernels.encoders.base import Encoder, Side
 from phsic_kernels.kernels.base import EncoderLike, Kernel, as_encoder
 from phsic_kernels.restoring import Restorer
 from phsic_torch.data.pairs import Batch, as_pairs
 from phsic_torch.data.passes import Passes
-from phsic_torch.devices import DeviceLike, in_plain_mode, on_device, resolve_device
 from phsic_torch.results import html_table
 from phsic_torch.scoring.compact import Compacted
 from phsic_torch.scoring.estimator import Estimator

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import require_memory
+from phsic_kernels.devices import in_plain_mode
 from phsic_kernels.encoders.base import Side
 from phsic_kernels.inputs import Inputs
 from phsic_kernels.kernels.base import Kernel, _converted, _replaced
 from phsic_kernels.kernels.gaussian import Gaussian
 from phsic_kernels.kernels.stationary import StationaryKernel
 from phsic_torch.data.columns import Column, whole_column
-from phsic_torch.devices import in_plain_mode
 
 _MATRICES_AT_ONCE = 6
 

@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
+from phsic_kernels.devices import DeviceLike
 from phsic_kernels.encoders.base import Side
 from phsic_kernels.kernels.base import Kernel
 from phsic_kernels.kernels.linear import Cosine
 from phsic_torch.data.pairs import Batch
-from phsic_torch.devices import DeviceLike
 from phsic_torch.scoring.form import Form
 from phsic_torch.scoring.learner import KernelLike
 from phsic_torch.scoring.scorer import Scorer

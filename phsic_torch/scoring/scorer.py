@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import whole_number
+from phsic_kernels.devices import in_plain_mode
 from phsic_kernels.encoders.base import Side
 from phsic_torch.data.columns import Column, whole_column
 from phsic_torch.data.pairs import Pairs, as_pairs
 from phsic_torch.data.passes import Passes, Shard
-from phsic_torch.devices import in_plain_mode
 from phsic_torch.results import Hits, as_hits
 from phsic_torch.scoring import diagnostics
 from phsic_torch.scoring.compact import Compacted

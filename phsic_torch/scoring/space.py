@@ -10,17 +10,16 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import MAX_WIDTH, warn
+from phsic_kernels.devices import is_cpu, on_device
 from phsic_kernels.encoders.base import Side
 from phsic_kernels.features import FeatureMap, StackedMap, VectorMap
 from phsic_kernels.inputs import FiniteCheck, Inputs, joint_mask
 from phsic_kernels.kernels.base import Kernel, WeightedSum
 from phsic_kernels.restoring import Restorer
-from phsic_kernels.waiting import reads_are_free
 from phsic_torch.data.columns import (
     Column,
 )
 from phsic_torch.data.passes import Passes, Shard
-from phsic_torch.devices import on_device
 
 _USUAL_GPU_BYTES = 16 * 2**30  # for a CPU that imitates one
 
@@ -38,7 +37,7 @@ class Tally:
     @contextmanager
     def put_off(self, device: torch.device) -> Iterator[None]:
         """Within this, a GPU is not waited for: bad and unusable rows come to light at the end."""
-        if reads_are_free(device):
+        if is_cpu(device):
             yield
             return
         check = self.check = FiniteCheck()
@@ -191,7 +190,7 @@ class Space:
 
     def batch_rows(self) -> int:
         """On a CPU, few enough for the allocator to reuse. On a GPU, a share of its memory."""
-        if reads_are_free(self.device):
+        if is_cpu(self.device):
             return 2048
         width = sum(max(m.width, m.input_width) for m in self.maps.values())
         memory = _USUAL_GPU_BYTES

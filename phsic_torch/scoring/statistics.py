@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import require_memory, saved_floats, whole_number
-from phsic_kernels.waiting import reads_are_free, sent
+from phsic_kernels.devices import is_cpu, upload
 from phsic_torch.scoring.intake import Intake
 from phsic_torch.scoring.space import Space, Tally
 
@@ -148,10 +148,10 @@ class Reference:
 
     def challengers(self, lots: Tensor, features: dict[str, Tensor]) -> "Reference":
         """Those of a batch's rows that beat the highest lot held. A lot of 1 is a blank."""
-        if reads_are_free(lots.device):
+        if is_cpu(lots.device):
             highest = self.lots[-1] if len(self.lots) == REFERENCE_ROWS else 1
             rows = (lots < highest).nonzero()[:, 0]
-        if not reads_are_free(lots.device) or len(rows) > REFERENCE_ROWS:
+        if not is_cpu(lots.device) or len(rows) > REFERENCE_ROWS:
             lots, rows = lots.topk(min(len(lots), REFERENCE_ROWS), largest=False)
         else:
             lots = lots[rows]
@@ -183,7 +183,7 @@ class Reference:
 
 def draw_lots(first_row: int, count: int, seed: int, device: torch.device) -> Tensor:
     generator = np.random.Generator(np.random.PCG64(seed).advance(first_row))
-    return sent(torch.from_numpy(generator.random(count)), device)
+    return upload(torch.from_numpy(generator.random(count)), device)
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from phsic_kernels.devices import in_plain_mode
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Shard
-from phsic_torch.devices import in_plain_mode
 from phsic_torch.io import PairBatch
 from phsic_torch.results import progress_bar
 from phsic_torch.scoring.scorer import Scorer

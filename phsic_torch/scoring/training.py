@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import require_memory, warn
-from phsic_kernels.waiting import reads_are_free, sent
+from phsic_kernels.devices import is_cpu, on_device, upload
 from phsic_torch.data.columns import (
     Column,
     joined,
 )
 from phsic_torch.data.passes import Passes, Shard
-from phsic_torch.devices import on_device
 from phsic_torch.scoring.diagnostics import mismatched_scores
 from phsic_torch.scoring.few_pairs import FewPairs
 from phsic_torch.scoring.form import Form, Solve, SolveFew, as_float32
@@ -147,7 +146,7 @@ class _Gathering:
 
     def add(self, rows: Sequence[int], xs: Column, ys: Column, first_lot: int) -> None:
         space = self._space
-        if len(self._intake) == OPEN_BATCHES and reads_are_free(space.device):
+        if len(self._intake) == OPEN_BATCHES and is_cpu(space.device):
             self._count_in()
         x, y = space.inputs(rows, xs, ys, self._tally.check)
         features = {"x": space.maps["x"](x), "y": space.maps["y"](y)}
@@ -292,6 +291,6 @@ def _scores_of(shard: Shard, forms: list[Form], folds: Any) -> tuple[Tensor, Tal
     scores = torch.empty(len(folds) - shard.first_row, dtype=torch.float64, device=space.device)
     with tally.put_off(space.device):
         for fold, rows, xs, ys in _by_fold(shard, space.batch_rows(), folds):
-            places = sent(torch.from_numpy(rows - shard.first_row), space.device)
+            places = upload(torch.from_numpy(rows - shard.first_row), space.device)
             scores.index_copy_(0, places, forms[fold].score(rows, xs, ys, tally).double())
     return as_float32(scores[: tally.rows]).cpu(), tally

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from phsic_kernels.checks import require_memory
-from phsic_kernels.modes import plain_mode
+from phsic_kernels.devices import plain_mode
 from phsic_torch import (
     PHSIC,
     Cosine,

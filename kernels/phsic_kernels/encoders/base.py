@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phsic_kernels.modes import in_plain_mode
+from phsic_kernels.devices import in_plain_mode
 from phsic_kernels.probe import CLASS_PROBE_TEXTS, PROBE_TEXTS, probe_values, probes_agree
 from phsic_kernels.subclasses import Given, Pluggable
 

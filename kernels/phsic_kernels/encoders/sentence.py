@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from phsic_kernels.checks import one_of, warn
+from phsic_kernels.devices import in_plain_mode, upload
 from phsic_kernels.encoders.base import Encoded, Encoder, Side, composed, is_blank
 from phsic_kernels.encoders.cache import EmbeddingCache
 from phsic_kernels.encoders.sentence_identity import (
@@ -30,9 +31,7 @@ from phsic_kernels.encoders.sentence_identity import (
 from phsic_kernels.encoders.sentence_loading import load_model, load_revision, private_copy
 from phsic_kernels.encoders.sentence_model import SentenceModel, resolved_precision
 from phsic_kernels.encoders.sentence_rows import Job, cached_rows
-from phsic_kernels.modes import in_plain_mode
 from phsic_kernels.subclasses import Given, pickled_on_base
-from phsic_kernels.waiting import sent
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _PRECISIONS = ("float32", "auto", "bfloat16", "float16")
@@ -197,15 +196,15 @@ class SentenceEncoder(Encoder):
             wanted = {k: e for k, e, t in zip(keys, encoded, texts, strict=True) if not is_blank(t)}
             found = shared.cache.get(list(wanted))
             stored, cut = cached_rows(list(found.values()), model.width(side))
-            blocks = [sent(stored, device)]
+            blocks = [upload(stored, device)]
             missing = sorted((k for k in wanted if k not in found), key=lambda k: len(wanted[k]))
             if missing:
                 job = Job(model, shared.prompts[side] or "", side, self.keep, precision, runs_on)
                 new, new_cut = self._new_rows(job, {key: wanted[key].decode() for key in missing})
-                blocks, cut = [*blocks, sent(new, device)], cut + new_cut
+                blocks, cut = [*blocks, upload(new, device)], cut + new_cut
         places = {key: place for place, key in enumerate([*found, None, *missing])}
         rows = [places.get(key, len(found)) for key in keys]
-        order = sent(torch.tensor(rows, dtype=torch.long, device="cpu"), device)
+        order = upload(torch.tensor(rows, dtype=torch.long, device="cpu"), device)
         vectors = torch.cat(blocks).index_select(0, order)
         return Encoded(vectors, vectors.abs().amax(dim=1) > 0, sum(cut[row] for row in rows))
 

@@ -15,13 +15,12 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from phsic_kernels.checks import warn
+from phsic_kernels.devices import is_cpu, upload
 from phsic_kernels.encoders.base import Side
 from phsic_kernels.encoders.sentence_identity import digest, fingerprint, is_opaque
 from phsic_kernels.encoders.sentence_loading import private_copy
 from phsic_kernels.encoders.sentence_tokens import Padder, Tokens, tokenised, tokenizer_lock
-from phsic_kernels.modes import usual_defaults_for_libraries
 from phsic_kernels.probe import PROBE_TEXTS, probe_values
-from phsic_kernels.waiting import reads_are_free, sent
 
 # The most in a batch, and the padding that costs as much as one more batch. On a CPU, activations
 # should stay in its cache.
@@ -111,7 +110,7 @@ class SentenceModel:
         limit = route.limit or max(counts)
         cut = [count > limit for count in counts]
         order = sorted(range(len(texts)), key=counts.__getitem__, reverse=True)
-        sizes = _BATCH_TOKENS["cpu" if route.limit and reads_are_free(device) else "cuda"]
+        sizes = _BATCH_TOKENS["cpu" if route.limit and is_cpu(device) else "cuda"]
         lengths = np.minimum(counts, limit)[order]
         run = _with_middle_layer if self.inner_width else _embeddings
         padder, batches, start, cut_count = self._padder(side, prompt), [], 0, sum(cut)
@@ -134,7 +133,7 @@ class SentenceModel:
                     forward = functools.partial(_encoded, model, route.method, batch, prompt)
                 batches.append(run(model, forward))
                 start += len(rows)
-        places = sent(torch.from_numpy(np.argsort(order)), device)
+        places = upload(torch.from_numpy(np.argsort(order)), device)
         return torch.cat(batches).index_select(0, places), cut
 
     def _padder(self, side: Side, prompt: str) -> Padder | None:
@@ -226,7 +225,7 @@ def _encoded(
 ) -> list[Tensor]:
     """One batch, by the library's own method."""
     options = {"prompt": prompt, "batch_size": len(texts), "show_progress_bar": False}
-    with tokenizer_lock, usual_defaults_for_libraries():
+    with tokenizer_lock, torch.device("cpu"):
         if names == (_EMBEDDING,):
             return [getattr(model, method)(texts, convert_to_tensor=True, **options)]
         rows = getattr(model, method)(texts, output_value=None, **options)
@@ -235,7 +234,7 @@ def _encoded(
 
 def _forward(model: Any, inputs: dict[str, Any], task: str, names: tuple[str, ...]) -> list[Tensor]:
     """One batch of tokens, as the library runs it."""
-    with torch.inference_mode(), usual_defaults_for_libraries():
+    with torch.inference_mode(), torch.device("cpu"):
         outputs = dict(model(inputs, task=task))
     outputs[_EMBEDDING] = outputs[_EMBEDDING][:, : model.truncate_dim]
     return [outputs[name] for name in names]

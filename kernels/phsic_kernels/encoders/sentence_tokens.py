@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phsic_kernels.modes import usual_defaults_for_libraries
-from phsic_kernels.waiting import sent
+from phsic_kernels.devices import upload
 
 # A tokenizer keeps its truncation and padding as state, which each call sets.
 tokenizer_lock = threading.RLock()
@@ -47,7 +46,7 @@ class Padder(NamedTuple):
             or tokenizer.pad_token_id is None
         ):
             return None
-        with tokenizer_lock, usual_defaults_for_libraries():
+        with tokenizer_lock, torch.device("cpu"):
             theirs = dict(model.preprocess(_TRIAL_TEXTS, prompt=prompt, task=task))
         tensors = {name: theirs.pop(name) for name in [*theirs] if torch.is_tensor(theirs[name])}
         tokens, padder = tokenised(tokenizer, _TRIAL_TEXTS, prompt), cls(tokenizer.pad_token_id, {})
@@ -65,7 +64,7 @@ class Padder(NamedTuple):
         for plane, (name, column) in zip(table, tokens.columns.items(), strict=True):
             plane[:] = self.pad_id if name == "input_ids" else 0
             plane[is_token] = list(itertools.chain.from_iterable(column[row] for row in rows))
-        planes: tuple[Tensor, ...] = sent(torch.from_numpy(table), device).unbind()
+        planes: tuple[Tensor, ...] = upload(torch.from_numpy(table), device).unbind()
         return dict(zip(tokens.columns, planes, strict=True)) | self.constants
 
 

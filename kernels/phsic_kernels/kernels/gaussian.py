@@ -6,10 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from phsic_kernels.devices import in_plain_mode
 from phsic_kernels.kernels.landmarks import SimilarityTo
 from phsic_kernels.kernels.spread import FARTHEST, centre_of
 from phsic_kernels.kernels.stationary import StationaryKernel
-from phsic_kernels.modes import in_plain_mode
 from phsic_kernels.products import inner_products
 
 _LEAST_EXPONENT = -40.0  # further down, products become subnormal numbers, which are very slow

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from phsic_kernels.devices import in_plain_mode
 from phsic_kernels.kernels.stationary import StationaryKernel
-from phsic_kernels.modes import in_plain_mode
 
 
 class Laplacian(StationaryKernel):

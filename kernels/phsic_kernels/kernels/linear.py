@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import warn, whole_number
+from phsic_kernels.devices import in_plain_mode, is_cpu
 from phsic_kernels.encoders.base import Encoder
 from phsic_kernels.features import VectorMap
 from phsic_kernels.inputs import Inputs
 from phsic_kernels.kernels.base import EncoderLike, Kernel, as_encoder
-from phsic_kernels.modes import in_plain_mode
-from phsic_kernels.waiting import reads_are_free
 
 
 class IdentityMap(VectorMap):
@@ -40,7 +39,7 @@ class UnitMap(IdentityMap):
 def _directions(vectors: Tensor, squares_fit: bool = False) -> tuple[Tensor, Tensor]:
     """The rows at length 1, and which of them are zero."""
     lengths = torch.linalg.vector_norm(vectors, dim=1, keepdim=True)
-    if not squares_fit and reads_are_free(vectors.device):
+    if not squares_fit and is_cpu(vectors.device):
         squares_fit = bool(((lengths > 1e-15) & (lengths < 1e15)).all())
     if not squares_fit:
         largest = torch.linalg.vector_norm(vectors.detach(), torch.inf, dim=1, keepdim=True)

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import require_memory, warn, whole_number
+from phsic_kernels.devices import DeviceLike, in_plain_mode, on_device, resolve_device
 from phsic_kernels.encoders.sentence import default_encoder
 from phsic_kernels.kernels.base import EncoderLike, Kernel, as_encoder
 from phsic_kernels.restoring import Restorer
 from phsic_torch.data.contexts import Contexts, as_contexts, as_replies, as_turns
 from phsic_torch.data.pairs import Pairs, as_conversations
 from phsic_torch.data.passes import Passes, Shard
-from phsic_torch.devices import DeviceLike, in_plain_mode, on_device, resolve_device
 from phsic_torch.judging.replies.history import BATCH_ROWS
 from phsic_torch.judging.replies.search import RerankerIndex
 from phsic_torch.judging.replies.teaching import teach

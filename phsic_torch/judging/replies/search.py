@@ -8,11 +8,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from phsic_kernels.devices import on_device
 from phsic_kernels.encoders.base import Side
 from phsic_kernels.restoring import Restorer
 from phsic_torch.data.columns import Column, column_batches
 from phsic_torch.data.contexts import as_contexts, as_replies
-from phsic_torch.devices import on_device
 from phsic_torch.judging.replies.history import BATCH_ROWS
 from phsic_torch.judging.replies.signals import Described, Queries
 from phsic_torch.judging.replies.terms import Bags, Postings

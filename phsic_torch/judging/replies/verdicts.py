@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import saved_floats, whole_number
+from phsic_kernels.devices import on_device
 from phsic_torch.data.columns import Texts
 from phsic_torch.data.contexts import Contexts
-from phsic_torch.devices import on_device
 from phsic_torch.judging.replies.history import BATCH_ROWS, Variates
 from phsic_torch.judging.replies.panel import Panel
 from phsic_torch.judging.replies.signals import Described, Queries, Signals

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from phsic_kernels.checks import positive_number, whole_number
+from phsic_kernels.devices import in_plain_mode, on_device
 from phsic_kernels.encoders.base import Encoder, Side, composed
 from phsic_kernels.restoring import Restorer
 from phsic_torch.data.columns import Column, Texts
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Passes, Shard
-from phsic_torch.devices import in_plain_mode, on_device
 from phsic_torch.judging.judge import Judge
 from phsic_torch.judging.translations.boilerplate import Templates
 from phsic_torch.judging.translations.lexicon import KeyCounts, Origin

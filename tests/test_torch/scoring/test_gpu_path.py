@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from benchmarks.scoring_shape import further_batch
-from phsic_kernels.waiting import as_on_a_gpu
+from phsic_kernels.devices import as_on_a_gpu
 from phsic_torch import PHSIC, Cosine, CustomKernel, Gaussian, KernelPMI, Linear, filter_pairs
 from phsic_torch.scoring.space import Space
 from tests import oracles

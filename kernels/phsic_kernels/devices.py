@@ -1,0 +1,83 @@
+"""Where and how torch computes: the device asked for, and none of the caller's modes.
+
+A GPU works ahead of Python until a value is read back from it, so loops over batches look at
+values only on a CPU.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+DeviceLike = str | torch.device | None
+
+
+def resolve_device(device: DeviceLike) -> torch.device:
+    """The device asked for, checked to exist. None is the CPU."""
+    try:
+        resolved = torch.device("cpu" if device is None else device)
+    except RuntimeError:
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {device!r}") from None
+    if is_cpu(resolved):
+        return torch.device("cpu")
+    if resolved.type != "cuda":
+        raise ValueError(f"device must be 'cpu' or 'cuda' (float64 is needed), got {device!r}")
+    count = torch.cuda.device_count()
+    if (resolved.index or 0) >= count:
+        raise ValueError(
+            f"device {str(resolved)!r} is not available: torch {torch.__version__} sees "
+            f"{count} CUDA devices. Use device 'cpu', or install a CUDA build of torch"
+        )
+    # A bare "cuda" means the current device, which differs between threads.
+    index = torch.cuda.current_device() if resolved.index is None else resolved.index
+    return torch.device("cuda", index)
+
+
+def is_cpu(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor` on `device`. From pinned memory, the copy queues up behind the work in hand."""
+    if device.type == "cuda" and tensor.is_cpu and not tensor.requires_grad:
+        # Pinning keeps strides: it fails on an expanded view, and pins all that a slice spans.
+        tensor = tensor.contiguous().pin_memory()
+    return tensor.to(device, non_blocking=tensor.is_cpu)
+
+
+def on_device(state: Any, device: Any) -> Any:
+    """A saved state with its tensors moved."""
+    if isinstance(state, dict):
+        return {key: on_device(value, device) for key, value in state.items()}
+    if isinstance(state, list):
+        return [on_device(value, device) for value in state]
+    return state.to(device) if isinstance(state, Tensor) else state
+
+
+@contextmanager
+def plain_mode() -> Iterator[None]:
+    """On this thread, undo inference mode and autocast."""
+    with ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())
+        for kind in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+def in_plain_mode(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Run a function under `plain_mode`: for every public entry point, and every worker's task."""
+
+    @functools.wraps(function)
+    def plain(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        with plain_mode():
+            return function(*arguments, **keywords)
+
+    return plain
