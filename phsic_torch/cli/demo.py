@@ -1,12 +1,8 @@
 """`phsic demo`."""
 
-from typing import TYPE_CHECKING
-
+import phsic_torch as phsic
 from phsic_torch.cli.console import print_table, say
 from phsic_torch.sample import sample_path
-
-if TYPE_CHECKING:
-    from phsic_kernels.encoders.base import Encoder
 
 # None of these is in the sample.
 _CONTEXTS = (
@@ -24,19 +20,16 @@ _CANDIDATES = (
 
 def demo() -> None:
     """Rerank responses and find collocations, on a small sample that ships with the package."""
-    from phsic_torch.counting.streaming_pmi import StreamingPMI
-    from phsic_torch.io import read_pairs
-    from phsic_torch.judging.replies.reranker import Reranker
 
-    pairs = list(read_pairs(sample_path(), header=True, x="context", y="response"))
-    model = Reranker(_encoder()).fit(pairs)
+    pairs = list(phsic.read_pairs(sample_path(), header=True, x="context", y="response"))
+    model = phsic.Reranker(_encoder()).fit(pairs)
     print(f"Reranking: a Reranker fitted on {model.n_pairs} model-written exchanges.")
     for turns in _CONTEXTS:
         print(f"\nResponses to: {' / '.join(turns)}")
         hits = model.rank(turns, [*_CANDIDATES, turns[-1]], return_documents=True)
         print_table(["score", "response"], ([f"{h['score']:.2f}", h["text"]] for h in hits))
 
-    counts = StreamingPMI(min_count=3, counter="exact")
+    counts = phsic.StreamingPMI(min_count=3, counter="exact")
     counts.update_documents([text for pair in pairs for text in pair], window=1)
     print("\nStreaming PMI: the neighbouring words that go together most in the same sample.\n")
     best = counts.best_pairs(10)
@@ -45,15 +38,14 @@ def demo() -> None:
     print(f"  phsic fit {sample_path()} --measure reranker -o chat.phsic")
 
 
-def _encoder() -> "Encoder":
-    from phsic_kernels.encoders.hashed import HashedNgrams
+def _encoder() -> "phsic.Encoder":
     from phsic_kernels.encoders.sentence import default_encoder
 
     encoder = default_encoder()
     say(f"loading {encoder.name}, which is a download of 90 MB the first time")
     try:
-        encoder._load()
+        encoder("Ready?")
     except OSError:
         say("the model cannot be downloaded (no network?): using the hashed encoder instead")
-        return HashedNgrams()
+        return phsic.HashedNgrams()
     return encoder

@@ -2,17 +2,20 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
-import typer
-
+import phsic_torch as phsic
 from phsic_torch.cli.console import say
-from phsic_torch.cli.options import FitOptions, PairsFile, RunOptions, Scheduler, YFile, connect
+from phsic_torch.cli.options import (
+    FitOptions,
+    PairsFile,
+    RunOptions,
+    Scheduler,
+    YFile,
+    connect,
+    option,
+)
 from phsic_torch.cli.read_options import ReadOptions
-
-if TYPE_CHECKING:
-    from phsic_torch.filter import FilterResult
-    from phsic_torch.io import PairFile
 
 _SHOWN_CHARACTERS = 70
 _TRANSLATION_OPTIONS = ("encoder", "seed", "prompt_x", "prompt_y", "keep_end", "precision")
@@ -33,45 +36,33 @@ def filter_records(
     y_file: YFile = None,
     *,
     translations: Annotated[
-        bool,
-        typer.Option("--translations", help="Each y should translate its x. Needs no download."),
+        bool, option(None, "Each y should translate its x. Needs no download.", "--translations")
     ] = False,
-    keep: Annotated[
-        float | None, typer.Option(metavar="FRACTION", help="Keep this share, from 0 to 1.")
-    ] = None,
-    threshold: Annotated[
-        float | None, typer.Option(metavar="T", help="Keep the pairs that score at least T.")
-    ] = None,
+    keep: Annotated[float | None, option("FRACTION", "Keep this share, from 0 to 1.")] = None,
+    threshold: Annotated[float | None, option("T", "Keep the pairs that score at least T.")] = None,
     drop_duplicates: Annotated[
-        bool, typer.Option("--drop-duplicates", help="Reject a pair that came before.")
+        bool, option(None, "Reject a pair that came before.", "--drop-duplicates")
     ] = False,
     output: Annotated[
         list[str] | None,
-        typer.Option(
+        option(
+            "KEPT",
+            "For the kept records, instead of standard output. Twice for aligned files.",
             "--output",
             "-o",
-            metavar="KEPT",
-            help="For the kept records, instead of standard output. Twice for aligned files.",
         ),
     ] = None,
     rejected: Annotated[
-        list[str] | None,
-        typer.Option(metavar="FILE", help="For the other records. Twice for aligned files."),
+        list[str] | None, option("FILE", "For the other records. Twice for aligned files.")
     ] = None,
-    scores: Annotated[
-        str | None, typer.Option(metavar="FILE", help="For one score a record, with no header.")
-    ] = None,
+    scores: Annotated[str | None, option("FILE", "For one score a record, with no header.")] = None,
     reasons: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="For each record: kept, or why not. No header."),
+        str | None, option("FILE", "For each record: kept, or why not. No header.")
     ] = None,
     save: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="For what --translations learnt, to use as --model."),
+        str | None, option("FILE", "For what --translations learnt, to use as --model.")
     ] = None,
-    model: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Score with this model; fit nothing.")
-    ] = None,
+    model: Annotated[str | None, option("FILE", "Score with this model; fit nothing.")] = None,
     scheduler: Scheduler = None,
     run: RunOptions,
     options: FitOptions,
@@ -81,9 +72,7 @@ def filter_records(
 
     With neither --keep nor --threshold, it estimates the share of bad pairs and cuts there.
     """
-    from phsic_torch.filter import filter_pairs
     from phsic_torch.io import atomic_write, check_outputs, score_text
-    from phsic_torch.saving import save as save_model
 
     if keep is not None and threshold is not None:
         raise ValueError("give either --keep FRACTION or --threshold T, not both")
@@ -109,7 +98,7 @@ def filter_records(
     if scoring["model"]._measure == "reranker":
         data = reading.conversations(pairs, y_file)
     with connect(scheduler) as client:
-        result = filter_pairs(
+        result = phsic.filter_pairs(
             data,
             keep=keep,
             threshold=threshold,
@@ -129,12 +118,16 @@ def filter_records(
             file.flush()
         result.write(kept, rejected)
     if save:
-        save_model(result.model, save)
+        phsic.save(result.model, save)
     _summarise(result)
 
 
 def _scoring(
-    model: str | None, translations: bool, run: RunOptions, options: FitOptions, data: "PairFile"
+    model: str | None,
+    translations: bool,
+    run: RunOptions,
+    options: FitOptions,
+    data: "phsic.PairFile",
 ) -> dict[str, Any]:
     """The arguments of `filter_pairs` that say how to score."""
     from phsic_torch.filter import translation_kernel
@@ -151,7 +144,7 @@ def _scoring(
     return {"model": translation_kernel(run.device, options.seed), "encoder": encoder}
 
 
-def _summarise(result: "FilterResult") -> None:
+def _summarise(result: "phsic.FilterResult") -> None:
     counts = result.counts
     if result.bad_share is not None:
         say(f"an estimated {result.bad_share:.1%} of the pairs are bad: cutting there")

@@ -11,8 +11,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+import phsic_torch as phsic
 from phsic_torch.cli.console import say
 from phsic_torch.errors import import_extra
+
+
+def option(metavar: str | None, help: str, *flags: str, panel: str | None = None) -> Any:
+    """An option whose value is shown as `metavar`. Its flag is its name, unless `flags` differ."""
+    return typer.Option(*flags, help=help, metavar=metavar, rich_help_panel=panel)
 
 
 def expand_option_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -41,12 +47,7 @@ def expand_option_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 
 Scheduler = Annotated[
-    str | None,
-    typer.Option(
-        metavar="ADDRESS",
-        help="Run on this Dask cluster. Its workers must see the same files.",
-        show_default=False,
-    ),
+    str | None, option("ADDRESS", "Run on this Dask cluster. Its workers must see the same files.")
 ]
 
 
@@ -69,13 +70,10 @@ def connect(address: str | None) -> Iterator[Any]:
 
 
 if TYPE_CHECKING:
-    from phsic_kernels.encoders.base import Encoder, Side
-    from phsic_torch.io import PairFile
-    from phsic_torch.judging.replies.reranker import Reranker
-    from phsic_torch.scoring.index import Index
+    from phsic_kernels.encoders.base import Side
     from phsic_torch.scoring.scorer import KernelLike, Scorer
 
-    Encoders = dict[Side, Encoder | None]
+    Encoders = dict[Side, phsic.Encoder | None]
 
 KernelName = Literal["linear", "cosine", "gaussian", "laplacian", "delta"]
 PairsFile = Annotated[
@@ -90,116 +88,104 @@ _KERNEL_PMI_OPTIONS = ("ridge", "rank", "lexical_weight", "cosine_weight")
 _VECTOR_SUFFIXES = (".txt", ".vec", ".bin", ".gz", ".bz2", ".xz", ".zip")
 
 
-def _option(panel: str, metavar: str | None, help: str, *names: str) -> Any:
-    return typer.Option(
-        *names, help=help, metavar=metavar, rich_help_panel=panel, show_default=False
-    )
+# Options that --help lists together.
+_model = functools.partial(option, panel="Model")
+_stationary = functools.partial(option, panel="Gaussian and Laplacian")
+_kernel_pmi = functools.partial(option, panel="KernelPMI")
+_sentences = functools.partial(option, panel="Sentence models")
+_word_vectors = functools.partial(option, panel="Word vectors")
 
 
 @dataclass(frozen=True)
 class RunOptions:
-    device: Annotated[str, typer.Option(metavar="NAME", help="cpu or cuda.")] = "cpu"
+    device: Annotated[str, option("NAME", "cpu or cuda.")] = "cpu"
     cache: Annotated[
         str | None,
         typer.Option(metavar="DIR", envvar="PHSIC_CACHE", help="Keep sentence embeddings here."),
     ] = None
 
     encoder_at: Annotated[
-        str | None,
-        typer.Option(metavar="PATH", help="Where a saved model's encoder has moved to."),
+        str | None, option("PATH", "Where a saved model's encoder has moved to.")
     ] = None
 
     def load(self, path: str, *kinds: str) -> Any:
         """A saved file of one of these kinds."""
-        from phsic_torch.saving import kind_of, load
+        from phsic_torch.saving import kind_of
 
-        loaded = load(path, device=self.device, encoder=self.encoder_at, cache=self.cache)
+        loaded = phsic.load(path, device=self.device, encoder=self.encoder_at, cache=self.cache)
         if kind_of(loaded) not in kinds:
             hint = ": make one with phsic index" if kinds == INDEX_KINDS else ""
             raise ValueError(f"{path} is of kind {kind_of(loaded)}, not {' or '.join(kinds)}{hint}")
         say(f"measure: {loaded._measure}")
         return loaded
 
-    def scorer(self, path: str) -> "Scorer | Reranker":
-        scorer: Scorer | Reranker = self.load(path, *SCORER_KINDS)
+    def scorer(self, path: str) -> "Scorer | phsic.Reranker":
+        scorer: Scorer | phsic.Reranker = self.load(path, *SCORER_KINDS)
         return scorer
-
-    def index(self, path: str) -> "Index":
-        index: Index = self.load(path, *INDEX_KINDS)
-        return index
 
 
 @dataclass(frozen=True)
 class FitOptions:
     measure: Annotated[
         Literal["reranker", "kernel-pmi", "phsic"] | None,
-        _option(
-            "Model",
-            None,
-            "reranker is best for conversations and search. The default is kernel-pmi.",
-        ),
+        _model(None, "reranker is best for conversations and search. The default is kernel-pmi."),
     ] = None
     encoder: Annotated[
         str | None,
-        _option(
-            "Model",
+        _model(
             "NAME",
             "A sentence model's name or folder, a word vector file, or hashed (no download). "
             "The default is all-MiniLM-L6-v2.",
         ),
     ] = None
-    encoder_y: Annotated[str | None, _option("Model", "NAME", "Another encoder for y.")] = None
+    encoder_y: Annotated[str | None, _model("NAME", "Another encoder for y.")] = None
     kernel: Annotated[
-        KernelName | None, _option("Model", None, "Use just this kernel, not the measure's own.")
+        KernelName | None, _model(None, "Use just this kernel, not the measure's own.")
     ] = None
-    kernel_y: Annotated[KernelName | None, _option("Model", None, "Another kernel for y.")] = None
-    seed: Annotated[int, _option("Model", "N", "For samples and landmarks. The default is 0.")] = 0
-    uncentred: Annotated[
-        bool, _option("Model", None, "phsic: do not subtract the means.", "--uncentred")
-    ] = False
-    bandwidth: Annotated[
-        str | None, _option("Gaussian and Laplacian", "B", "A number, median, scott or silverman.")
-    ] = None
-    kernel_rank: Annotated[
-        int | None, _option("Gaussian and Laplacian", "N", "The most features.")
-    ] = None
+    kernel_y: Annotated[KernelName | None, _model(None, "Another kernel for y.")] = None
+    seed: Annotated[int, _model("N", "For samples and landmarks. The default is 0.")] = 0
+    uncentred: Annotated[bool, _model(None, "phsic: do not subtract the means.", "--uncentred")] = (
+        False
+    )
+    bandwidth: Annotated[str | None, _stationary("B", "A number, median, scott or silverman.")] = (
+        None
+    )
+    kernel_rank: Annotated[int | None, _stationary("N", "The most features.")] = None
     kernel_method: Annotated[
-        Literal["landmarks", "icd", "fourier"] | None,
-        _option("Gaussian and Laplacian", None, "How features are made."),
+        Literal["landmarks", "icd", "fourier"] | None, _stationary(None, "How features are made.")
     ] = None
-    ridge: Annotated[float | None, _option("KernelPMI", "R", "Added to the covariances.")] = None
-    rank: Annotated[int | None, _option("KernelPMI", "N", "Canonical directions kept.")] = None
+    ridge: Annotated[float | None, _kernel_pmi("R", "Added to the covariances.")] = None
+    rank: Annotated[int | None, _kernel_pmi("N", "Canonical directions kept.")] = None
     lexical_weight: Annotated[
-        float | None, _option("KernelPMI", "W", "Of the kernel on hashed words; 0 for none.")
+        float | None, _kernel_pmi("W", "Of the kernel on hashed words; 0 for none.")
     ] = None
-    cosine_weight: Annotated[
-        float | None, _option("KernelPMI", "W", "Of the plain cosine; 0 for none.")
-    ] = None
-    prompt_x: Annotated[str | None, _option("Sentence models", "TEXT", "Put before x.")] = None
-    prompt_y: Annotated[str | None, _option("Sentence models", "TEXT", "Put before y.")] = None
+    cosine_weight: Annotated[float | None, _kernel_pmi("W", "Of the plain cosine; 0 for none.")] = (
+        None
+    )
+    prompt_x: Annotated[str | None, _sentences("TEXT", "Put before x.")] = None
+    prompt_y: Annotated[str | None, _sentences("TEXT", "Put before y.")] = None
     keep_end: Annotated[
-        bool, _option("Sentence models", None, "Truncate long texts at the start.", "--keep-end")
+        bool, _sentences(None, "Truncate long texts at the start.", "--keep-end")
     ] = False
     precision: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"] | None,
-        _option("Sentence models", None, "16 bits are faster on recent CPUs and on GPUs."),
+        _sentences(None, "16 bits are faster on recent CPUs and on GPUs."),
     ] = None
     pooling: Annotated[
-        Literal["mean", "sum"] | None, _option("Word vectors", None, "The default is mean.")
+        Literal["mean", "sum"] | None, _word_vectors(None, "The default is mean.")
     ] = None
-    word_limit: Annotated[int | None, _option("Word vectors", "N", "Read only N words.")] = None
+    word_limit: Annotated[int | None, _word_vectors("N", "Read only N words.")] = None
 
-    def scorer(self, run: RunOptions, pairs: "PairFile") -> "Scorer | Reranker":
+    def scorer(self, run: RunOptions, pairs: "phsic.PairFile") -> "Scorer | phsic.Reranker":
         """An unfitted model of the chosen measure."""
         model = self.scorer_of(self.measure or "kernel-pmi", self.encoders(run, pairs), run)
         say(f"measure: {model._measure}")
         return model
 
-    def scorer_of(self, measure: str, encoders: "Encoders", run: RunOptions) -> "Scorer | Reranker":
+    def scorer_of(
+        self, measure: str, encoders: "Encoders", run: RunOptions
+    ) -> "Scorer | phsic.Reranker":
         from phsic_kernels.restoring import VECTOR_KERNELS
-        from phsic_torch.judging.replies.reranker import Reranker
-        from phsic_torch.scoring.kernel_pmi import KernelPMI
-        from phsic_torch.scoring.phsic import PHSIC
 
         if self.measure in ("phsic", "reranker"):
             self._refuse(_KERNEL_PMI_OPTIONS, "--measure kernel-pmi")
@@ -207,7 +193,7 @@ class FitOptions:
             self._refuse(("uncentred",), "--measure phsic")
         if measure == "reranker":
             self._refuse(_KERNEL_OPTIONS, "--measure kernel-pmi or phsic")
-            return Reranker(encoders["x"], run.device, seed=self.seed)
+            return phsic.Reranker(encoders["x"], run.device, seed=self.seed)
         names = self.kernel, self.kernel_y or self.kernel
         if set(names) == {"delta"}:
             self._refuse(("encoder", "encoder_y"), "a kernel other than delta")
@@ -217,28 +203,26 @@ class FitOptions:
         if y is None and x is not None:  # None would mean "as for x"
             y = VECTOR_KERNELS["cosine" if measure == "phsic" else "gaussian"]()
         if measure == "phsic":
-            return PHSIC(x, y, run.device, centred=not self.uncentred, seed=self.seed)
+            return phsic.PHSIC(x, y, run.device, centred=not self.uncentred, seed=self.seed)
         settings = self._given(ridge="ridge", rank="rank")
         weights = self._given(lexical_weight="lexical_weight", cosine_weight="cosine_weight")
-        return KernelPMI(x, y, run.device, seed=self.seed, **settings, **weights)
+        return phsic.KernelPMI(x, y, run.device, seed=self.seed, **settings, **weights)
 
-    def encoders(self, run: RunOptions, pairs: "PairFile") -> "Encoders":
+    def encoders(self, run: RunOptions, pairs: "phsic.PairFile") -> "Encoders":
         """A side that holds vectors has none, unless one is named."""
-        from phsic_kernels.encoders.sentence import SentenceEncoder
-        from phsic_kernels.encoders.word_vectors import WordVectors
 
-        x: Encoder | None = self._encoder(self.encoder, run)
+        x: phsic.Encoder | None = self._encoder(self.encoder, run)
         y = x if self.encoder_y in (None, self.encoder) else self._encoder(self.encoder_y, run)
         first = next(pairs.batches(1))
         x = x if self.encoder or isinstance(first.xs, list) else None
         y = y if self.encoder or self.encoder_y or isinstance(first.ys, list) else None
-        if SentenceEncoder not in (type(x), type(y)):
+        if phsic.SentenceEncoder not in (type(x), type(y)):
             self._refuse(("prompt_x", "prompt_y", "keep_end", "precision"), "a sentence model")
-        if WordVectors not in (type(x), type(y)):
+        if phsic.WordVectors not in (type(x), type(y)):
             self._refuse(("pooling", "word_limit"), "a word vector file as --encoder")
         return {"x": x, "y": y}
 
-    def measures_to_compare(self, pairs: "PairFile") -> list[str]:
+    def measures_to_compare(self, pairs: "phsic.PairFile") -> list[str]:
         """The chosen one, or all that these options and pairs allow."""
         if self.measure:
             return [self.measure]
@@ -249,16 +233,14 @@ class FitOptions:
     def input_files(self) -> list[str]:
         return [name for name in (self.encoder, self.encoder_y) if name and Path(name).is_file()]
 
-    def _encoder(self, name: str | None, run: RunOptions) -> "Encoder":
-        from phsic_kernels.encoders.hashed import HashedNgrams
-        from phsic_kernels.encoders.sentence import DEFAULT_MODEL, SentenceEncoder
-        from phsic_kernels.encoders.word_vectors import WordVectors
+    def _encoder(self, name: str | None, run: RunOptions) -> "phsic.Encoder":
+        from phsic_kernels.encoders.sentence import DEFAULT_MODEL
 
         if name == "hashed":
-            return HashedNgrams()
+            return phsic.HashedNgrams()
         if name and (Path(name).is_file() or name.lower().endswith(_VECTOR_SUFFIXES)):
-            return WordVectors(name, **self._given(pooling="pooling", limit="word_limit"))
-        return SentenceEncoder(
+            return phsic.WordVectors(name, **self._given(pooling="pooling", limit="word_limit"))
+        return phsic.SentenceEncoder(
             name or DEFAULT_MODEL,
             keep="end" if self.keep_end else "start",
             cache=run.cache,
@@ -266,14 +248,13 @@ class FitOptions:
             **self._given(prompt_x="prompt_x", prompt_y="prompt_y"),
         )
 
-    def _kernel(self, name: str | None, encoder: "Encoder | None") -> "KernelLike":
-        from phsic_kernels.kernels.delta import Delta
+    def _kernel(self, name: str | None, encoder: "phsic.Encoder | None") -> "KernelLike":
         from phsic_kernels.restoring import VECTOR_KERNELS
 
         if name is None:
             return encoder
         if name == "delta":
-            return Delta()
+            return phsic.Delta()
         if name in ("linear", "cosine"):
             return VECTOR_KERNELS[name](encoder)
         settings = self._given(rank="kernel_rank", method="kernel_method")
@@ -299,5 +280,5 @@ def _number_or_word(text: str) -> float | str:
         return text
 
 
-def holds_texts(pairs: "PairFile") -> bool:
+def holds_texts(pairs: "phsic.PairFile") -> bool:
     return all(isinstance(side, list) for side in next(pairs._labelled_batches(1))[:2])

@@ -9,8 +9,9 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+import phsic_torch as phsic
 from phsic_torch.cli.console import print_table, say
-from phsic_torch.cli.options import INDEX_KINDS, SCORER_KINDS, ModelFile, RunOptions
+from phsic_torch.cli.options import INDEX_KINDS, SCORER_KINDS, ModelFile, RunOptions, option
 from phsic_torch.cli.read_options import ReadOptions
 from phsic_torch.errors import InputError
 
@@ -28,9 +29,7 @@ def rerank(
         ),
     ] = "-",
     *,
-    query: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="Rank the file's lines for this text.")
-    ] = None,
+    query: Annotated[str | None, option("TEXT", "Rank the file's lines for this text.")] = None,
     top_k: Annotated[
         int | None, typer.Option("--top-k", "-k", metavar="K", min=0, help="Give only the best K.")
     ] = None,
@@ -67,29 +66,27 @@ def index(
     model: Annotated[str, typer.Argument(help="A fitted model, or an index to add to.")],
     responses: Annotated[str, typer.Argument(help="One response a line, or a table's field.")],
     *,
-    output: Annotated[str, typer.Option("--output", "-o", metavar="INDEX", help="The index file.")],
+    output: Annotated[str, option("INDEX", "The index file.", "--output", "-o")],
     method: Annotated[
         Literal["exact", "faiss", "ivf"] | None,
-        typer.Option(help="exact (the default), faiss (exact too), or ivf (fast, approximate)."),
+        option(None, "exact (the default), faiss (exact too), or ivf (fast, approximate)."),
     ] = None,
     run: RunOptions,
     reading: ReadOptions,
 ) -> None:
     """Project responses once, to search them many times."""
     from phsic_torch.io import check_outputs
-    from phsic_torch.saving import save
-    from phsic_torch.scoring.index import Index
 
     texts = reading.texts(responses)
     check_outputs([output], [model, *texts.paths])
     loaded = run.load(model, *SCORER_KINDS, *INDEX_KINDS)
-    if not isinstance(loaded, Index):
+    if not isinstance(loaded, phsic.Index):
         built = loaded.index(texts, method=method or "exact")
     elif method in (None, loaded.method):
         built = loaded.add(texts)
     else:
         raise ValueError(f"{model} is an index with the method {loaded.method}: leave out --method")
-    save(built, output)
+    phsic.save(built, output)
     say(f"saved an index of {len(built):,} responses to {output}")
 
 
@@ -104,13 +101,13 @@ def search(
         int, typer.Option("--top-k", "-k", metavar="K", min=0, help="Hits for each query.")
     ] = 10,
     effort: Annotated[
-        float, typer.Option(metavar="FACTOR", help="ivf: look at this many times more responses.")
+        float, option("FACTOR", "ivf: look at this many times more responses.")
     ] = 1.0,
     run: RunOptions,
     reading: ReadOptions,
 ) -> None:
     """Find the best responses in an index."""
-    loaded = run.index(index)
+    loaded = run.load(index, *INDEX_KINDS)
     if queries:
         for query in filter(os.path.isfile, queries):
             say(

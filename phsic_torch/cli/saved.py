@@ -6,17 +6,19 @@ from typing import Annotated
 
 import typer
 
+import phsic_torch as phsic
 from phsic_torch.cli.console import print_table, say
+from phsic_torch.cli.options import option
 
 
 def info(
     file: Annotated[str, typer.Argument(help="A saved model, index or count.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: Annotated[bool, option(None, "Print one JSON object.", "--json")] = False,
 ) -> None:
     """Check a saved file, and show what it holds."""
-    from phsic_torch.saving import kind_of, load
+    from phsic_torch.saving import kind_of
 
-    model = load(file)
+    model = phsic.load(file)
     facts = {"kind": kind_of(model), **model._summary()}
     if as_json:
         unknown = [k for k, v in facts.items() if isinstance(v, float) and not math.isfinite(v)]
@@ -27,17 +29,17 @@ def info(
 
 def merge(
     files: Annotated[list[str], typer.Argument(help="Saved models or counts of one kind.")],
-    output: Annotated[str, typer.Option("--output", "-o", metavar="FILE", help="The merged file.")],
+    output: Annotated[str, option("FILE", "The merged file.", "--output", "-o")],
 ) -> None:
     """Combine models, or counts, that were made from separate parts of the data."""
     from phsic_torch.io import check_outputs, expand_globs
-    from phsic_torch.saving import kind_of, load, save
+    from phsic_torch.saving import kind_of
 
     paths = expand_globs(files)
     if len(paths) < 2:
         raise ValueError(f"merging needs at least two files, got only {paths[0]}")
     check_outputs([output], paths)
-    merged = load(paths[0])
+    merged = phsic.load(paths[0])
     kind = kind_of(merged)
     if kind not in ("phsic", "kernel-pmi", "streaming-pmi"):
         raise ValueError(
@@ -45,12 +47,12 @@ def merge(
             "merged. Merge the models or the counts, or fit once on all the data"
         )
     for path in paths[1:]:
-        other = load(path)
+        other = phsic.load(path)
         if kind_of(other) != kind:
             raise ValueError(f"{paths[0]} is of kind {kind} but {path} is {kind_of(other)}")
         try:
             merged.merge(other)
         except ValueError as error:
             raise ValueError(f"{path} cannot be merged with {paths[0]}: {error}") from error
-    save(merged, output)
+    phsic.save(merged, output)
     say(f"merged {len(paths)} files into {output}")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import phsic_torch as phsic
 from phsic_torch.cli.console import print_table, say
 from phsic_torch.cli.options import (
     FitOptions,
@@ -18,11 +19,19 @@ from phsic_torch.cli.options import (
     YFile,
     connect,
     holds_texts,
+    option,
 )
 from phsic_torch.cli.read_options import ReadOptions
 
+if TYPE_CHECKING:
+    from torch import Tensor
 
-def _opened(reading: ReadOptions, measure: str | None) -> Callable[[str, str | None], "PairFile"]:
+    from phsic_torch.io import PairBatch
+
+
+def _opened(
+    reading: ReadOptions, measure: str | None
+) -> Callable[[str, str | None], "phsic.PairFile"]:
     """A Reranker reads each turn with its history."""
     return reading.conversations if measure == "reranker" else reading.pairs
 
@@ -31,15 +40,13 @@ def fit(
     pairs: PairsFile,
     y_file: YFile = None,
     *,
-    output: Annotated[str, typer.Option("--output", "-o", metavar="MODEL", help="The model file.")],
+    output: Annotated[str, option("MODEL", "The model file.", "--output", "-o")],
     like: Annotated[
         str | None,
-        typer.Option(
-            metavar="MODEL", help="Take this model's settings and features, to merge with it later."
-        ),
+        option("MODEL", "Take this model's settings and features, to merge with it later."),
     ] = None,
     compact: Annotated[
-        bool, typer.Option("--compact", help="Write a far smaller file, which can only score.")
+        bool, option(None, "Write a far smaller file, which can only score.", "--compact")
     ] = False,
     scheduler: Scheduler = None,
     run: RunOptions,
@@ -48,7 +55,6 @@ def fit(
 ) -> None:
     """Learn from pairs that belong together, and save the model."""
     from phsic_torch.io import check_outputs
-    from phsic_torch.saving import save
 
     if like and options != FitOptions():
         raise ValueError("--like takes every setting from its model: leave out the other ones")
@@ -61,16 +67,10 @@ def fit(
             )
         else:
             model = options.scorer(run, data).fit(data, client=client)
-    save(model, output, compact=compact)
+    phsic.save(model, output, compact=compact)
     say(f"fitted on {model.n_pairs:,} pairs and saved to {output}")
     if options == FitOptions(encoder=options.encoder) and not like and holds_texts(data):
         say("for conversations or search, --measure reranker ranks better, and rejects echoes")
-
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from phsic_torch.io import PairBatch, PairFile
 
 
 def score(
@@ -78,12 +78,10 @@ def score(
     pairs: PairsFile,
     y_file: YFile = None,
     *,
-    output: Annotated[
-        str, typer.Option("--output", "-o", metavar="FILE", help="- is standard output.")
-    ] = "-",
-    score_only: Annotated[bool, typer.Option("--score-only", help="One number a line.")] = False,
+    output: Annotated[str, option("FILE", "- is standard output.", "--output", "-o")] = "-",
+    score_only: Annotated[bool, option(None, "One number a line.", "--score-only")] = False,
     percentile: Annotated[
-        bool, typer.Option("--percentile", help="Give each score's percentile among mismatches.")
+        bool, option(None, "Give each score's percentile among mismatches.", "--percentile")
     ] = False,
     scheduler: Scheduler = None,
     run: RunOptions,
@@ -133,33 +131,23 @@ def evaluate(
     train: Annotated[str, typer.Argument(help="Pairs to fit on.")],
     test: Annotated[str, typer.Argument(help="Other pairs, or contexts with their candidates.")],
     *,
-    train_y: Annotated[
-        str | None, typer.Option(metavar="FILE", help="The y side, if TRAIN holds only x.")
-    ] = None,
-    test_y: Annotated[
-        str | None, typer.Option(metavar="FILE", help="The y side, if TEST holds only x.")
-    ] = None,
-    candidates: Annotated[
-        int, typer.Option(metavar="N", help="The true response and N-1 from other test rows.")
-    ] = 10,
-    model: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Add a row for this saved model.")
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list of rows.")] = False,
+    train_y: Annotated[str | None, option("FILE", "The y side, if TRAIN holds only x.")] = None,
+    test_y: Annotated[str | None, option("FILE", "The y side, if TEST holds only x.")] = None,
+    candidates: Annotated[int, option("N", "The true response and N-1 from other test rows.")] = 10,
+    model: Annotated[str | None, option("FILE", "Add a row for this saved model.")] = None,
+    as_json: Annotated[bool, option(None, "Print a JSON list of rows.", "--json")] = False,
     run: RunOptions,
     options: FitOptions,
     reading: ReadOptions,
 ) -> None:
     """Compare chance, cosine, BM25 and the scorers at picking the true response."""
-    from phsic_torch import evaluation
-
     pairs = reading.pairs(train, train_y)
     encoders, measures = options.encoders(run, pairs), options.measures_to_compare(pairs)
     models = {measure: options.scorer_of(measure, encoders, run) for measure in measures}
     models |= {"saved": run.scorer(model)} if model else {}
     # The last model decides, so that a saved kernel scorer is tested as it was fitted.
     has_turns = [*models.values()][-1]._measure == "reranker"
-    rows = evaluation.evaluate(
+    rows = phsic.evaluate(
         reading.conversations(train, train_y) if has_turns else pairs,
         reading.test_file(test, test_y, conversations=has_turns),
         encoder=encoders["x"],
@@ -192,10 +180,9 @@ def explain(
     ] = None,
     y_file: YFile = None,
     *,
-    pair: Annotated[tuple[str, str], typer.Option(metavar="X Y", help="The pair to explain.")],
+    pair: Annotated[tuple[str, str], option("X Y", "The pair to explain.")],
     history: Annotated[
-        list[str] | None,
-        typer.Option(metavar="TURN", help="For a reranker, a turn before X. Repeat, oldest first."),
+        list[str] | None, option("TURN", "For a reranker, a turn before X. Repeat, oldest first.")
     ] = None,
     top_k: Annotated[
         int, typer.Option("--top-k", "-k", metavar="K", min=1, help="Pairs in each direction.")
@@ -204,10 +191,9 @@ def explain(
     reading: ReadOptions,
 ) -> None:
     """Show what gave one pair its score: a reranker's signals, or the training pairs."""
-    from phsic_torch.judging.replies.reranker import Reranker
 
     scorer = run.scorer(model)
-    if isinstance(scorer, Reranker):
+    if isinstance(scorer, phsic.Reranker):
         context = [*(history or ()), pair[0]]
         rows = scorer.explain(context, pair[1])
         say(f"probability {float(scorer.score(context, pair[1])):.4g}")

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from phsic_torch.cli.console import say
-from phsic_torch.cli.options import RunOptions
+from phsic_torch.cli.options import INDEX_KINDS, SCORER_KINDS, RunOptions
 from phsic_torch.errors import import_extra
 
 KEY_VARIABLE = "PHSIC_API_KEY"
@@ -53,7 +53,7 @@ def serve(
         # A blank or long text is for its client to mind, and would fill the log.
         warnings.filterwarnings("ignore", r"[\d,]+ (of [\d,]+ rows|texts are longer)")
         service = Service(
-            run.load(model, "kernel-pmi", "phsic", "reranker", "index", "reranker-index"),
+            run.load(model, *SCORER_KINDS, *INDEX_KINDS),
             key,
             max_body_bytes=int(max_body_mb * 2**20),
             max_documents=max_documents,
