@@ -3,7 +3,7 @@ DEVICE ?= cpu
 BIN := .venv/bin
 BENCHMARKS := $(basename $(notdir $(shell grep -l "^if __name__" benchmarks/*.py)))
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu
 
 demo: .venv/installed
 	$(BIN)/phsic demo
@@ -16,6 +16,11 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Installs and downloads nothing: without a .venv, it takes $(PYTHON) as it is.
+gpu:
+	HF_HUB_OFFLINE=1 PYTHONPATH=.:kernels:streaming \
+		$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu --tests
 
 bench: .venv/benchmarks-installed
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name --device $(DEVICE) || exit; done
