@@ -1,5 +1,7 @@
 """Matrix products, by the faster of the two libraries that torch ships for CPUs."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -23,6 +25,23 @@ def inner_products(rows: Tensor, others: Tensor, bias: Tensor | None = None) -> 
         )
         return product
     return torch.nn.functional.linear(rows, others, bias)
+
+
+def precise_products(rows: Tensor, others: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`inner_products` for distances and whitening, whose terms cancel: TF32 would ruin them."""
+    backends: Any = torch.backends
+    allowed = {backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision}
+    if allowed.isdisjoint(("tf32", "bf16")):
+        return inner_products(rows, others, bias)
+    wide = inner_products(rows.double(), others.double(), None if bias is None else bias.double())
+    return wide.to(rows.dtype)
+
+
+def add_rows(target: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+    """`target.index_add_(0, index, rows)`, which on a GPU would add in another order each time."""
+    if is_cpu(target.device):
+        return target.index_add_(0, index, rows)
+    return target.index_put_((index,), rows, accumulate=True)
 
 
 def column_products(left: Tensor, right: Tensor) -> Tensor:

@@ -60,7 +60,7 @@ class Restorer:
         if key not in self._encoders:
             self._encoders[key] = self._new("encoder", state, side)
         if "inner_layer" in state:
-            return self._encoders[key]._variant(inner_layer=bool(state["inner_layer"]))
+            return self._encoders[key].with_inner_layer(bool(state["inner_layer"]))
         return self._encoders[key]
 
     def _new(self, role: str, state: dict[str, Any], side: Side) -> Any:

@@ -54,9 +54,9 @@ class Pluggable(ABC):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         _defined[next(_order)] = cls
-        if is_ours(cls):
+        if is_ours(cls) or cls.__module__.startswith("phsic_torch."):
             return
-        sources: dict[str, type] = dict.fromkeys(("__repr__", "_to_state", "_same_as"), Pluggable)
+        sources: dict[str, type] = dict.fromkeys(("__repr__", "to_state", "same_as"), Pluggable)
         if _overrides(cls):
             sources |= dict.fromkeys(cls._shortcuts, owner(cls, "_role"))
         for name, source in sources.items():
@@ -72,12 +72,18 @@ class Pluggable(ABC):
         ]
         return f"{type(self).__name__}({', '.join([repr(base), *shown] if base else shown)})"
 
+    def __getattr__(self, name: str) -> Any:  # MOVING
+        return object.__getattribute__(self, _MOVED.get(name, name))
+
+    def _to_state(self) -> Any:  # MOVING
+        return self.to_state()
+
     def __getstate__(self) -> Any:
         """A copy, since another thread may add an attribute while this one is being pickled."""
         state = super().__getstate__()
         return state.copy() if isinstance(state, dict) else state
 
-    def _to_state(self) -> dict[str, Any]:
+    def to_state(self) -> dict[str, Any]:
         """JSON values and tensors: the kind, the settings, and what tells if it has changed."""
         cls, probe, base = type(self), self._behaviour(), base_of(self)
         saved = {
@@ -91,7 +97,7 @@ class Pluggable(ABC):
             "extends": _our_class(cls)._kind,
             "overrides": _overrides(cls),
             "attributes": saved,
-            "base": base._to_state() if base else None,
+            "base": base.to_state() if base else None,
             "probe": probe,
         }
 
@@ -107,7 +113,7 @@ class Pluggable(ABC):
             raise ValueError(changed(name))
         return restored  # type: ignore[no-any-return]
 
-    def _same_as(self, other: Any) -> bool:
+    def same_as(self, other: Any) -> bool:
         if self is other:
             return True
         # By name, since a notebook redefines a class and a worker gets a copy of it.
@@ -252,7 +258,7 @@ def _saved(value: Any, name: str, within: tuple[int, ...]) -> Any:
         if isinstance(value, re.Pattern) and isinstance(value.pattern, str):
             return ["pattern", [value.pattern, value.flags]]
         if isinstance(value, Pluggable):
-            return [value._role, value._to_state()]
+            return [value._role, value.to_state()]
     problem = "itself" if id(value) in within[:-1] or len(within) == 1 else f"a {kind.__name__}"
     raise TypeError(
         f"the setting {name} cannot be saved, since it holds {problem}. A file holds numbers, "
@@ -286,7 +292,7 @@ def _restored(saved: Any, part: Callable[[str, dict[str, Any]], Any]) -> Any:
 def _equal(first: Any, second: Any) -> bool:
     """Whether two settings are equal. Objects that we cannot look into are left to the probe."""
     if isinstance(first, Pluggable) and isinstance(second, Pluggable):
-        return first._same_as(second)
+        return first.same_as(second)
     if isinstance(first, Tensor) and isinstance(second, Tensor):
         return torch.equal(first.to_dense().cpu(), second.to_dense().cpu())
     if isinstance(first, np.ndarray | np.generic):
@@ -310,3 +316,22 @@ def _alike(first: Tensor | None, second: Tensor | None) -> bool:
         and bool((first - second).norm() <= 0.01 * second.norm())
         and torch.allclose(first, second, rtol=0.01, atol=0.05)
     )
+
+
+_MOVED = {
+    "_fit": "fit_features",
+    "_restore": "restore_features",
+    "_sample_size": "rows_to_sample",
+    "_terms": "weighted_terms",
+    "_for_text": "for_text",
+    "_takes_vectors": "takes_vectors",
+    "_is_exact": "has_exact_features",
+    "_grows": "features_grow",
+    "_same_as": "same_as",
+    "_bandwidth_for": "bandwidth_for",
+    "_norm": "norm_order",
+    "_variant": "with_inner_layer",
+    "_encode_side": "encode_side",
+    "_load": "load_model",
+    "_ngrams": "ngrams",
+}

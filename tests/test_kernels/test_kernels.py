@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from phsic_kernels.inputs import Inputs
+from phsic_kernels.features import Inputs
 from phsic_kernels.products import column_products, inner_products
 from phsic_torch import PHSIC, Cosine, CustomKernel, Delta, Gaussian, Laplacian, Linear, load, save
 from tests import oracles
@@ -37,7 +37,7 @@ TEST = tuple(
 
 
 def fitted_map(kernel, vectors):
-    return kernel._fit(Inputs(torch.as_tensor(vectors), "x", torch.device("cpu")), 0)
+    return kernel.fit_features(Inputs(torch.as_tensor(vectors), "x", torch.device("cpu")), 0)
 
 
 def kernel_error(kernel, exact, vectors):

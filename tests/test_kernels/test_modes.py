@@ -125,7 +125,7 @@ def test_memory_that_cannot_be_had_is_refused_with_its_size():
 
 
 def test_covariances_that_cannot_fit_are_refused_before_any_work(monkeypatch):
-    monkeypatch.setattr("phsic_kernels.checks._memory_limit", lambda: 3.9 * 2**30)
+    monkeypatch.setattr("phsic_kernels.checks.memory_limit", lambda _: 3.9 * 2**30)
     for scorer in (PHSIC, KernelPMI):
         with pytest.raises(ValueError, match=r"would take [\d.]+ GB of memory"):
             scorer(HashedNgrams(16384)).fit(["a", "b"], ["c", "d"])

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from phsic_kernels.kernels.spread import median_distance
+from phsic_kernels.kernels.stationary import median_distance
 from phsic_torch import PHSIC, Cosine, Gaussian, KernelPMI, Laplacian, Linear, filter_pairs
 
 generator = torch.Generator().manual_seed(0)

@@ -221,7 +221,7 @@ def test_a_worker_unpacks_a_given_model_once(folder):
     model = stacked(*pooled(folder))
     message = pickle.dumps(KernelPMI(SentenceEncoder(model)).fit(TEXTS[:3], TEXTS[:3]))
     first, second = (pickle.loads(message)._choices["x"] for _ in range(2))
-    assert first._load() is second._load()
+    assert first.load_model() is second.load_model()
     assert message.count(b"word_embeddings") == pickle.dumps(first).count(b"word_embeddings") > 0
     assert_as_the_library(second, model)
 

@@ -313,9 +313,9 @@ def test_a_class_is_found_where_it_is_defined_and_must_not_have_changed(tmp_path
     # A file from elsewhere, which names a module that could be imported.
     (tmp_path / "elsewhere.py").write_text("raise SystemExit")
     monkeypatch.syspath_prepend(tmp_path)
-    state = Shape()._to_state() | {"module": "elsewhere"}
+    state = Shape().to_state() | {"module": "elsewhere"}
     assert type(Restorer().encoder(state, "x")) is Shape
-    monkeypatch.setattr(Shape, "_to_state", lambda self: state | {"name": "Absent"})
+    monkeypatch.setattr(Shape, "to_state", lambda self: state | {"name": "Absent"})
     save(PHSIC(Shape()).fit(XS, YS), path)
     with pytest.raises(InputError, match=r"encoder class Absent \(from elsewhere\)"):
         load(path)

@@ -1,5 +1,6 @@
 """What every encoder does, and a function as an encoder."""
 
+import math
 import unicodedata
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
@@ -13,7 +14,6 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.devices import in_plain_mode
-from phsic_kernels.probe import CLASS_PROBE_TEXTS, PROBE_TEXTS, probe_values, probes_agree
 from phsic_kernels.subclasses import Given, Pluggable
 
 Side = Literal["x", "y"]
@@ -58,7 +58,12 @@ class Encoder(Pluggable):
     _role = "encoder"
     _kind = "encoder"
     _method_to_write = "encode"
-    _shortcuts: ClassVar[tuple[str, ...]] = ("_encode_side", "_source", "_select", "_variant")
+    _shortcuts: ClassVar[tuple[str, ...]] = (
+        "encode_side",
+        "_source",
+        "_select",
+        "with_inner_layer",
+    )
     _last_width = 0
 
     @abstractmethod
@@ -85,9 +90,9 @@ class Encoder(Pluggable):
             A float32 tensor on the CPU, one row a text. A text with nothing to encode gets zeros.
         """
         listed = [texts] if isinstance(texts, str) else list(texts)
-        return self._select(self._encode_side(listed, side, _CPU).vectors)
+        return self._select(self.encode_side(listed, side, _CPU).vectors)
 
-    def _encode_side(self, texts: list[str], side: Side, device: torch.device) -> Encoded:
+    def encode_side(self, texts: list[str], side: Side, device: torch.device) -> Encoded:
         rows = [row for row, text in enumerate(texts) if not is_blank(text)]
         token = _request.set(request := _Request(side, device))
         try:
@@ -108,7 +113,7 @@ class Encoder(Pluggable):
         if isinstance(texts, str):
             raise TypeError(f"texts must be a list of texts, got the one text {texts[:60]!r}")
         request = _request.get(_Request("x", _CPU))
-        encoded = ours._encode_side(self, list(texts), request.side, request.device)
+        encoded = ours.encode_side(self, list(texts), request.side, request.device)
         request.truncated += encoded.truncated
         vectors: Tensor = ours._select(self, encoded.vectors)
         return vectors.cpu()
@@ -116,18 +121,18 @@ class Encoder(Pluggable):
     def _probed(self) -> Tensor:
         return _checked_vectors(self, list(CLASS_PROBE_TEXTS)).cpu()
 
-    def _same_as(self, other: "Encoder") -> bool:
-        return type(self) is type(other) and self._to_state() == other._to_state()
+    def same_as(self, other: "Encoder") -> bool:
+        return type(self) is type(other) and self.to_state() == other.to_state()
 
     @property
     def _source(self) -> object:
-        """Encoders with one source share an `_encode_side`, and each `_select`s its columns."""
+        """Encoders with one source share an `encode_side`, and each `_select`s its columns."""
         return id(self)
 
     def _select(self, vectors: Tensor) -> Tensor:
         return vectors
 
-    def _variant(self, *, inner_layer: bool) -> Self:
+    def with_inner_layer(self, inner_layer: bool) -> Self:
         """This encoder with or without its model's inner layer, where it has one to offer."""
         return self
 
@@ -156,7 +161,7 @@ class FunctionEncoder(Encoder):
     def _matches(self, probe: list[float] | None) -> bool:
         return probe is None or self._probe is None or probes_agree(self._probe, probe)
 
-    def _to_state(self) -> dict[str, Any]:
+    def to_state(self) -> dict[str, Any]:
         return {"kind": self._kind, "name": repr(self), "probe": self._probe}
 
     @classmethod
@@ -170,7 +175,7 @@ class FunctionEncoder(Encoder):
             )
         return encoder
 
-    def _same_as(self, other: Encoder) -> bool:
+    def same_as(self, other: Encoder) -> bool:
         return isinstance(other, FunctionEncoder) and (
             self.function is other.function
             or (repr(self) == repr(other) and self._matches(other._probe))
@@ -229,3 +234,27 @@ def spread_rows(vectors: Tensor, rows: list[int], count: int) -> Tensor:
     spread = vectors.new_zeros(count, vectors.shape[1])
     spread[torch.tensor(rows, dtype=torch.long, device=vectors.device)] = vectors
     return spread
+
+
+PROBE_TEXTS = [
+    "The quick answer is yes, and we can talk about it at 9 in the café.",
+    "Was ist das? Je ne sais pas. No lo sé. Я не знаю. 我不知道。 a b c 1 2 3",
+]
+CLASS_PROBE_TEXTS = [*PROBE_TEXTS, "Oh, no! I'm NOT going; are you?", "hello"]
+_PROJECTIONS = 16
+
+
+def probe_values(output: Tensor) -> list[float]:
+    """A few numbers that stand for an output: its size, its length and some fixed projections."""
+    flat = output.detach().flatten().double().cpu()
+    places = torch.arange(len(flat), dtype=torch.float64, device="cpu")
+    projections = [float(flat @ torch.cos(places * (step + 1))) for step in range(_PROJECTIONS)]
+    return [float(len(flat)), float(flat.norm()), *projections]
+
+
+def probes_agree(first: list[float], second: list[float]) -> bool:
+    """Equal, but for the rounding that differs between machines."""
+    tolerance = 0.01 * max(first[1], second[1])
+    return first[0] == second[0] and all(
+        math.isclose(a, b, abs_tol=tolerance) for a, b in zip(first, second, strict=False)
+    )

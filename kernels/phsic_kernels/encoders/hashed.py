@@ -90,7 +90,7 @@ class HashedNgrams(Encoder):
         """
         return self._encode_as(HashedNgrams, texts)
 
-    def _to_state(self) -> dict[str, Any]:
+    def to_state(self) -> dict[str, Any]:
         lengths = {"words": list(self.words), "chars": list(self.chars)}
         return {"kind": self._kind, "width": self.width, **lengths, "style": self.style}
 
@@ -98,7 +98,7 @@ class HashedNgrams(Encoder):
     def _from_state(cls, state: dict[str, Any], given: Given) -> Self:
         return cls(state["width"], words=state["words"], chars=state["chars"], style=state["style"])
 
-    def _encode_side(self, texts: list[str], side: Side, device: torch.device) -> Encoded:
+    def encode_side(self, texts: list[str], side: Side, device: torch.device) -> Encoded:
         stripped = [text.strip() for text in composed(texts)]
         what = f"{len(texts):,} vectors of width {self.width:,}"
         require_memory(4 * len(texts) * self.width, device, what, "encode fewer texts at a time")
@@ -115,9 +115,9 @@ class HashedNgrams(Encoder):
             if is_long[start]:
                 ngrams = self._ngrams_piecewise(stripped[start], device)
             else:
-                ngrams = self._ngrams(stripped[start:stop], device)
+                ngrams = self.ngrams(stripped[start:stop], device)
             for hashes, rows in ngrams:
-                mixed = _mixed(hashes)
+                mixed = mixed_bits(hashes)
                 columns = (((mixed >> 32) & 0x7FFFFFFF) * self.width) >> 31
                 signs = (mixed >> 63).float() * 2 + 1
                 chunk.view(-1).scatter_add_(0, rows * self.width + columns, signs)
@@ -128,7 +128,7 @@ class HashedNgrams(Encoder):
             chunk *= (usable[start:stop] / lengths.clamp(min=1))[:, None]
         return Encoded(vectors, usable)
 
-    def _ngrams(self, texts: list[str], device: torch.device) -> Iterator[_Run]:
+    def ngrams(self, texts: list[str], device: torch.device) -> Iterator[_Run]:
         lower, shape = _symbols(f" {'  '.join(texts)} ", device)
         sizes = torch.tensor([len(text) + 2 for text in texts], device=device)
         rows = torch.repeat_interleave(sizes, output_size=len(lower))
@@ -216,7 +216,7 @@ def _lengths(name: str, lengths: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted({whole_number(name, n, most=_LONGEST_NGRAM) for n in lengths}))
 
 
-def _mixed(values: Tensor) -> Tensor:
+def mixed_bits(values: Tensor) -> Tensor:
     values = values * _MIX
     return (values ^ ((values >> 32) & 0xFFFFFFFF)) * _STEP
 
@@ -253,7 +253,7 @@ def _joins(shape: Tensor) -> Tensor:
 def _word_hashes(lower: Tensor, starts: Tensor, word: Tensor) -> Tensor:
     """`word` says for each character which of the `starts` it follows."""
     places = torch.arange(len(lower), device=lower.device) - starts[word]
-    return torch.zeros_like(starts).scatter_add_(0, word, _mixed(lower + (places << 21)))
+    return torch.zeros_like(starts).scatter_add_(0, word, mixed_bits(lower + (places << 21)))
 
 
 def _style(words: _Run, shapes: _Run, sizes: Tensor) -> Iterator[_Run]:
@@ -305,3 +305,6 @@ def _shape_of(character: str) -> int:
     if category[0] in "LM":
         return UPPER if character.isupper() else LOWER
     return ord(character)
+
+
+_mixed = mixed_bits  # MOVING

@@ -136,19 +136,19 @@ class SentenceEncoder(Encoder):
     def _source(self) -> object:
         return self._shared, self.precision
 
-    def _variant(self, *, inner_layer: bool) -> Self:
+    def with_inner_layer(self, inner_layer: bool) -> Self:
         variant = object.__new__(type(self))
         variant.__dict__.update(self.__dict__, inner_layer=inner_layer)
         return variant
 
     def _select(self, vectors: Tensor) -> Tensor:
-        width = vectors.shape[1] - (self._shared.loaded or self._load()).inner_width
+        width = vectors.shape[1] - (self._shared.loaded or self.load_model()).inner_width
         if self.inner_layer:
             return torch.cat([normalize(vectors[:, :width], dim=1), vectors[:, width:]], dim=1)
         return vectors[:, :width]
 
     @in_plain_mode
-    def _load(self) -> SentenceModel:
+    def load_model(self) -> SentenceModel:
         """The model to run: loaded once, or copied anew whenever the user's object has changed."""
         shared = self._shared
         with _model_lock:
@@ -183,12 +183,12 @@ class SentenceEncoder(Encoder):
             return loaded
 
     @in_plain_mode
-    def _encode_side(self, texts: list[str], side: Side, device: torch.device) -> Encoded:
+    def encode_side(self, texts: list[str], side: Side, device: torch.device) -> Encoded:
         shared = self._shared
         # A lone surrogate has no UTF-8 form, and tokenizers refuse it.
         encoded = [text.encode(errors="replace") for text in composed(texts)]
         with _model_lock:
-            model = self._load()
+            model = self.load_model()
             runs_on = device if shared.given_model is None else model.model.device
             precision = resolved_precision(self.precision, runs_on)
             prefix = self._key_prefix(model, side, precision)
@@ -233,7 +233,7 @@ class SentenceEncoder(Encoder):
             raise ValueError(f"{self!r} gave NaN embeddings: try precision 'float32'")
         return result
 
-    def _to_state(self) -> dict[str, Any]:
+    def to_state(self) -> dict[str, Any]:
         with _model_lock:
             return {
                 "kind": self._kind,
@@ -271,10 +271,10 @@ class SentenceEncoder(Encoder):
             encoder._shared.identity, encoder._shared.is_pinned = saved_identity(saved), True
         return encoder
 
-    def _same_as(self, other: Encoder) -> bool:
+    def same_as(self, other: Encoder) -> bool:
         if type(other) is not type(self):
             return False
-        mine, theirs = self._to_state(), other._to_state()
+        mine, theirs = self.to_state(), other.to_state()
         if mine["identity"] and theirs.get("identity"):
             if not same_identity(mine["identity"], theirs["identity"]):
                 return False
@@ -289,8 +289,8 @@ class SentenceEncoder(Encoder):
         if type(self) is not SentenceEncoder:
             return pickled_on_base(self)
         with _model_lock:
-            parcel = None if self._shared.given_model is None else _Parcel.of(self._load())
-            state = json.dumps(self._to_state() | {"inner_layer": False})
+            parcel = None if self._shared.given_model is None else _Parcel.of(self.load_model())
+            state = json.dumps(self.to_state() | {"inner_layer": False})
         return _received, (state, parcel, self.cache, self.inner_layer)
 
 
@@ -323,7 +323,7 @@ def _received(
 ) -> SentenceEncoder:
     with _model_lock:
         encoder = _worker_encoder(state, parcel and replace(parcel), cache)
-    return encoder._variant(inner_layer=inner_layer)
+    return encoder.with_inner_layer(inner_layer)
 
 
 @functools.lru_cache(maxsize=4)
@@ -338,7 +338,7 @@ def default_encoder(precision: str = "float32") -> SentenceEncoder:
     shared = _default_encoder(os.environ.get("PHSIC_CACHE"))
     if precision == shared.precision:
         return shared
-    encoder = shared._variant(inner_layer=False)
+    encoder = shared.with_inner_layer(False)
     encoder.precision = one_of("precision", precision, _PRECISIONS)
     return encoder
 

@@ -8,7 +8,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from phsic_kernels.probe import probes_agree
+from phsic_kernels.encoders.base import probes_agree
 
 Identity = dict[str, Any]
 

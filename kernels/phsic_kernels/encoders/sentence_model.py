@@ -16,11 +16,10 @@ from torch.nn.functional import normalize
 
 from phsic_kernels.checks import warn
 from phsic_kernels.devices import is_cpu, upload
-from phsic_kernels.encoders.base import Side
+from phsic_kernels.encoders.base import PROBE_TEXTS, Side, probe_values
 from phsic_kernels.encoders.sentence_identity import digest, fingerprint, is_opaque
 from phsic_kernels.encoders.sentence_loading import private_copy
 from phsic_kernels.encoders.sentence_tokens import Padder, Tokens, tokenised, tokenizer_lock
-from phsic_kernels.probe import PROBE_TEXTS, probe_values
 
 # The most in a batch, and the padding that costs as much as one more batch. On a CPU, activations
 # should stay in its cache.
@@ -51,7 +50,7 @@ class SentenceModel:
     def __init__(self, model: Any, name: str | None, hashes: dict[str, str]) -> None:
         self.model, self.name = model, name
         self.fingerprint = fingerprint(model, hashes)
-        self._converted: dict[tuple[str, torch.device], Any] = {}
+        self._variants: dict[tuple[str, torch.device], Any] = {}
         self._padders: dict[tuple[Side, str], Padder | None] = {}
         self.routes = {side: self._route(side) for side in _TASKS}
         x, y = self.routes.values()
@@ -147,15 +146,15 @@ class SentenceModel:
 
     def _in(self, precision: str, device: torch.device) -> Any:
         """The model in that precision, on that device."""
-        if (precision, device) not in self._converted:
+        if (precision, device) not in self._variants:
             model, dtype = self.model, getattr(torch, precision)
             stored = {p.dtype for p in model.parameters() if p.is_floating_point()}
             if stored - {dtype}:
                 model = private_copy(model).to(dtype)
             if model.device != device:
                 model = (private_copy(model) if model is self.model else model).to(device)
-            self._converted[precision, device] = model
-        return self._converted[precision, device]
+            self._variants[precision, device] = model
+        return self._variants[precision, device]
 
     def _ending(self, text: str, prompt: str, side: Side, limit: int) -> str:
         """As many of the last words as fit behind the prompt, which the tokeniser would cut off."""

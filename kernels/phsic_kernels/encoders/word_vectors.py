@@ -1,4 +1,4 @@
-"""A text as the sum or mean of its words' vectors, from a word2vec, GloVe or fastText file."""
+"""A text as the sum or mean of its words' vectors, from a file of them or from a saved model."""
 
 import functools
 import gzip
@@ -93,13 +93,13 @@ class WordVectors(Encoder):
             self._digest, self._table = digest.hexdigest(), (rows, torch.from_numpy(vectors))
         return self._table
 
-    def _encode_side(self, texts: list[str], side: Side, device: torch.device) -> Encoded:
+    def encode_side(self, texts: list[str], side: Side, device: torch.device) -> Encoded:
         rows, table = self._load()
         table = table.to(device)
         self._table = rows, table
         return pool_words(texts, rows, table, self.pooling)
 
-    def _to_state(self) -> dict[str, Any]:
+    def to_state(self) -> dict[str, Any]:
         settings = {"path": str(self.path), "pooling": self.pooling, "limit": self.limit}
         return {"kind": self._kind, **settings, "digest": self._digest}
 
@@ -112,7 +112,7 @@ class WordVectors(Encoder):
         encoder._digest = state["digest"]
         return encoder
 
-    def _same_as(self, other: Encoder) -> bool:
+    def same_as(self, other: Encoder) -> bool:
         if type(other) is not WordVectors or self.pooling != other.pooling:
             return False
         if self._digest and other._digest:
@@ -123,7 +123,7 @@ class WordVectors(Encoder):
         """Travel to a worker as settings, so that each worker reads the file once."""
         if type(self) is not WordVectors:
             return pickled_on_base(self)
-        return _worker_encoder, (tuple(self._to_state().items()),)
+        return _worker_encoder, (tuple(self.to_state().items()),)
 
 
 def pool_words(texts: list[str], rows: dict[str, int], table: Tensor, pooling: str) -> Encoded:
@@ -315,3 +315,48 @@ def _count_trailing_numbers(line: bytes) -> int:
         except ValueError:
             return count
     return len(fields)
+
+
+class StoredVectors(Encoder):
+    """Encodes a text as the mean of its words' vectors, looked up as `WordVectors` does."""
+
+    _kind = "stored-vectors"
+
+    def __init__(self, words: list[str], vectors: Tensor) -> None:
+        if not (vectors.ndim == 2 and vectors.dtype == torch.float32 and vectors.isfinite().all()):
+            raise ValueError("word vectors must be a finite float32 matrix")
+        if len(words) != len(vectors) or not all(isinstance(word, str) for word in words):
+            raise ValueError("word vectors need one word for each row")
+        self.words, self.vectors = words, vectors
+        self._rows = {word: row for row, word in reversed(list(enumerate(words)))}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(words={len(self.words)}, dim={self.vectors.shape[1]})"
+
+    def encode(self, texts: list[str]) -> Tensor:
+        """Average the vectors of each text's known words.
+
+        Args:
+            texts: A list of texts.
+
+        Returns:
+            A float32 tensor on the CPU, one row a text, with zeros where no word is known.
+        """
+        return self._encode_as(StoredVectors, texts)
+
+    def encode_side(self, texts: list[str], side: Side, device: torch.device) -> Encoded:
+        return pool_words(texts, self._rows, self.vectors.to(device), "mean")
+
+    def to_state(self) -> dict[str, Any]:
+        return {"kind": StoredVectors._kind, "words": self.words, "vectors": self.vectors}
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any], given: Given) -> Self:
+        return cls(state["words"], state["vectors"])
+
+    def same_as(self, other: Encoder) -> bool:
+        return self is other or (
+            isinstance(other, StoredVectors)
+            and self.words == other.words
+            and torch.equal(self.vectors.cpu(), other.vectors.cpu())
+        )

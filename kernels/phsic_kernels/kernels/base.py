@@ -1,4 +1,4 @@
-"""What every kernel does, and weighted sums of kernels."""
+"""What every kernel does: features from landmarks, and weighted sums."""
 
 import copy
 import functools
@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from phsic_kernels.checks import MAX_WIDTH, one_of, positive_number, whole_number
+from phsic_kernels.checks import MAX_WIDTH, one_of, positive_number, saved_floats, whole_number
 from phsic_kernels.encoders.base import Encoder, FunctionEncoder
 from phsic_kernels.encoders.hashed import HashedNgrams
 from phsic_kernels.encoders.sentence import (
@@ -18,15 +18,8 @@ from phsic_kernels.encoders.sentence import (
     default_encoder,
     is_sentence_transformer,
 )
-from phsic_kernels.features import FeatureMap, StackedMap
-from phsic_kernels.inputs import Inputs
-from phsic_kernels.kernels.landmarks import (
-    LandmarkMap,
-    SimilarityTo,
-    greedy_pivots,
-    random_pivots,
-    whitening_for,
-)
+from phsic_kernels.features import FeatureMap, Inputs, Projection, StackedMap, VectorMap, by_dtype
+from phsic_kernels.products import precise_products
 from phsic_kernels.subclasses import Given, Pluggable, attributes_of, changed, is_ours
 
 DEFAULT_RANK = 512
@@ -34,6 +27,8 @@ _ICD_ROWS = 100_000
 _LEAST_SAMPLE = 2048
 _DIAGONAL_BLOCK = 128
 
+# Given landmarks, the function from (n, d) vectors to their (n, landmarks) similarities.
+SimilarityTo = Callable[[Tensor], Callable[[Tensor], Tensor]]
 EncoderLike = Encoder | Callable[[list[str]], Any] | str | os.PathLike[str]
 
 
@@ -84,13 +79,22 @@ class Kernel(Pluggable):
     _kind = "kernel"
     _method_to_write = "similarity"
     _shortcuts: ClassVar[tuple[str, ...]] = (
-        *("_methods", "_is_exact", "_takes_vectors", "_grows"),
-        *("_fit", "_restore", "_sample_size", "_similarity_to", "_diagonal", "_refined"),
+        *("_methods", "has_exact_features", "takes_vectors", "features_grow"),
+        *(
+            "fit_features",
+            "restore_features",
+            "rows_to_sample",
+            "_similarity_to",
+            "_diagonal",
+            "_refined",
+        ),
     )
     _methods: ClassVar[tuple[str, ...]] = ("landmarks", "icd")
-    _is_exact = False  # whether its features are known outright, with no `rank` or `method`
-    _takes_vectors = True  # or else it reads texts as they are
-    _grows = False  # whether its map must first be shown every training value
+    has_exact_features = (
+        False  # whether its features are known outright, with no `rank` or `method`
+    )
+    takes_vectors = True  # or else it reads texts as they are
+    features_grow = False  # whether its map must first be shown every training value
 
     # For a subclass that does not call `__init__`.
     encoder: Encoder | None = None
@@ -135,11 +139,11 @@ class Kernel(Pluggable):
     def __add__(self, other: "Kernel") -> "Kernel":
         if not isinstance(other, Kernel):
             return NotImplemented
-        return WeightedSum([*self._terms(), *other._terms()])
+        return WeightedSum([*self.weighted_terms(), *other.weighted_terms()])
 
     def __mul__(self, weight: float) -> "Kernel":
         factor = positive_number("a kernel's weight", weight)
-        return WeightedSum([(factor * old, kernel) for old, kernel in self._terms()])
+        return WeightedSum([(factor * old, kernel) for old, kernel in self.weighted_terms()])
 
     __rmul__ = __mul__
 
@@ -148,10 +152,10 @@ class Kernel(Pluggable):
         arguments = [repr(self.encoder), *settings] if self.encoder else settings
         return f"{type(self).__name__}({', '.join(arguments)})"
 
-    def _fit(self, sample: Inputs, seed: int) -> FeatureMap:
+    def fit_features(self, sample: Inputs, seed: int) -> FeatureMap:
         """The map for data like `sample`, whose rows are in random order."""
         vectors = self._usable_vectors(sample)
-        bandwidth = self._bandwidth_for(vectors)
+        bandwidth = self.bandwidth_for(vectors)
         similarity_to = self._bound(bandwidth)
         diagonal = self._diagonal(similarity_to, vectors)
         if self.method == "icd":
@@ -163,7 +167,7 @@ class Kernel(Pluggable):
         whitening = whitening_for(similarity_to, landmarks)
         return LandmarkMap(self.encoder, similarity_to, landmarks, whitening, bandwidth)
 
-    def _restore(self, state: dict[str, Any]) -> FeatureMap:
+    def restore_features(self, state: dict[str, Any]) -> FeatureMap:
         """The map whose `to_state()` gave `state`."""
         has_bandwidth = "bandwidth" in self._settings()
         bandwidth = positive_number("bandwidth", state["bandwidth"]) if has_bandwidth else None
@@ -178,19 +182,19 @@ class Kernel(Pluggable):
         """What to say if `similarity` is not what was fitted. None if it cannot have changed."""
         return None if is_ours(type(self)) else changed(type(self).__name__)
 
-    def _sample_size(self) -> int:
-        """How many rows `_fit` should see. With 0, any row will do, for its width."""
-        if self._is_exact:
+    def rows_to_sample(self) -> int:
+        """How many rows `fit_features` should see. With 0, any row will do, for its width."""
+        if self.has_exact_features:
             return 0
         return _ICD_ROWS if self.method == "icd" else max(_LEAST_SAMPLE, 3 * self.rank)
 
     def _usable_vectors(self, sample: Inputs) -> Tensor:
-        vectors = sample.vectors(self.encoder).detach()[sample.usable][: self._sample_size()]
+        vectors = sample.vectors(self.encoder).detach()[sample.usable][: self.rows_to_sample()]
         if not len(vectors):
             raise ValueError(f"every {sample.side} is blank or has no known word: nothing to fit")
         return vectors
 
-    def _bandwidth_for(self, vectors: Tensor) -> float | None:
+    def bandwidth_for(self, vectors: Tensor) -> float | None:
         return None
 
     def _bound(self, bandwidth: float | None) -> SimilarityTo:
@@ -198,9 +202,9 @@ class Kernel(Pluggable):
 
     def _similarity_to(self, landmarks: Tensor, bandwidth: Any) -> Callable[[Tensor], Tensor]:
         """The function from (n, d) vectors to k(vectors, landmarks)."""
-        kernel = _converted(self, landmarks)
+        kernel = converted(self, landmarks)
         if bandwidth is not None:
-            kernel = _replaced(kernel, bandwidth=bandwidth, bandwidth_scale=1.0)
+            kernel = replaced(kernel, bandwidth=bandwidth, bandwidth_scale=1.0)
         return functools.partial(_checked_similarity, kernel, landmarks)
 
     def _diagonal(self, similarity_to: SimilarityTo, vectors: Tensor) -> Tensor:
@@ -218,21 +222,21 @@ class Kernel(Pluggable):
 
     def _settings(self) -> dict[str, Any]:
         """The constructor's keyword arguments, as JSON values."""
-        return {} if self._is_exact else {"rank": self.rank, "method": self.method}
+        return {} if self.has_exact_features else {"rank": self.rank, "method": self.method}
 
-    def _terms(self) -> list[tuple[float, "Kernel"]]:
+    def weighted_terms(self) -> list[tuple[float, "Kernel"]]:
         return [(1.0, self)]
 
-    def _for_text(self) -> Self:
+    def for_text(self) -> Self:
         """This kernel, with the default encoder wherever it needs one and has none."""
-        if not self._takes_vectors:
+        if not self.takes_vectors:
             return self
         encoder = default_encoder() if self.encoder is None else as_encoder(self.encoder)
-        kernel: Self = _replaced(self, encoder=encoder)
+        kernel: Self = replaced(self, encoder=encoder)
         return kernel
 
-    def _to_state(self) -> dict[str, Any]:
-        encoder = None if self.encoder is None else self.encoder._to_state()
+    def to_state(self) -> dict[str, Any]:
+        encoder = None if self.encoder is None else self.encoder.to_state()
         return {"kind": self._kind, "encoder": encoder, "settings": self._settings()}
 
     @classmethod
@@ -240,64 +244,68 @@ class Kernel(Pluggable):
         encoder = None if state["encoder"] is None else given.part("encoder", state["encoder"])
         return cls(encoder, **state["settings"])
 
-    def _same_as(self, other: "Kernel") -> bool:
+    def same_as(self, other: "Kernel") -> bool:
         if type(self) is not type(other) or self._settings() != other._settings():
             return False
         if self.encoder is None or other.encoder is None:
             return self.encoder is other.encoder
-        return self.encoder._same_as(other.encoder)
+        return self.encoder.same_as(other.encoder)
 
 
 class WeightedSum(Kernel):
     """k = w1 k1 + w2 k2 + ..., as `+` and `*` make it."""
 
     _kind = "sum"
-    _is_exact = True
-    _takes_vectors = False  # that is for each term to say
+    has_exact_features = True
+    takes_vectors = False  # that is for each term to say
 
     def __init__(self, terms: Sequence[tuple[float, Kernel]]) -> None:
         if not terms:
             raise ValueError("a sum needs at least one kernel")
         self.weights = [positive_number("a kernel's weight", weight) for weight, _ in terms]
         self.kernels = [kernel for _, kernel in terms]
-        self._grows = any(kernel._grows for kernel in self.kernels)
+        self.features_grow = any(kernel.features_grow for kernel in self.kernels)
 
     def __repr__(self) -> str:
-        return " + ".join(repr(k) if w == 1 else f"{w:g} * {k!r}" for w, k in self._terms())
+        return " + ".join(repr(k) if w == 1 else f"{w:g} * {k!r}" for w, k in self.weighted_terms())
 
     def similarity(self, a: Tensor, b: Tensor) -> Tensor:
-        first, *others = (weight * kernel.similarity(a, b) for weight, kernel in self._terms())
+        first, *others = (
+            weight * kernel.similarity(a, b) for weight, kernel in self.weighted_terms()
+        )
         return sum(others, first)
 
-    def _terms(self) -> list[tuple[float, Kernel]]:
+    def weighted_terms(self) -> list[tuple[float, Kernel]]:
         return list(zip(self.weights, self.kernels, strict=True))
 
-    def _fit(self, sample: Inputs, seed: int) -> StackedMap:
-        parts = [kernel._fit(sample, seed + index) for index, kernel in enumerate(self.kernels)]
+    def fit_features(self, sample: Inputs, seed: int) -> StackedMap:
+        parts = [
+            kernel.fit_features(sample, seed + index) for index, kernel in enumerate(self.kernels)
+        ]
         return StackedMap(self.weights, parts)
 
-    def _restore(self, state: dict[str, Any]) -> StackedMap:
+    def restore_features(self, state: dict[str, Any]) -> StackedMap:
         parts = zip(self.kernels, state["parts"], strict=True)
-        return StackedMap(self.weights, [kernel._restore(part) for kernel, part in parts])
+        return StackedMap(self.weights, [kernel.restore_features(part) for kernel, part in parts])
 
-    def _sample_size(self) -> int:
-        return max(kernel._sample_size() for kernel in self.kernels)
+    def rows_to_sample(self) -> int:
+        return max(kernel.rows_to_sample() for kernel in self.kernels)
 
-    def _for_text(self) -> Self:
-        return type(self)([(weight, kernel._for_text()) for weight, kernel in self._terms()])
+    def for_text(self) -> Self:
+        return type(self)([(weight, kernel.for_text()) for weight, kernel in self.weighted_terms()])
 
-    def _to_state(self) -> dict[str, Any]:
-        return {"kind": self._kind, "terms": [[w, k._to_state()] for w, k in self._terms()]}
+    def to_state(self) -> dict[str, Any]:
+        return {"kind": self._kind, "terms": [[w, k.to_state()] for w, k in self.weighted_terms()]}
 
     @classmethod
     def _from_state(cls, state: dict[str, Any], given: Given) -> Self:
         return cls([(weight, given.part("kernel", term)) for weight, term in state["terms"]])
 
-    def _same_as(self, other: Kernel) -> bool:
+    def same_as(self, other: Kernel) -> bool:
         return (
             isinstance(other, WeightedSum)
             and self.weights == other.weights
-            and all(a._same_as(b) for a, b in zip(self.kernels, other.kernels, strict=True))
+            and all(a.same_as(b) for a, b in zip(self.kernels, other.kernels, strict=True))
         )
 
 
@@ -320,14 +328,14 @@ def _checked_similarity(kernel: Kernel, landmarks: Tensor, vectors: Tensor) -> T
     return values
 
 
-def _replaced(kernel: Kernel, /, **attributes: Any) -> Any:
-    replaced = copy.copy(kernel)
+def replaced(kernel: Kernel, /, **attributes: Any) -> Any:
+    twin = copy.copy(kernel)
     for name, value in attributes.items():
-        object.__setattr__(replaced, name, value)  # past the guard of a frozen dataclass
-    return replaced
+        object.__setattr__(twin, name, value)  # past the guard of a frozen dataclass
+    return twin
 
 
-def _converted(value: Any, like: Tensor) -> Any:
+def converted(value: Any, like: Tensor) -> Any:
     """`value` with its tensors converted, or itself if none needs it.
 
     Fitting calls `similarity` in float64 as well, which a float32 matrix could not multiply.
@@ -336,11 +344,154 @@ def _converted(value: Any, like: Tensor) -> Any:
         return value.detach().to(like.device, like.dtype if value.is_floating_point() else None)
     if isinstance(value, Kernel):
         held = attributes_of(value)
-        return value if (new := _converted(held, like)) is held else _replaced(value, **new)
+        return value if (new := converted(held, like)) is held else replaced(value, **new)
     if type(value) not in (list, tuple, dict):
         return value
     old = list(value.values()) if isinstance(value, dict) else value
-    items = [_converted(item, like) for item in old]
+    items = [converted(item, like) for item in old]
     if all(item is before for item, before in zip(items, old, strict=True)):
         return value
     return dict(zip(value, items, strict=True)) if isinstance(value, dict) else type(value)(items)
+
+
+_BLOCK = 512  # features at a time, which skips most of a triangular whitening's zeros
+
+
+class LandmarkMap(VectorMap):
+    """f(u) = whitening @ k(landmarks, u), where whitening^T whitening inverts their Gram matrix."""
+
+    def __init__(
+        self,
+        encoder: Encoder | None,
+        similarity_to: SimilarityTo,
+        landmarks: Tensor,
+        whitening: Tensor,
+        bandwidth: float | None,
+    ) -> None:
+        self.landmarks = saved_floats("landmarks", landmarks, None, None)
+        self.whitening = saved_floats("whitening", whitening, None, len(landmarks))
+        super().__init__(encoder, landmarks.shape[1])
+        self.similarity_to, self.bandwidth, self.width = similarity_to, bandwidth, len(whitening)
+        self._is_triangular = not self.whitening.triu(1).any()
+        self._prepared: dict[torch.dtype, Callable[[Tensor], Tensor]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_prepared": {}}
+
+    def __call__(self, inputs: Inputs) -> Tensor:
+        similarities, whitening = self._similarities(inputs), self.whitening.to(inputs.dtype)
+        if not self._is_triangular or self.width < 2 * _BLOCK:
+            return precise_products(similarities, whitening)
+        blocks = [
+            precise_products(
+                similarities[:, : at + _BLOCK], whitening[at : at + _BLOCK, : at + _BLOCK]
+            )
+            for at in range(0, self.width, _BLOCK)
+        ]
+        return torch.cat(blocks, dim=1)
+
+    def projection(self, mean: Tensor, matrix: Tensor | None) -> Projection:
+        # The whitening folds into the matrix, which saves scoring its largest product.
+        whitening = self.whitening.double()
+        rows = by_dtype(whitening if matrix is None else matrix.T @ whitening)
+        bias = by_dtype(-mean if matrix is None else -mean @ matrix)
+        return lambda inputs: precise_products(
+            self._similarities(inputs), rows(inputs.dtype), bias(inputs.dtype)
+        )
+
+    def is_whitened(self) -> bool:
+        """Whether the whitening still turns the landmarks' Gram matrix into the identity."""
+        landmarks, whitening = self.landmarks.double(), self.whitening[-4:].double()
+        lengths = (whitening @ self.similarity_to(landmarks)(landmarks) * whitening).sum(1)
+        return bool((lengths - 1).abs().max() <= 0.01)
+
+    def _similarities(self, inputs: Inputs) -> Tensor:
+        if inputs.dtype not in self._prepared:
+            self._prepared[inputs.dtype] = self.similarity_to(self.landmarks.to(inputs.dtype))
+        return self._prepared[inputs.dtype](self.vectors(inputs))
+
+    def to_state(self) -> dict[str, Any]:
+        fitted = {"landmarks": self.landmarks, "whitening": self.whitening}
+        return super().to_state() | fitted | {"bandwidth": self.bandwidth}
+
+
+# Below this share of the largest self-similarity, what is left of a direction is rounding noise.
+_TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-11}
+_ROUNDS = 8
+
+
+def greedy_pivots(
+    similarity_to: SimilarityTo, sample: Tensor, diagonal: Tensor, rank: int
+) -> Tensor:
+    """The paper's incomplete Cholesky decomposition: always the row explained worst so far."""
+    to_sample = similarity_to(sample)
+    residual = diagonal.clone()
+    floor = _TOLERANCE[sample.dtype] * diagonal.max()
+    factor = sample.new_zeros(min(rank, len(sample)), len(sample))
+    pivots: list[int] = []
+    for step in range(len(factor)):
+        pivot = int(residual.argmax())
+        if pivots and residual[pivot] <= floor:
+            break
+        column = to_sample(sample[pivot, None])[0] - factor[:step, pivot] @ factor[:step]
+        factor[step] = column / residual[pivot].sqrt()
+        residual -= factor[step].square()
+        residual[pivot] = 0
+        pivots.append(pivot)
+    return sample[pivots]
+
+
+def random_pivots(
+    similarity_to: SimilarityTo,
+    sample: Tensor,
+    diagonal: Tensor,
+    rank: int,
+    generator: torch.Generator,
+) -> Tensor:
+    """Randomly pivoted Cholesky in blocks: rows are drawn as far as they are still unexplained."""
+    sample, rows = torch.unique(sample, dim=0, return_inverse=True)
+    if len(sample) <= rank:
+        return sample
+    copies = torch.bincount(rows)
+    residual = diagonal.new_zeros(len(sample)).scatter_reduce(0, rows, diagonal, "amax")
+    floor = _TOLERANCE[sample.dtype] * float(diagonal.max())
+    to_sample = similarity_to(sample)
+    factor = sample.new_zeros(len(sample), 0)
+    chosen: list[Tensor] = []
+    for size in map(len, torch.arange(rank, device="cpu").tensor_split(min(_ROUNDS, rank))):
+        weights = (residual * copies * (residual > floor)).cpu()
+        size = min(size, int(weights.count_nonzero()))
+        if not size:
+            break
+        pivots = torch.multinomial(weights, size, generator=generator).to(sample.device)
+        columns = to_sample(sample[pivots]).T - precise_products(factor, factor[pivots])
+        new = precise_products(columns, _inverse_root(columns[pivots], floor))
+        factor = torch.cat([factor, new], dim=1)
+        residual = (residual - new.square().sum(dim=1)).index_fill(0, pivots, 0)
+        chosen.append(pivots)
+    return sample[torch.cat(chosen)]
+
+
+def whitening_for(similarity_to: SimilarityTo, landmarks: Tensor) -> Tensor:
+    """W with W K W^T = I for the landmarks' Gram matrix K. It has as many rows as K has rank."""
+    exact = landmarks.double()
+    gram = similarity_to(exact)(exact)
+    floor = _TOLERANCE[landmarks.dtype] * float(gram.diagonal().max())
+    factor, failed = torch.linalg.cholesky_ex(gram)
+    if not failed:
+        identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
+        inverse: Tensor = torch.linalg.solve_triangular(factor, identity, upper=False)
+        # Several times faster than eigenvalues, and as good while no landmark is redundant.
+        if inverse.square().sum(dim=0).max() * floor * 100 < 1:
+            return inverse.to(landmarks.dtype).contiguous()
+    return _inverse_root(gram, floor).to(landmarks.dtype).contiguous()
+
+
+def _inverse_root(gram: Tensor, floor: float) -> Tensor:
+    values, vectors = torch.linalg.eigh(gram.double())
+    kept = values > floor
+    root: Tensor = (vectors[:, kept] / values[kept].sqrt()).T
+    return root.to(gram.dtype)
+
+
+_converted, _replaced = converted, replaced  # MOVING

@@ -70,8 +70,8 @@ class CustomKernel(Kernel):
     def _if_changed(self) -> str:
         return "the similarity function given is not the one that was fitted"
 
-    def _to_state(self) -> dict[str, Any]:
-        return super()._to_state() | {"similarity": name_of(self._function)}
+    def to_state(self) -> dict[str, Any]:
+        return super().to_state() | {"similarity": name_of(self._function)}
 
     @classmethod
     def _from_state(cls, state: dict[str, Any], given: Given) -> Self:
@@ -80,9 +80,9 @@ class CustomKernel(Kernel):
             raise ValueError(hand_back("similarity", state["similarity"]))
         return cls(given.similarity, encoder, **state["settings"])
 
-    def _same_as(self, other: Kernel) -> bool:
+    def same_as(self, other: Kernel) -> bool:
         return (
             isinstance(other, CustomKernel)
-            and super()._same_as(other)
+            and super().same_as(other)
             and name_of(self._function) == name_of(other._function)
         )

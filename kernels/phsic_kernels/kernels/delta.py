@@ -8,8 +8,7 @@ import xxhash
 from torch import Tensor
 
 from phsic_kernels.encoders.base import composed, is_blank
-from phsic_kernels.features import FeatureMap
-from phsic_kernels.inputs import Inputs
+from phsic_kernels.features import FeatureMap, Inputs
 from phsic_kernels.kernels.base import Kernel
 from phsic_kernels.subclasses import Given
 
@@ -30,9 +29,9 @@ class Delta(Kernel):
     """
 
     _kind = "delta"
-    _is_exact = True
-    _takes_vectors = False
-    _grows = True
+    has_exact_features = True
+    takes_vectors = False
+    features_grow = True
 
     def __init__(self) -> None:
         """It has no settings."""
@@ -54,10 +53,10 @@ class Delta(Kernel):
     def _from_state(cls, state: dict[str, Any], given: Given) -> Self:
         return cls()
 
-    def _fit(self, sample: Inputs, seed: int) -> "CategoryMap":
+    def fit_features(self, sample: Inputs, seed: int) -> "CategoryMap":
         return CategoryMap(torch.zeros(0, dtype=torch.long, device=sample.device))
 
-    def _restore(self, state: dict[str, Any]) -> "CategoryMap":
+    def restore_features(self, state: dict[str, Any]) -> "CategoryMap":
         return CategoryMap(state["keys"])
 
 

@@ -8,8 +8,7 @@ from torch import Tensor
 from phsic_kernels.checks import warn, whole_number
 from phsic_kernels.devices import in_plain_mode, is_cpu
 from phsic_kernels.encoders.base import Encoder
-from phsic_kernels.features import VectorMap
-from phsic_kernels.inputs import Inputs
+from phsic_kernels.features import Inputs, VectorMap
 from phsic_kernels.kernels.base import EncoderLike, Kernel, as_encoder
 
 
@@ -51,16 +50,16 @@ def _directions(vectors: Tensor, squares_fit: bool = False) -> tuple[Tensor, Ten
 
 class _ExactKernel(Kernel):
     _kind = "exact"
-    _is_exact = True
+    has_exact_features = True
     _map: ClassVar[type[IdentityMap]]
 
     def __init__(self, encoder: EncoderLike | None = None) -> None:
         self.encoder = None if encoder is None else as_encoder(encoder)
 
-    def _fit(self, sample: Inputs, seed: int) -> IdentityMap:
+    def fit_features(self, sample: Inputs, seed: int) -> IdentityMap:
         return self._map(self.encoder, sample.vectors(self.encoder).shape[1])
 
-    def _restore(self, state: dict[str, Any]) -> IdentityMap:
+    def restore_features(self, state: dict[str, Any]) -> IdentityMap:
         return self._map(self.encoder, whole_number("input_width", state["input_width"]))
 
 
@@ -134,8 +133,8 @@ class Cosine(_ExactKernel):
         """
         return _directions(a)[0] @ _directions(b)[0].T
 
-    def _fit(self, sample: Inputs, seed: int) -> IdentityMap:
-        fitted = super()._fit(sample, seed)
+    def fit_features(self, sample: Inputs, seed: int) -> IdentityMap:
+        fitted = super().fit_features(sample, seed)
         if fitted.width == 1:
             warn(
                 f"{sample.side} has one number a row, of which Cosine keeps only the sign: "
