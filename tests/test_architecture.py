@@ -93,3 +93,51 @@ def test_no_two_classes_share_a_name():
     )
     assert names["KernelPMI"] == 1
     assert [name for name, count in names.items() if count > 1] == []
+
+
+def folder_of(module):
+    """`phsic_torch.cli` for `phsic_torch.cli.app`. Each leaf package counts as one folder."""
+    parts = module.split(".")
+    is_inside = parts[0] == "phsic_torch" and (ROOT / Path(*parts[:2])).is_dir()
+    return ".".join(parts[:2]) if is_inside else parts[0]
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("_")
+
+
+def test_nothing_private_is_imported_across_folders():
+    imports = [
+        (name, node.module, alias.name)
+        for name, tree in modules()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.ImportFrom) and folder_of(node.module) != folder_of(name)
+        for alias in node.names
+    ]
+    assert ("phsic_torch.api", "phsic_torch.errors", "InputError") not in imports
+    assert ("phsic_torch.api", "phsic_torch.io", "read_pairs") in imports
+    assert [found for found in imports if is_private(found[2])] == []
+
+
+FACTORIES = {"empty", "zeros", "ones", "full", "eye", "linspace", "rand", "randn", "tensor"}
+INTEGER_FACTORIES = {"arange", "randint", "randperm", "triu_indices", "tril_indices"}
+
+
+def test_every_new_tensor_names_its_device_and_dtype():
+    """Otherwise the caller's defaults would decide them."""
+    calls = [
+        (name, node.lineno, node.func.attr, {keyword.arg for keyword in node.keywords})
+        for name, tree in modules()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call)
+        and isinstance(node.func, ast.Attribute)
+        and ast.unparse(node.func.value) == "torch"
+        and node.func.attr in FACTORIES | INTEGER_FACTORIES
+    ]
+    assert len(calls) > 50
+    assert [
+        (name, line)
+        for name, line, factory, given in calls
+        if None not in given
+        and not given >= ({"device", "dtype"} if factory in FACTORIES else {"device"})
+    ] == []
