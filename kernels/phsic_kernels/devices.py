@@ -4,17 +4,16 @@ A GPU works ahead of Python until a value is read back from it, so loops over ba
 values only on a CPU.
 """
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 DeviceLike = str | torch.device | None
+
+CPU = torch.device("cpu")
 
 
 def resolve_device(device: DeviceLike) -> torch.device:
@@ -24,7 +23,7 @@ def resolve_device(device: DeviceLike) -> torch.device:
     except RuntimeError:
         raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {device!r}") from None
     if is_cpu(resolved):
-        return torch.device("cpu")
+        return CPU
     if resolved.type != "cuda":
         raise ValueError(f"device must be 'cpu' or 'cuda' (float64 is needed), got {device!r}")
     count = torch.cuda.device_count()
@@ -61,7 +60,10 @@ def on_device(state: Any, device: Any) -> Any:
 
 @contextmanager
 def plain_mode() -> Iterator[None]:
-    """On this thread, undo inference mode and autocast."""
+    """On this thread, undo inference mode and autocast.
+
+    The default dtype and device stay as the caller set them, so name both for each new tensor.
+    """
     with ExitStack() as stack:
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
@@ -72,12 +74,5 @@ def plain_mode() -> Iterator[None]:
         yield
 
 
-def in_plain_mode(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Run a function under `plain_mode`: for every public entry point, and every worker's task."""
-
-    @functools.wraps(function)
-    def plain(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        with plain_mode():
-            return function(*arguments, **keywords)
-
-    return plain
+# A decorator for every public entry point, and every worker's task.
+in_plain_mode = plain_mode()

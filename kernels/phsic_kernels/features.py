@@ -15,6 +15,7 @@ from phsic_kernels.encoders.base import Encoded, Encoder, Side
 from phsic_kernels.products import inner_products
 
 Values = list[str] | Tensor
+Projection = Callable[["Inputs"], Tensor]
 
 _FLOAT32_RANGE = 1e7  # a linear score is of the fourth power of the vectors' size
 
@@ -139,9 +140,6 @@ def _not_finite(side: Side, row: int) -> ValueError:
         f"row {row} of {side} (counted from 0) holds a NaN or an infinite value: "
         "remove or repair that row"
     )
-
-
-Projection = Callable[[Inputs], Tensor]
 
 
 class FeatureMap(ABC):

@@ -114,6 +114,7 @@ class Pluggable(ABC):
         return restored  # type: ignore[no-any-return]
 
     def same_as(self, other: Any) -> bool:
+        """Whether models fitted with this and with `other` can be merged."""
         if self is other:
             return True
         # By name, since a notebook redefines a class and a worker gets a copy of it.

@@ -90,12 +90,19 @@ def test_bad_settings_are_named(settings):
 def test_a_text_read_in_pieces_gets_the_vector_of_the_whole(settings, monkeypatch):
     draw = random.Random(0)
     parts = ["a", "Bc", "7", " ", "  ", ",", "\n", "\0", "é", "東京", "x" * 25, "!!"]
-    texts = ["".join(draw.choices(parts, k=draw.randrange(25))) for _ in range(40)]
-    texts += ["\0" * 30, "y" * 40]
+    texts = ["".join(draw.choices(parts, k=draw.randrange(300))) for _ in range(30)]
     encoder = HashedNgrams(4096, **settings)
     whole = encoder(texts)
     symbols, sizes = hashed._symbols, []
-    monkeypatch.setattr(hashed, "_CHUNK_CHARACTERS", 7)
+    monkeypatch.setattr(hashed, "_CHUNK_CHARACTERS", 250)
+    monkeypatch.setattr(hashed, "_OVERLAP", 200)
     monkeypatch.setattr(hashed, "_symbols", lambda t, d: sizes.append(len(t)) or symbols(t, d))
     assert torch.equal(encoder(texts), whole)
-    assert max(sizes) <= 9
+    assert max(sizes) <= 452 < max(map(len, texts)) / 2
+
+
+def test_every_device_gives_the_same_vectors(device):
+    texts = ["Oh, no! 7 cats", "", "東京 " * 50_000]
+    encoded = HashedNgrams(64).encode_side(texts, "x", torch.device(device))
+    assert encoded.vectors.device.type == device and encoded.usable.tolist() == [True, False, True]
+    torch.testing.assert_close(encoded.vectors.cpu(), HashedNgrams(64)(texts))

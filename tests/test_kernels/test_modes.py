@@ -1,4 +1,6 @@
 import contextlib
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -7,18 +9,24 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from phsic_kernels.checks import require_memory
 from phsic_kernels.devices import plain_mode
+from phsic_kernels.features import Inputs
+from phsic_kernels.products import add_rows
 from phsic_torch import (
     PHSIC,
     Cosine,
     CustomKernel,
+    Delta,
     Gaussian,
     HashedNgrams,
     KernelPMI,
     Laplacian,
+    Linear,
     SentenceEncoder,
+    WordVectors,
     read_pairs,
     sample_path,
 )
+from tests import oracles
 from tests.tiny_models import save_transformer
 
 aten = torch.ops.aten
@@ -60,7 +68,6 @@ def default_dtype(dtype):
 
 
 SETTINGS = {
-    "tf32": tf32,
     "float64": lambda: default_dtype(torch.float64),
     "bfloat16": lambda: default_dtype(torch.bfloat16),
     "device": lambda: torch.device("meta"),
@@ -101,6 +108,48 @@ def test_the_callers_settings_change_no_embedding(setting, tmp_path):
         within = encoder(texts[:1])
     usual = SentenceEncoder(folder, inner_layer=True)(texts)
     torch.testing.assert_close(torch.cat([within, encoder(texts[1:])]), usual)
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_the_callers_settings_change_no_feature(setting, tmp_path):
+    (tmp_path / "words").write_text("a 1 2\nb 3 1\nc 0 4\n")
+    texts = ["a b", "c", " ", "b b c", "A, c!", "c a a"]
+    lengths = Linear(lambda texts: [[len(text), 1] for text in texts])
+
+    def features():
+        words = WordVectors(tmp_path / "words")
+        kernel = Gaussian("hashed", rank=3) + Laplacian(words, method="icd", bandwidth="scott")
+        kernel += Gaussian(words, method="fourier", rank=4) + Cosine(words) + Delta() + lengths
+        inputs = Inputs(texts, "x", torch.device("cpu"))
+        return kernel.fit_features(inputs, 0).covering(inputs)(inputs), lengths.encoder("")
+
+    with SETTINGS[setting](), plain_mode():
+        changed = features()
+    torch.testing.assert_close(changed, features(), rtol=0, atol=0)
+
+
+def test_tf32_rounds_neither_distances_nor_the_whitening():
+    rows = torch.randn(200, 4, generator=torch.Generator().manual_seed(0))
+    rows[100:] += 25  # far from the centre, where an expanded square cancels
+    inputs, kernel = Inputs(rows, "x", torch.device("cpu")), Gaussian(bandwidth=3)
+    with tf32():
+        similarities, fitted = kernel.similarity(rows, rows), kernel.fit_features(inputs, 0)
+        features = fitted(inputs).double()
+        projected = fitted.projection(features[0] * 0, None)(inputs).double()
+    exact = oracles.gaussian(3)(*[rows.double().numpy()] * 2)
+    for gram in (similarities, features @ features.T, projected @ projected.T):
+        oracles.assert_close(gram, exact, 1e-3)
+
+
+def test_rows_are_added_up_on_every_device(device):
+    index, rows = torch.tensor([2, 0, 2]), torch.tensor([[1.0, 2], [3, 4], [5, 6]])
+    total = add_rows(torch.ones(3, 2, device=device), index.to(device), rows.to(device))
+    assert total.tolist() == [[4, 5], [1, 1], [7, 9]]
+
+
+def test_the_checks_import_no_torch():
+    code = "import sys, phsic_kernels.checks as c; c.memory_limit(); print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 
 def test_the_users_own_code_keeps_its_default_dtype():

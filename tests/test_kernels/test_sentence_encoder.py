@@ -1,6 +1,7 @@
 import pickle
 import shutil
 import sqlite3
+import stat
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,9 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from phsic_kernels.encoders.cache import EmbeddingCache
+from phsic_kernels.encoders.sentence import EmbeddingCache
 from phsic_kernels.encoders.sentence_model import SentenceModel
-from phsic_kernels.encoders.sentence_tokens import Padder
 from phsic_torch import PHSIC, InputError, KernelPMI, SentenceEncoder, filter_pairs, load, save
 from tests.tiny_models import save_transformer, static_model
 
@@ -91,7 +91,7 @@ def test_texts_are_tokenised_once_and_cached_chunk_by_chunk(folder, peer, monkey
         return tokenise(self, text, *rest, **options)
 
     monkeypatch.setattr(type(peer.tokenizer), "__call__", noting)
-    monkeypatch.setattr("phsic_kernels.encoders.sentence_rows._CHUNK_TEXTS", 7)
+    monkeypatch.setattr("phsic_kernels.encoders.sentence._CHUNK_TEXTS", 7)
     torch.testing.assert_close(encoder(texts[:3]), expected[:3])
     for _ in range(2):
         torch.testing.assert_close(encoder([*texts, *long]), expected)
@@ -101,14 +101,14 @@ def test_texts_are_tokenised_once_and_cached_chunk_by_chunk(folder, peer, monkey
 
 def test_short_texts_are_not_padded_to_one_long_one(folder, peer, monkeypatch):
     texts = ["a b c d e f g h", *"abcdefghijklmnopqrstuvwxyz"]
-    encoder, batches, batch = SentenceEncoder(folder), [], Padder.batch
+    encoder, batches, batch = SentenceEncoder(folder), [], SentenceModel._padded
     encoder("warm")
 
     def noting(self, tokens, rows, device):
         batches.append(len(rows))
         return batch(self, tokens, rows, device)
 
-    monkeypatch.setattr(Padder, "batch", noting)
+    monkeypatch.setattr(SentenceModel, "_padded", noting)
     torch.testing.assert_close(encoder(texts), peer.encode(texts, convert_to_tensor=True))
     assert batches == [1, 26]
 
@@ -175,23 +175,57 @@ def test_a_broken_off_fit_reuses_its_embeddings(folder, tmp_path, encoded):
     assert len(encoded) == len({*XS, *YS})
 
 
-def test_a_damaged_cache_is_rebuilt_not_believed(folder, tmp_path, encoded):
+def test_a_damaged_cache_is_not_believed(folder, tmp_path, encoded):
     expected = SentenceEncoder(folder, cache=tmp_path)(XS)
     with sqlite3.connect(tmp_path / "embeddings.sqlite") as database:
         database.execute("UPDATE embeddings SET value = zeroblob(length(value))")
     assert torch.equal(SentenceEncoder(folder, cache=tmp_path)(XS), expected)
-    (tmp_path / "embeddings.sqlite").write_bytes(b"not a database" * 500)
-    with pytest.warns(UserWarning, match="damaged"):
-        assert torch.equal(SentenceEncoder(folder, cache=tmp_path)(XS), expected)
+    (tmp_path / "embeddings.sqlite").write_bytes(damaged := b"not a database" * 500)
+    encoder = SentenceEncoder(folder, cache=tmp_path)
     encoded.clear()
-    SentenceEncoder(folder, cache=tmp_path)(XS)
-    assert not encoded
+    with pytest.warns(UserWarning, match="embeddings.sqlite.*delete it") as caught:
+        assert torch.equal(encoder(XS), expected) and torch.equal(encoder(XS), expected)
+    assert len(caught) == 1 and len(encoded) == len(set(XS))
+    assert (tmp_path / "embeddings.sqlite").read_bytes() == damaged
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such modes")
+def test_only_its_owner_can_read_a_cache(tmp_path):
+    file = tmp_path / "new" / "embeddings.sqlite"
+    EmbeddingCache(file.parent).put({b"key": b"value"})
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (file.parent, file)] == [0o700, 0o600]
+    file.chmod(0o644)
+    assert EmbeddingCache(file.parent).get([b"key"]) == {b"key": b"value"}
+    assert stat.S_IMODE(file.stat().st_mode) == 0o600
+
+
+def test_with_no_folder_only_what_outgrows_memory_is_written(monkeypatch):
+    monkeypatch.setattr("phsic_kernels.encoders.sentence._MEMORY_BYTES", 25)
+    monkeypatch.setattr("phsic_kernels.encoders.sentence._TEMPORARY_BYTES", 70)
+    cache, rows = EmbeddingCache(None), {bytes([n]): bytes([n]) * 10 for n in range(9)}
+    keys = list(rows)
+    for count, key in enumerate(keys[:8], 1):
+        cache.put({key: rows[key]})
+        assert cache.get(keys) == {key: rows[key] for key in keys[:count]}
+        assert len(cache._held) <= 2 and (cache._connection is None) == (count <= 2)
+    with pytest.warns(UserWarning, match="starts afresh"):
+        cache.put({keys[8]: rows[keys[8]]})
+    assert cache.get(keys) == {key: rows[key] for key in keys[6:]}
+
+
+def test_every_device_gives_the_same_embeddings(folder, device):
+    texts = [*XS, " ", "a b " * 20]
+    encoder = SentenceEncoder(folder, inner_layer=True)
+    encoded = encoder.encode_side(texts, "x", torch.device(device))
+    assert encoded.vectors.device.type == device and encoded.truncated == 1
+    expected = SentenceEncoder(folder).encode_side(texts, "x", torch.device("cpu")).vectors
+    torch.testing.assert_close(encoded.vectors.cpu(), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_two_processes_share_a_cache(tmp_path):
     code = (
         "import pathlib, sys\n"
-        "from phsic_kernels.encoders.cache import EmbeddingCache\n"
+        "from phsic_kernels.encoders.sentence import EmbeddingCache\n"
         "cache = EmbeddingCache(pathlib.Path(sys.argv[1]))\n"
         "for i in range(60): cache.put({f'{sys.argv[2]}{i}'.encode(): bytes([i]) * 999})"
     )

@@ -13,7 +13,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from tokenizers import normalizers
 
-from phsic_kernels.encoders import sentence, sentence_identity, sentence_loading
+from phsic_kernels.encoders import sentence, sentence_model
 from phsic_torch import PHSIC, KernelPMI, SentenceEncoder, load, save
 from tests.tiny_models import ARCHITECTURES, WORDS, save_transformer, static_model
 
@@ -118,7 +118,7 @@ def test_a_half_checkpoint_runs_in_float32(tmp_path):
 
 
 def test_auto_precision_follows_the_hardware(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
     auto = SentenceEncoder(folder, precision="auto", cache=tmp_path)
     assert torch.equal(auto(TEXTS), SentenceEncoder(folder, precision="bfloat16")(TEXTS))
@@ -126,7 +126,7 @@ def test_auto_precision_follows_the_hardware(folder, tmp_path, monkeypatch):
     save(model, tmp_path / "saved")
     scores = model.score(TEXTS[:3], TEXTS[:3])
 
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
     elsewhere = load(tmp_path / "saved").score(TEXTS[:3], TEXTS[:3])
     torch.testing.assert_close(elsewhere, scores, rtol=0.05, atol=0)
     full = SentenceEncoder(folder, cache=tmp_path)(TEXTS)
@@ -171,8 +171,8 @@ def test_a_changed_object_gives_fresh_vectors_that_do_not_reach_its_base(change,
 
 
 def test_a_write_that_a_glance_misses_is_found_by_hashing(monkeypatch):
-    monkeypatch.setattr(sentence_identity, "_glance", lambda model: [])
-    monkeypatch.setattr(sentence_identity, "_HASHING_SHARE", float("inf"))
+    monkeypatch.setattr(sentence_model, "_glance", lambda model: [])
+    monkeypatch.setattr(sentence_model, "_HASHING_SHARE", float("inf"))
     model = static_model()
     encoder = SentenceEncoder(model)
     encoder(TEXTS)
@@ -230,9 +230,6 @@ def test_a_worker_unpacks_a_given_model_once(folder):
 def hub_cache(tmp_path, monkeypatch):
     """A function that puts a model's revision in an empty hub cache. The hub is unreachable."""
 
-    def no_network():
-        raise OSError("no network")
-
     def put(repository, revision, seed):
         root = tmp_path / f"models--{repository.replace('/', '--')}"
         plain = save_transformer(tmp_path / f"plain{seed}", seed)
@@ -244,7 +241,6 @@ def hub_cache(tmp_path, monkeypatch):
 
     monkeypatch.setenv("SENTENCE_TRANSFORMERS_HOME", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(sentence_loading, "_ask_hub_once", no_network)
     return put
 
 
@@ -258,14 +254,24 @@ def test_a_saved_model_keeps_to_its_revision(hub_cache, tmp_path):
     assert not torch.allclose(PHSIC("someone/tiny").fit(*pair).score(*pair), model.score(*pair))
 
 
-@pytest.mark.parametrize("missing", ["modules.json", "sentence_bert_config.json"])
-def test_a_partly_cached_model_is_not_taken_for_whole(hub_cache, missing):
-    for name in ("sentence-transformers/tiny", "someone/tiny"):
-        (hub_cache(name, "a" * 40, seed=0) / missing).unlink()
-    with pytest.raises(OSError, match="no network"):
+def test_a_revision_that_is_gone_gives_way_to_the_same_weights_only(hub_cache, tmp_path):
+    first, pair = hub_cache("someone/tiny", "a" * 40, seed=0), (TEXTS[:3], TEXTS[:3])
+    model = PHSIC("someone/tiny").fit(*pair)
+    save(model, tmp_path / "saved")
+    shutil.rmtree(first)
+    hub_cache("someone/tiny", "b" * 40, seed=0)
+    torch.testing.assert_close(load(tmp_path / "saved").score(*pair), model.score(*pair))
+    hub_cache("someone/tiny", "c" * 40, seed=1)
+    with pytest.raises(ValueError, match="has changed"):
+        load(tmp_path / "saved").score(*pair)
+
+
+def test_cached_weights_alone_are_not_taken_for_a_whole_model(hub_cache):
+    snapshot = hub_cache("sentence-transformers/tiny", "a" * 40, seed=0)
+    assert SentenceEncoder("tiny")("a").shape == (1, 16)
+    (snapshot / "modules.json").unlink()
+    with pytest.raises(OSError, match=r"'tiny'.*Check the name and the network"):
         SentenceEncoder("tiny")("a")
-    with pytest.warns(UserWarning, match="may lack its pooling"):
-        SentenceEncoder("someone/tiny")("a")
 
 
 def test_a_model_with_its_own_code_is_refused_for_that(folder, tmp_path):

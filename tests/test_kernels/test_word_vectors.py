@@ -1,9 +1,7 @@
-import bz2
-import gzip
-import lzma
 import struct
 import zipfile
 
+import fsspec
 import numpy as np
 import pytest
 
@@ -29,13 +27,27 @@ def test_the_last_fields_are_the_vector(tmp_path):
     assert list(encoder._load()[0]) == ["york", "new york"]
 
 
-@pytest.mark.parametrize(("suffix", "codec"), [("gz", gzip), ("BZ2", bz2), ("xz", lzma)])
-def test_limit_and_compression(tmp_path, suffix, codec):
-    content, name = codec.compress(b"a 1 1\nb 2 2\n"), f"v[1].txt.{suffix}"
+BINARY = b"2 2\na " + struct.pack("<2f", 1, 1) + b"b " + struct.pack("<2f", 2, 2)
+
+
+@pytest.mark.parametrize("content", [b"a 1 1\nb 2 2\n", BINARY], ids=["text", "binary"])
+@pytest.mark.parametrize("suffix", ["gz", "BZ2", "xz", "zst", "lz4"])
+def test_limit_and_compression(tmp_path, suffix, content):
+    with fsspec.open(tmp_path / f"packed.{suffix}", "wb", compression="infer") as file:
+        file.write(content)
+    packed, name = (tmp_path / f"packed.{suffix}").read_bytes(), f"v[1].txt.{suffix}"
+    assert packed != content
     with pytest.raises(ValueError, match="cannot be read"):
-        vectors_from(tmp_path, content[:-12], name)("a")
-    encoder = vectors_from(tmp_path, content, name, limit=1)
+        vectors_from(tmp_path, packed[:-12], name)("a")
+    encoder = vectors_from(tmp_path, packed, name, limit=1)
     assert encoder(["a", "b"]).tolist() == [[1, 1], [0, 0]]
+
+
+def test_a_model_on_word_vectors_scores_alike_on_every_device(tmp_path, device):
+    encoder, texts = vectors_from(tmp_path, b"a 1 2\nb 3 1\nc 0 4\n"), ["a", "b c", "c"]
+    expected = PHSIC(encoder).fit(texts, texts).score(texts, texts)
+    scores = PHSIC(encoder, device=device).fit(texts, texts).score(texts, texts)
+    np.testing.assert_allclose(scores.cpu(), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -13,12 +13,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phsic_kernels.devices import in_plain_mode
+from phsic_kernels.devices import CPU, in_plain_mode
 from phsic_kernels.subclasses import Given, Pluggable
 
 Side = Literal["x", "y"]
 
-_CPU = torch.device("cpu")
+# Saved models hold what their encoders made of these, to tell if they have changed since.
+PROBE_TEXTS = [
+    "The quick answer is yes, and we can talk about it at 9 in the café.",
+    "Was ist das? Je ne sais pas. No lo sé. Я не знаю. 我不知道。 a b c 1 2 3",
+]
+CLASS_PROBE_TEXTS = [*PROBE_TEXTS, "Oh, no! I'm NOT going; are you?", "hello"]
+_PROJECTIONS = 16
 
 
 class Encoded(NamedTuple):
@@ -90,9 +96,10 @@ class Encoder(Pluggable):
             A float32 tensor on the CPU, one row a text. A text with nothing to encode gets zeros.
         """
         listed = [texts] if isinstance(texts, str) else list(texts)
-        return self._select(self.encode_side(listed, side, _CPU).vectors)
+        return self._select(self.encode_side(listed, side, CPU).vectors)
 
     def encode_side(self, texts: list[str], side: Side, device: torch.device) -> Encoded:
+        """What a model calls: the vectors of any texts on `device`, and which are usable."""
         rows = [row for row, text in enumerate(texts) if not is_blank(text)]
         token = _request.set(request := _Request(side, device))
         try:
@@ -100,11 +107,14 @@ class Encoder(Pluggable):
                 vectors = _checked_vectors(self, composed(texts[row] for row in rows)).to(device)
             else:
                 width = self._last_width or _checked_vectors(self, list(PROBE_TEXTS)).shape[1]
-                vectors = torch.zeros(0, width, device=device)
+                vectors = torch.zeros(0, width, dtype=torch.float32, device=device)
         finally:
             _request.reset(token)
         vars(self)["_last_width"] = vectors.shape[1]  # past the guard of a frozen dataclass
-        vectors = spread_rows(vectors, rows, len(texts))
+        if len(rows) < len(texts):
+            places = torch.tensor(rows, dtype=torch.long, device=device)
+            zeros = vectors.new_zeros(len(texts), vectors.shape[1])
+            vectors = zeros.index_copy_(0, places, vectors)
         return Encoded(vectors, vectors.any(dim=1), request.truncated)
 
     @in_plain_mode
@@ -112,7 +122,7 @@ class Encoder(Pluggable):
         """The `encode` of the class `ours`, whose shortcuts a user's subclass does not have."""
         if isinstance(texts, str):
             raise TypeError(f"texts must be a list of texts, got the one text {texts[:60]!r}")
-        request = _request.get(_Request("x", _CPU))
+        request = _request.get(_Request("x", CPU))
         encoded = ours.encode_side(self, list(texts), request.side, request.device)
         request.truncated += encoded.truncated
         vectors: Tensor = ours._select(self, encoded.vectors)
@@ -225,23 +235,6 @@ def composed(texts: Iterable[str]) -> list[str]:
 
 def is_blank(text: str) -> bool:
     return not text or text.isspace()
-
-
-def spread_rows(vectors: Tensor, rows: list[int], count: int) -> Tensor:
-    """`count` rows of zeros, with `vectors` put in at `rows`."""
-    if len(rows) == count:
-        return vectors
-    spread = vectors.new_zeros(count, vectors.shape[1])
-    spread[torch.tensor(rows, dtype=torch.long, device=vectors.device)] = vectors
-    return spread
-
-
-PROBE_TEXTS = [
-    "The quick answer is yes, and we can talk about it at 9 in the café.",
-    "Was ist das? Je ne sais pas. No lo sé. Я не знаю. 我不知道。 a b c 1 2 3",
-]
-CLASS_PROBE_TEXTS = [*PROBE_TEXTS, "Oh, no! I'm NOT going; are you?", "hello"]
-_PROJECTIONS = 16
 
 
 def probe_values(output: Tensor) -> list[float]:

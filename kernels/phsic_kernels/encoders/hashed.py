@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from phsic_kernels.checks import MAX_WIDTH, require_memory, whole_number
@@ -15,10 +14,17 @@ from phsic_kernels.encoders.base import Encoded, Encoder, Side, composed
 from phsic_kernels.subclasses import Given
 
 _CHUNK_CHARACTERS = 2**17  # small enough for the working tensors to stay in the CPU's cache
+_OVERLAP = 2**13  # characters that the pieces of a long text share, far more than an n-gram spans
 _LONGEST_NGRAM = 16
 # The constants and salts are part of the saved format.
 _STEP, _MIX = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
 _WORD, _CHARACTER, _SHAPE, _FIRST, _LAST, _LENGTH = (salt << 40 for salt in range(1, 7))
+# A character's shape is one of these, or the character itself if it is a sign or punctuation.
+SPACE, DIGIT, UPPER, LOWER, IDEOGRAPH = map(ord, " 0Aa一")
+
+# Filled as characters are met, since filling all 1.1 million takes most of a second.
+_lower = np.zeros(0x110000, dtype=np.int32)
+_shape = np.zeros(0x110000, dtype=np.int32)
 
 
 class _Run(NamedTuple):
@@ -110,17 +116,15 @@ class HashedNgrams(Encoder):
         # A long text begins a chunk of itself, and must also end it.
         begins = (np.diff(chunk_of_text, prepend=-1) > 0) | np.roll(is_long, 1)
         starts = np.flatnonzero(begins).tolist()
-        for start, stop in zip(starts, [*starts[1:], len(texts)], strict=False):
-            chunk = vectors[start:stop]
-            if is_long[start]:
-                ngrams = self._ngrams_piecewise(stripped[start], device)
-            else:
-                ngrams = self.ngrams(stripped[start:stop], device)
-            for hashes, rows in ngrams:
-                mixed = mixed_bits(hashes)
-                columns = (((mixed >> 32) & 0x7FFFFFFF) * self.width) >> 31
-                signs = (mixed >> 63).float() * 2 + 1
-                chunk.view(-1).scatter_add_(0, rows * self.width + columns, signs)
+        for start, stop in itertools.pairwise([*starts, len(texts)]):
+            chunk, group = vectors[start:stop], stripped[start:stop]
+            for part, sign in _pieces(group[0]) if is_long[start] else [(group, 1)]:
+                for hashes, rows in self.ngrams(part, device, sizes[start:stop]):
+                    mixed = mixed_bits(hashes)
+                    columns = (((mixed >> 32) & 0x7FFFFFFF) * self.width) >> 31
+                    signs = (mixed >> 63).float() * (2 * sign) + sign
+                    # Sums of whole numbers, which are the same in whatever order a GPU adds them.
+                    chunk.view(-1).scatter_add_(0, rows * self.width + columns, signs)
             # Only presence counts: otherwise a text's commonest n-grams would outweigh the rest.
             chunk.sign_()
             lengths = chunk.norm(dim=1)
@@ -128,86 +132,49 @@ class HashedNgrams(Encoder):
             chunk *= (usable[start:stop] / lengths.clamp(min=1))[:, None]
         return Encoded(vectors, usable)
 
-    def ngrams(self, texts: list[str], device: torch.device) -> Iterator[_Run]:
+    def ngrams(
+        self, texts: list[str], device: torch.device, whole_sizes: Any = None
+    ) -> Iterator[_Run]:
+        """Hash the n-grams of a few texts, one kind of n-gram after another.
+
+        Args:
+            texts: The texts, stripped and with their accents composed.
+            device: Where to work.
+            whole_sizes: If the texts are pieces, the lengths of those that they come from.
+
+        Returns:
+            For each kind, the hashes and the row of each one's text.
+        """
         lower, shape = _symbols(f" {'  '.join(texts)} ", device)
         sizes = torch.tensor([len(text) + 2 for text in texts], device=device)
         rows = torch.repeat_interleave(sizes, output_size=len(lower))
-        letters = self._letters(lower, shape)
-        for length in self.chars:
-            yield _windows(_Run(letters, rows), length, _CHARACTER)
+        # Where ideographs count as words, runs of them are too rare to add anything but noise.
+        letters = lower.masked_fill(shape == IDEOGRAPH, SPACE) if self.words else lower
+        yield from (_windows(_Run(letters, rows), length, _CHARACTER) for length in self.chars)
         if self.words or self.style:
             words = _words(lower, shape, rows)
-            for length in self.words:
-                yield _windows(words, length, _WORD)
-            if self.style:
-                yield from _style(words, _Run(shape, rows), sizes)
-
-    def _ngrams_piecewise(self, text: str, device: torch.device) -> Iterator[_Run]:
-        """What `_ngrams` gives for one text, in memory that does not grow with its length."""
-        pieces = (
-            text[at : at + _CHUNK_CHARACTERS] for at in range(0, len(text), _CHUNK_CHARACTERS)
-        )
-        seams, reader = _Seams(), _WordReader(device)
-        last_word = last_shape = torch.zeros(0, dtype=torch.long, device=device)
-        for piece in itertools.chain([""], pieces, [""]):  # with the padding at each end
-            lower, shape = _symbols(piece or " ", device)
-            letters, words = self._letters(lower, shape), reader.finished(lower, shape)
-            yield from (seams.windows(letters, length, _CHARACTER) for length in self.chars)
-            yield from (seams.windows(words, length, _WORD) for length in self.words)
-            if self.style:
-                if not len(last_word):
-                    yield _windows(_one_text(words[:1]), 1, _FIRST)
-                last_word = words[-1:] if len(words) else last_word
-                shapes = torch.cat([last_shape, shape if piece else shape * 0])
-                pattern, last_shape = shapes[_changes(shapes)][len(last_shape) :], shapes[-1:]
-                yield from (seams.windows(pattern, length, _SHAPE) for length in (2, 3))
+            yield from (_windows(words, length, _WORD) for length in self.words)
         if self.style:
-            yield _windows(_one_text(last_word), 1, _LAST)
-            yield from _sizes(torch.tensor([len(text) + 2], device=device))
-
-    def _letters(self, lower: Tensor, shape: Tensor) -> Tensor:
-        # Where ideographs count as words, runs of them are too rare to add anything but noise.
-        return lower.masked_fill(shape == IDEOGRAPH, SPACE) if self.words else lower
+            sizes = sizes if whole_sizes is None else torch.tensor(whole_sizes + 2, device=device)
+            yield from _style(words, _Run(shape, rows), sizes)
 
 
-class _Seams:
-    """Windows over symbols that come in pieces, those across two pieces included."""
-
-    def __init__(self) -> None:
-        self._tails: dict[tuple[int, int], Tensor] = {}
-
-    def windows(self, symbols: Tensor, length: int, salt: int) -> _Run:
-        symbols = torch.cat([self._tails.get((length, salt), symbols[:0]), symbols])
-        self._tails[length, salt] = symbols[max(len(symbols) - length + 1, 0) :]
-        return _windows(_one_text(symbols), length, salt)
+def _pieces(text: str) -> Iterator[tuple[list[str], int]]:
+    """Overlapping pieces to add, and their overlaps to take away, so that cuts leave no trace."""
+    for at in range(0, len(text) - _OVERLAP, _CHUNK_CHARACTERS):
+        yield [text[at : at + _CHUNK_CHARACTERS + _OVERLAP]], 1
+        if at:
+            yield [text[at : at + _OVERLAP]], -1
 
 
-class _WordReader:
-    """The hashes of `_words` for a text that comes in pieces, where a word may span any number."""
-
-    def __init__(self, device: torch.device) -> None:
-        # Of the word that may yet go on. Its start is counted from that of the next piece.
-        self._hash = self._start = torch.zeros(1, dtype=torch.long, device=device)
-        self._shape = self._hash + SPACE
-
-    def finished(self, lower: Tensor, shape: Tensor) -> Tensor:
-        joins = _joins(torch.cat([self._shape, shape]))
-        begins = ~(joins[1:] & joins[:-1])
-        starts, word = torch.cat([self._start, begins.nonzero()[:, 0]]), begins.cumsum(0)
-        hashes, shapes = _word_hashes(lower, starts, word), torch.cat([self._shape, shape[begins]])
-        hashes[:1] += self._hash
-        self._hash, self._start, self._shape = hashes[-1:], starts[-1:] - len(lower), shapes[-1:]
-        return hashes[:-1][shapes[:-1] != SPACE]
-
-
-def _one_text(symbols: Tensor) -> _Run:
-    return _Run(symbols, torch.zeros_like(symbols))
-
-
-def _symbols(text: str, device: torch.device) -> tuple[Tensor, Tensor]:
+def _symbols(text: str, device: torch.device) -> Iterator[Tensor]:
+    """Each character's lower-case form, and then each one's shape."""
     codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), dtype="<u4")
-    lower, shape = (torch.from_numpy(t).to(device, torch.long) for t in lower_and_shape(codes))
-    return lower, shape
+    for code in np.unique(codes[_shape[codes] == 0]).tolist():
+        character = chr(code)
+        _lower[code] = SPACE if character.isspace() else ord(character.lower()[0])
+        _shape[code] = _shape_of(character)
+    return (torch.from_numpy(table[codes]).to(device, torch.long) for table in (_lower, _shape))
 
 
 def _lengths(name: str, lengths: Sequence[int]) -> tuple[int, ...]:
@@ -239,21 +206,12 @@ def _windows(run: _Run, length: int, salt: int) -> _Run:
 
 
 def _words(lower: Tensor, shape: Tensor, rows: Tensor) -> _Run:
-    joins = _joins(shape)
+    joins = (shape == LOWER) | (shape == UPPER) | (shape == DIGIT)
     begins = ~(joins & joins.roll(1))
-    starts = begins.nonzero()[:, 0]
-    hashes = _word_hashes(lower, starts, begins.cumsum(0) - 1)
-    return _Run(hashes, rows[starts]).where(shape[starts] != SPACE)
-
-
-def _joins(shape: Tensor) -> Tensor:
-    return (shape == LOWER) | (shape == UPPER) | (shape == DIGIT)
-
-
-def _word_hashes(lower: Tensor, starts: Tensor, word: Tensor) -> Tensor:
-    """`word` says for each character which of the `starts` it follows."""
+    starts, word = begins.nonzero()[:, 0], begins.cumsum(0) - 1
     places = torch.arange(len(lower), device=lower.device) - starts[word]
-    return torch.zeros_like(starts).scatter_add_(0, word, mixed_bits(lower + (places << 21)))
+    hashes = torch.zeros_like(starts).scatter_add_(0, word, mixed_bits(lower + (places << 21)))
+    return _Run(hashes, rows[starts]).where(shape[starts] != SPACE)
 
 
 def _style(words: _Run, shapes: _Run, sizes: Tensor) -> Iterator[_Run]:
@@ -266,32 +224,11 @@ def _style(words: _Run, shapes: _Run, sizes: Tensor) -> Iterator[_Run]:
     pattern = pattern.where(_changes(pattern.symbols) | ends)
     yield _windows(pattern, 2, _SHAPE)
     yield _windows(pattern, 3, _SHAPE)
-    yield from _sizes(sizes)
-
-
-def _sizes(sizes: Tensor) -> Iterator[_Run]:
-    """Half-octaves of length; three overlapping ones, so that near lengths are alike."""
+    # Half-octaves of length; three overlapping ones, so that near lengths are alike.
     half_octaves = torch.frexp(sizes.double().square()).exponent.long()
     rows = torch.arange(len(sizes), device=sizes.device)
     for step in range(3):
         yield _Run(half_octaves + (_LENGTH + step), rows)
-
-
-# A character's shape is one of these, or the character itself if it is a sign or punctuation.
-SPACE, DIGIT, UPPER, LOWER, IDEOGRAPH = map(ord, " 0Aa一")
-
-# Filled as characters are met, since filling all 1.1 million takes most of a second.
-_lower = np.zeros(0x110000, dtype=np.int32)
-_shape = np.zeros(0x110000, dtype=np.int32)
-
-
-def lower_and_shape(codes: NDArray[np.uint32]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-    """For each code point, its lower-case form and its shape."""
-    for code in np.unique(codes[_shape[codes] == 0]).tolist():
-        character = chr(code)
-        _lower[code] = SPACE if character.isspace() else ord(character.lower()[0])
-        _shape[code] = _shape_of(character)
-    return _lower[codes], _shape[codes]
 
 
 def _shape_of(character: str) -> int:

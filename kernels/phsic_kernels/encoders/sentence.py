@@ -1,44 +1,116 @@
-"""Sentence embeddings from any sentence-transformers model."""
+"""Sentence embeddings from any sentence-transformers model, each made once and then kept."""
 
 import functools
 import json
 import os
-import pickle
-import sys
+import re
+import sqlite3
 import threading
-import weakref
-from dataclasses import dataclass, field, replace
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from phsic_kernels.checks import one_of, warn
-from phsic_kernels.devices import in_plain_mode, upload
-from phsic_kernels.encoders.base import Encoded, Encoder, Side, composed, is_blank
-from phsic_kernels.encoders.cache import EmbeddingCache
-from phsic_kernels.encoders.sentence_identity import (
-    Identity,
+from phsic_kernels.devices import in_plain_mode, is_cpu, upload
+from phsic_kernels.encoders.base import Encoded, Encoder, Side, composed, is_blank, probes_agree
+from phsic_kernels.encoders.sentence_model import (
+    Reading,
+    SentenceModel,
     Watch,
-    commit_hash,
-    same_identity,
-    saved_identity,
+    load_model,
+    private_copy,
     weight_hashes,
 )
-from phsic_kernels.encoders.sentence_loading import load_model, load_revision, private_copy
-from phsic_kernels.encoders.sentence_model import SentenceModel, resolved_precision
-from phsic_kernels.encoders.sentence_rows import Job, cached_rows
 from phsic_kernels.subclasses import Given, pickled_on_base
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _PRECISIONS = ("float32", "auto", "bfloat16", "float16")
-Folder = str | os.PathLike[str] | None
+_PROBES = {"probe", "probe_x", "probe_y"}
+_CHUNK_TEXTS = 4096
+_KEYS_PER_QUERY = 500
+_MEMORY_BYTES, _TEMPORARY_BYTES = 2**28, 2**33
 
-# Models and tokenizers are stateful, and so is the library that loads them.
-_model_lock = threading.RLock()
+_loading_lock = threading.RLock()  # the library changes global settings while it loads a model
+
+
+class EmbeddingCache:
+    """Rows of bytes by key, in an SQLite file that processes can share.
+
+    With no folder they stay in memory, and only what outgrows that goes to a temporary file.
+    Each row of a file carries a checksum, so damage reads as a miss.
+    """
+
+    def __init__(self, folder: Path | None) -> None:
+        self._path = None if folder is None else folder / "embeddings.sqlite"
+        self._connection: sqlite3.Connection | None = None
+        self._held: dict[bytes, bytes] = {}
+        self._held_bytes = self._written = 0
+        self._lock = threading.Lock()
+
+    def get(self, keys: list[bytes]) -> dict[bytes, bytes]:
+        with self._lock:
+            found = {key: self._held[key] for key in keys if key in self._held}
+            others = [k for k in keys if k not in found] if self._path or self._written else []
+            for start in range(0, len(others), _KEYS_PER_QUERY):
+                part = others[start : start + _KEYS_PER_QUERY]
+                query = f"SELECT * FROM embeddings WHERE key IN ({','.join('?' * len(part))})"
+                for key, checksum, value in self._run(query, [part]):
+                    if isinstance(value, bytes) and checksum == _checksum(key, value):
+                        found[key] = value
+        return found
+
+    def put(self, values: dict[bytes, bytes]) -> None:
+        with self._lock:
+            self._held |= values
+            self._held_bytes += sum(map(len, values.values()))
+            if not self._path and self._held_bytes <= _MEMORY_BYTES:
+                return
+            self._written += self._held_bytes
+            if not self._path and self._written > _TEMPORARY_BYTES:
+                warn(
+                    "8 GB of embeddings were held in a temporary file, which now starts afresh, so "
+                    "some texts may be encoded again: name a cache folder to keep them all"
+                )
+                self._connection, self._written = None, self._held_bytes
+            rows = [(key, _checksum(key, value), value) for key, value in self._held.items()]
+            self._run("REPLACE INTO embeddings VALUES (?, ?, ?)", rows)
+            self._held, self._held_bytes = {}, 0
+
+    def _run(self, statement: str, parameters: list[Any]) -> list[Any]:
+        """A cache only saves time, so a fault in it never stops the work."""
+        try:
+            self._connection = self._connection or self._connect()
+            with self._connection as database:
+                return [row for each in parameters for row in database.execute(statement, each)]
+        except (sqlite3.Error, OSError, UnicodeDecodeError) as error:
+            where = self._path or "in the temporary folder"
+            warn(f"going on without the cache {where} ({error}): if it is damaged, delete it")
+            self._path = self._connection = None
+            return []
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._path:
+            self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            with suppress(OSError):  # a text can be told from its embedding, so they are private
+                self._path.touch(0o600)
+                self._path.chmod(0o600)
+        connection = sqlite3.connect(self._path or "", timeout=120, check_same_thread=False)
+        connection.text_factory = bytes
+        columns = "key BLOB PRIMARY KEY, checksum BLOB, value BLOB"
+        connection.execute(f"CREATE TABLE IF NOT EXISTS embeddings ({columns})")
+        return connection
+
+
+def _checksum(key: bytes, value: bytes) -> bytes:
+    return xxhash.xxh3_64_digest(value, seed=xxhash.xxh3_64_intdigest(key))
 
 
 @dataclass(eq=False)
@@ -52,7 +124,7 @@ class _Shared:
     watch: Watch | None = None  # on the given model
     loaded: SentenceModel | None = None
     revision: str | None = None
-    identity: Identity | None = None
+    identity: dict[str, Any] | None = None
     is_pinned: bool = False  # whether a saved model was fitted with that identity
 
 
@@ -73,7 +145,7 @@ class SentenceEncoder(Encoder):
         inner_layer: Whether to append the mean of the middle layer, which holds the syntax and
             style that the last layer has learnt to drop.
         cache: A folder that keeps embeddings between runs. By default the one that PHSIC_CACHE
-            names, or else a temporary file.
+            names. With none, they are kept as long as the encoder is.
 
     Example:
         >>> from phsic_torch import SentenceEncoder
@@ -94,7 +166,7 @@ class SentenceEncoder(Encoder):
         keep: str = "start",
         precision: str = "float32",
         inner_layer: bool = False,
-        cache: Folder = None,
+        cache: str | os.PathLike[str] | None = None,
     ) -> None:
         self.keep = one_of("keep", keep, ("start", "end"))
         self.precision = one_of("precision", precision, _PRECISIONS)
@@ -110,12 +182,10 @@ class SentenceEncoder(Encoder):
         elif is_sentence_transformer(model):
             self._shared.given_model = model
             name = getattr(getattr(model[0], "tokenizer", None), "name_or_path", "")
-            self._shared.revision = commit_hash(model.model_card_data.base_model_revision)
+            self._shared.revision = _commit_hash(model.model_card_data.base_model_revision)
         else:
-            raise TypeError(
-                "model must be a name, a folder or a SentenceTransformer, "
-                f"got {type(model).__name__}"
-            )
+            kind = type(model).__name__
+            raise TypeError(f"model must be a name, a folder or a SentenceTransformer, got {kind}")
         self.name = str(Path(name).resolve()) if name and Path(name).is_dir() else name or None
 
     def __repr__(self) -> str:
@@ -151,19 +221,22 @@ class SentenceEncoder(Encoder):
     def load_model(self) -> SentenceModel:
         """The model to run: loaded once, or copied anew whenever the user's object has changed."""
         shared = self._shared
-        with _model_lock:
+        if shared.loaded and shared.watch is None:
+            return shared.loaded
+        with _loading_lock:
             if shared.loaded and (shared.watch is None or shared.watch.is_unchanged()):
                 return shared.loaded
-            watch, revision = None, shared.revision
-            if shared.given_model is None:
-                name = self.name or ""
-                model, revision = load_revision(name, revision) if revision else load_model(name)
-            else:
+            watch, model, revision = None, None, shared.revision
+            if shared.given_model is not None:
                 watch, model = Watch(shared.given_model), private_copy(shared.given_model)
-            loaded = SentenceModel(
-                model, self.name, watch.hashes if watch else weight_hashes(model)
-            )
-            if shared.identity and not same_identity(shared.identity, loaded.identity):
+            elif revision:
+                with suppress(OSError):  # if it is gone, the latest may prove to be the same
+                    model, _ = load_model(self.name or "", revision)
+            if model is None:
+                model, revision = load_model(self.name or "")
+            hashes = watch.hashes if watch else weight_hashes(model)
+            loaded = SentenceModel(model, self.name, hashes)
+            if shared.identity and not _same_identity(shared.identity, loaded.identity):
                 if shared.is_pinned:
                     raise ValueError(
                         f"the sentence model {self.name!r} has changed since this model was "
@@ -179,84 +252,70 @@ class SentenceEncoder(Encoder):
                 for side in ("x", "y")
             }
             shared.identity = shared.identity if shared.is_pinned else loaded.identity
-            shared.loaded, shared.watch, shared.revision = loaded, watch, revision
+            shared.watch, shared.revision, shared.loaded = watch, revision, loaded
             return loaded
 
     @in_plain_mode
     def encode_side(self, texts: list[str], side: Side, device: torch.device) -> Encoded:
-        shared = self._shared
+        shared, model = self._shared, self.load_model()
+        runs_on = device if shared.given_model is None else model.model.device
+        precision = _fastest_type(runs_on) if self.precision == "auto" else self.precision
+        reading = Reading(side, shared.prompts[side] or "", self.keep, precision, runs_on)
         # A lone surrogate has no UTF-8 form, and tokenizers refuse it.
-        encoded = [text.encode(errors="replace") for text in composed(texts)]
-        with _model_lock:
-            model = self.load_model()
-            runs_on = device if shared.given_model is None else model.model.device
-            precision = resolved_precision(self.precision, runs_on)
-            prefix = self._key_prefix(model, side, precision)
-            keys = [xxhash.xxh3_128_digest(prefix + text) for text in encoded]
-            wanted = {k: e for k, e, t in zip(keys, encoded, texts, strict=True) if not is_blank(t)}
-            found = shared.cache.get(list(wanted))
-            stored, cut = cached_rows(list(found.values()), model.width(side))
-            blocks = [upload(stored, device)]
-            missing = sorted((k for k in wanted if k not in found), key=lambda k: len(wanted[k]))
-            if missing:
-                job = Job(model, shared.prompts[side] or "", side, self.keep, precision, runs_on)
-                new, new_cut = self._new_rows(job, {key: wanted[key].decode() for key in missing})
-                blocks, cut = [*blocks, upload(new, device)], cut + new_cut
-        places = {key: place for place, key in enumerate([*found, None, *missing])}
-        rows = [places.get(key, len(found)) for key in keys]
-        order = upload(torch.tensor(rows, dtype=torch.long, device="cpu"), device)
-        vectors = torch.cat(blocks).index_select(0, order)
-        return Encoded(vectors, vectors.abs().amax(dim=1) > 0, sum(cut[row] for row in rows))
+        spelt = [text.encode(errors="replace") for text in composed(texts)]
+        prefix = _key_prefix(model, reading)
+        keys = [xxhash.xxh3_128_digest(prefix + text) for text in spelt]
+        wanted = {k: s for k, s, text in zip(keys, spelt, texts, strict=True) if not is_blank(text)}
+        rows = shared.cache.get(list(wanted))
+        if missing := sorted((k for k in wanted if k not in rows), key=lambda k: len(wanted[k])):
+            rows |= self._new_rows(model, reading, missing, [wanted[k].decode() for k in missing])
+        zeros = bytes(4 * (model.width(side) + 1))
+        joined = bytearray().join([rows.get(key, zeros) for key in keys])
+        table = np.frombuffer(joined, "<f4").reshape(len(keys), model.width(side) + 1)
+        vectors = upload(torch.from_numpy(table[:, :-1].copy()), device)
+        return Encoded(vectors, vectors.abs().amax(dim=1) > 0, int(table[:, -1].sum()))
 
-    def _key_prefix(self, model: SentenceModel, side: Side, precision: str) -> bytes:
-        prompt = self._shared.prompts[side] or ""
-        settings = (self.keep, precision, prompt, side if model.is_sided else "")
-        is_stock = self.name == DEFAULT_MODEL and self._shared.given_model is None
-        # The default model's keys are those that existing caches hold, and last through upgrades.
-        stock_key = (model.identity["digest"], model.configuration())
-        model_key = stock_key if is_stock and not prompt else (model.fingerprint,)
-        return xxhash.xxh3_128_digest(repr((*model_key, *settings)).encode())
-
-    def _new_rows(self, job: Job, texts: dict[bytes, str]) -> tuple[Tensor, list[bool]]:
-        """The embeddings of texts that the cache lacks, and which of the texts were truncated."""
-        shared = self._shared
-
-        def store(values: dict[bytes, bytes]) -> None:
-            # Another thread may have taken a training step meanwhile.
-            if shared.watch is None or shared.watch.is_untouched():
-                shared.cache.put(values)
-
-        result = job.run(texts, store)
-        if result is None and self.precision == "auto" and job.precision != "float32":
-            result = job._replace(precision="float32").run(texts, store)
-        if result is None:
-            raise ValueError(f"{self!r} gave NaN embeddings: try precision 'float32'")
-        return result
+    def _new_rows(
+        self, model: SentenceModel, reading: Reading, keys: list[bytes], texts: list[str]
+    ) -> dict[bytes, bytes]:
+        """Embed and cache the texts a chunk at a time, while a second thread tokenises the next."""
+        rows: dict[bytes, bytes] = {}
+        tokenise = functools.partial(model.tokens, side=reading.side, prompt=reading.prompt)
+        chunks = [texts[at : at + _CHUNK_TEXTS] for at in range(0, len(texts), _CHUNK_TEXTS)]
+        tokens, unused_keys = tokenise(chunks[0]), iter(keys)
+        with ThreadPoolExecutor(1) as helper:  # its thread starts only if there is a second chunk
+            for chunk, following in zip(chunks, [*chunks[1:], []], strict=True):
+                ahead = helper.submit(tokenise, following) if following else None
+                table = model.embed(chunk, tokens, reading)
+                if self.precision == "auto" and not np.isfinite(table).all():
+                    table = model.embed(chunk, tokens, reading._replace(precision="float32"))
+                if not np.isfinite(table).all():
+                    raise ValueError(f"{self!r} gave NaN embeddings: try precision 'float32'")
+                new = {next(unused_keys): row.tobytes() for row in table}
+                # Another thread may have taken a training step meanwhile.
+                if self._shared.watch is None or self._shared.watch.is_untouched():
+                    self._shared.cache.put(new)
+                rows |= new
+                tokens = ahead.result() if ahead else tokens
+        return rows
 
     def to_state(self) -> dict[str, Any]:
-        with _model_lock:
-            return {
-                "kind": self._kind,
-                "name": self.name,
-                "revision": self._shared.revision,
-                "prompt_x": self._shared.prompts["x"],
-                "prompt_y": self._shared.prompts["y"],
-                "keep": self.keep,
-                "precision": self.precision,
-                "inner_layer": self.inner_layer,
-                "identity": self._shared.identity,
-            }
+        shared = self._shared
+        with _loading_lock:
+            prompts = {f"prompt_{side}": prompt for side, prompt in shared.prompts.items()}
+            model = {"name": self.name, "revision": shared.revision, "identity": shared.identity}
+        options = {"keep": self.keep, "precision": self.precision, "inner_layer": self.inner_layer}
+        return {"kind": self._kind, **model, **prompts, **options}
 
     @classmethod
     def _from_state(cls, state: dict[str, Any], given: Given) -> Self:
         """A given model stands in for the saved name. Any other encoder is for another term."""
         model, cache = given.encoder, given.cache
-        is_named = isinstance(model, str | os.PathLike | SentenceEncoder)
-        if not (is_named or is_sentence_transformer(model)):
-            model = None
         if isinstance(model, SentenceEncoder):
             cache = cache or model.cache
             model = model.name if model._shared.given_model is None else model._shared.given_model
+        elif not (isinstance(model, str | os.PathLike) or is_sentence_transformer(model)):
+            model = None
         if model is None and state["name"] is None:
             raise ValueError(
                 "its sentence model was an object with no name: pass that object as "
@@ -266,9 +325,9 @@ class SentenceEncoder(Encoder):
         settings = {name: state[name] for name in names}
         encoder = cls(state["name"] if model is None else model, cache=cache, **settings)
         if encoder.name == state["name"]:
-            encoder._shared.revision = commit_hash(state.get("revision"))
+            encoder._shared.revision = _commit_hash(state.get("revision"))
         if saved := state["identity"]:
-            encoder._shared.identity, encoder._shared.is_pinned = saved_identity(saved), True
+            encoder._shared.identity, encoder._shared.is_pinned = _saved_identity(saved), True
         return encoder
 
     def same_as(self, other: Encoder) -> bool:
@@ -276,7 +335,7 @@ class SentenceEncoder(Encoder):
             return False
         mine, theirs = self.to_state(), other.to_state()
         if mine["identity"] and theirs.get("identity"):
-            if not same_identity(mine["identity"], theirs["identity"]):
+            if not _same_identity(mine["identity"], theirs["identity"]):
                 return False
             ignored = {"identity", "revision", "name"}
         else:
@@ -288,57 +347,72 @@ class SentenceEncoder(Encoder):
         """Travel to a worker as settings, so that each worker loads the weights once."""
         if type(self) is not SentenceEncoder:
             return pickled_on_base(self)
-        with _model_lock:
-            parcel = None if self._shared.given_model is None else _Parcel.of(self.load_model())
-            state = json.dumps(self.to_state() | {"inner_layer": False})
-        return _received, (state, parcel, self.cache, self.inner_layer)
+        given = None if self._shared.given_model is None else self.load_model()
+        state = json.dumps(self.to_state() | {"inner_layer": False})
+        parcel = _Parcel(state, self.cache, given and given.fingerprint, given and given.spare)
+        return _received, (parcel, self.inner_layer)
 
 
-@dataclass(unsafe_hash=True)
+def _key_prefix(model: SentenceModel, reading: Reading) -> bytes:
+    """Of all that decides a row of the cache, beside its text."""
+    side, prompt, keep, precision, _ = reading
+    settings = (model.fingerprint, keep, precision, prompt, side if model.is_sided else "")
+    return xxhash.xxh3_128_digest(repr(settings).encode())
+
+
+def _fastest_type(device: torch.device) -> str:
+    """A half type only where the hardware has instructions for it."""
+    if not is_cpu(device):
+        is_fast = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
+        return "float16" if is_fast else "float32"
+    onednn: Any = torch.backends.mkldnn
+    has_bfloat16 = torch.cpu.get_capabilities().get("avx512_bf16")
+    return "bfloat16" if has_bfloat16 and onednn.is_available() and onednn.enabled else "float32"
+
+
+def _same_identity(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Older files have no probe for each side, and are held to what they do have."""
+    agree = (probes_agree(first[name], second[name]) for name in first.keys() & second & _PROBES)
+    return first["digest"] == second["digest"] and all(agree)
+
+
+def _saved_identity(saved: dict[str, Any]) -> dict[str, Any]:
+    identity: dict[str, Any] = {"digest": str(saved["digest"])}
+    for name in {"probe"} | saved.keys() & _PROBES:
+        size, length, *values = map(float, saved[name])
+        identity[name] = [size, length, *values]
+    return identity
+
+
+def _commit_hash(value: object) -> str | None:
+    return value if isinstance(value, str) and re.fullmatch("[0-9a-f]{40}", value) else None
+
+
+@dataclass(frozen=True)
 class _Parcel:
-    """A given model on its way to a worker, which opens it only if it has not seen its like."""
+    """An encoder on its way to a worker, which builds it only if it has not seen its like."""
 
-    fingerprint: str
-    content: bytes = field(compare=False)
-
-    @staticmethod
-    def of(loaded: SentenceModel) -> "_Parcel":
-        # Dask has imported cloudpickle, which can also send a class that a script defines.
-        pickler = sys.modules.get("cloudpickle", pickle)
-        parcel = _being_sent.get(loaded) or _Parcel(loaded.fingerprint, pickler.dumps(loaded.model))
-        _being_sent[loaded] = parcel
-        return parcel
-
-    def opened(self) -> Any:
-        content, self.content = self.content, b""  # the parcel lives on as a key
-        return pickle.loads(content)
+    state: str
+    cache: Path | None
+    fingerprint: Any
+    given_model: Any = field(compare=False)
 
 
-# So that a message holds one parcel, however many of its kernels have that model.
-_being_sent: weakref.WeakValueDictionary[SentenceModel, _Parcel] = weakref.WeakValueDictionary()
-
-
-def _received(
-    state: str, parcel: _Parcel | None, cache: Path | None, inner_layer: bool
-) -> SentenceEncoder:
-    with _model_lock:
-        encoder = _worker_encoder(state, parcel and replace(parcel), cache)
-    return encoder.with_inner_layer(inner_layer)
+def _received(parcel: _Parcel, inner_layer: bool) -> SentenceEncoder:
+    with _loading_lock:
+        return _worker_encoder(parcel).with_inner_layer(inner_layer)
 
 
 @functools.lru_cache(maxsize=4)
-@in_plain_mode
-def _worker_encoder(state: str, parcel: _Parcel | None, cache: Path | None) -> SentenceEncoder:
-    given = Given(parcel and parcel.opened(), cache=cache)
-    return SentenceEncoder._from_state(json.loads(state), given)
+def _worker_encoder(parcel: _Parcel) -> SentenceEncoder:
+    given = Given(parcel.given_model, cache=parcel.cache)
+    return SentenceEncoder._from_state(json.loads(parcel.state), given)
 
 
 def default_encoder(precision: str = "float32") -> SentenceEncoder:
     """Default models share one set of weights, and one of embeddings for each type they run in."""
     shared = _default_encoder(os.environ.get("PHSIC_CACHE"))
-    if precision == shared.precision:
-        return shared
-    encoder = shared.with_inner_layer(False)
+    encoder = shared if precision == shared.precision else shared.with_inner_layer(False)
     encoder.precision = one_of("precision", precision, _PRECISIONS)
     return encoder
 

@@ -1,29 +1,34 @@
-"""Running a sentence-transformers model in batches of even token count."""
+"""A sentence-transformers model: loading it, telling it from another, and running it fast."""
 
 import bisect
 import functools
+import itertools
+import os
 import re
-from collections.abc import Callable
-from contextlib import ExitStack
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from copy import deepcopy
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import regex
 import torch
+import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from phsic_kernels.checks import warn
-from phsic_kernels.devices import is_cpu, upload
+from phsic_kernels.devices import CPU, is_cpu, upload
 from phsic_kernels.encoders.base import PROBE_TEXTS, Side, probe_values
-from phsic_kernels.encoders.sentence_identity import digest, fingerprint, is_opaque
-from phsic_kernels.encoders.sentence_loading import private_copy
-from phsic_kernels.encoders.sentence_tokens import Padder, Tokens, tokenised, tokenizer_lock
 
-# The most in a batch, and the padding that costs as much as one more batch. On a CPU, activations
-# should stay in its cache.
-_BATCH_TOKENS = {"cpu": (768, 96), "cuda": (32_768, 32_768)}
+# The most tokens in a batch, and the padding that costs as much as one more batch. On a CPU,
+# activations should stay in its cache.
+_SMALL_BATCHES, _LARGE_BATCHES = (768, 96), (32_768, 32_768)
 _TASKS: dict[Side, str] = {"x": "query", "y": "document"}
 _PROMPT_NAMES = {"x": ("query",), "y": ("document", "passage", "corpus")}
 # The e5 models were trained with these, but their files do not record them.
@@ -32,10 +37,32 @@ _E5_PROMPTS = {"x": "query: ", "y": "passage: "}
 _WORD = regex.compile(r"[^\W\p{Han}]{1,32}|\S")
 _MOST_CHARACTERS_A_TOKEN = 64
 _EMBEDDING = "sentence_embedding"
+_TRIAL_TEXTS = ["A b, É", " c "]
+
+_WHOLE, _SAMPLED = 4096, 64  # a glance reads all of a small tensor, and some of a large one
+_HASHING_SHARE = 0.05  # of the time that passes
+_ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters")
+# The names of settings that change no vector.
+_IDLE = re.compile("training|_?name_or_path|transformers_version|gradient_checkpointing|.*_file")
+
+
+class Reading(NamedTuple):
+    """How a model is to read some texts."""
+
+    side: Side
+    prompt: str
+    keep: str
+    precision: str
+    device: torch.device
+
+
+class Tokens(NamedTuple):
+    counts: list[int]
+    columns: dict[str, list[list[int]]]  # the ids and their like, whole and with no padding
 
 
 class _Route(NamedTuple):
-    """How a model reads one side."""
+    """The way that one side takes through a model."""
 
     method: str
     reader: str  # the name of the module that tokenises
@@ -49,26 +76,34 @@ class SentenceModel:
 
     def __init__(self, model: Any, name: str | None, hashes: dict[str, str]) -> None:
         self.model, self.name = model, name
-        self.fingerprint = fingerprint(model, hashes)
-        self._variants: dict[tuple[str, torch.device], Any] = {}
-        self._padders: dict[tuple[Side, str], Padder | None] = {}
+        self._running_lock = threading.RLock()  # running it adds hooks
+        self._tokenizer_lock = threading.RLock()  # each call sets its truncation and padding
+        self._copies: dict[tuple[str, torch.device], Any] = {}
+        self._constants = functools.lru_cache(16)(self._constant_inputs)
+        self.fingerprint = _fingerprint(model, hashes)
         self.routes = {side: self._route(side) for side in _TASKS}
         x, y = self.routes.values()
         is_routed = any(type(module).__name__ == "Router" for module in model)
         self.is_sided = is_routed or x[1:4] != y[1:4] or not torch.equal(x.probe, y.probe)
-        plain = x.probe
-        if self.is_sided and not is_routed:
-            plain = _probe(model, "encode")
+        plain = self._encoded(model, "encode") if self.is_sided and not is_routed else x.probe
         probes = {"probe": plain, "probe_x": x.probe, "probe_y": y.probe}
-        self.identity = {"digest": digest(model, hashes)} | {
-            key: probe_values(probe) for key, probe in probes.items()
-        }
-        if is_opaque(model):
-            self.fingerprint += repr(self.identity)
-        self.inner_width = self._inner_width()
+        self.identity: dict[str, Any] = {key: probe_values(probe) for key, probe in probes.items()}
+        self.identity["digest"] = _digest(model, hashes)
+        if model.backend != "torch" or len(hashes) < len(model.state_dict()):
+            self.fingerprint += repr(self.identity)  # it has weights that we cannot read
+        uncut = sys.maxsize if _middle_layer(model) is not None else None
+        with _middle_appended(model):
+            both = self._encoded(model, x.method, truncate_dim=uncut)
+        self.inner_width: int = both.shape[1] - x.probe.shape[1]
+
+    @functools.cached_property
+    def spare(self) -> Any:
+        """A copy that is never run, so that any thread can send it to a worker."""
+        with self._running_lock:
+            return private_copy(self.model)
 
     def width(self, side: Side) -> int:
-        return int(self.routes[side].probe.shape[1]) + self.inner_width
+        return self.routes[side].probe.shape[1] + self.inner_width
 
     def default_prompt(self, side: Side) -> str:
         prompts = self.model.prompts
@@ -78,100 +113,107 @@ class SentenceModel:
                 return str(prompts[name])
         return _E5_PROMPTS[side] if _E5_NAME.search(self.name or "") else ""
 
-    def configuration(self) -> str:
-        """The outer modules' settings: pooling, normalising and the like."""
-        modules = [
-            (type(module).__name__, hasattr(module, "get_config_dict") and module.get_config_dict())
-            for module in self.model
-        ]
-        return repr((modules, self.width("x")))
-
-    def tokens(self, texts: list[str], prompt: str, side: Side) -> Tokens:
+    def tokens(self, texts: list[str], side: Side, prompt: str) -> Tokens:
         """What `embed` needs of these texts. Another thread may prepare it meanwhile."""
         route = self.routes[side]
         if route.limit is None:
             return Tokens([len(text) // 4 + 1 for text in texts], {})
         tokenizer = self.model.get_submodule(route.reader).tokenizer
-        return tokenised(tokenizer, texts, prompt, route.template_tokens)
+        with self._tokenizer_lock:
+            found = tokenizer([prompt + text for text in texts], truncation=False, verbose=False)
+        counts = [max(len(ids), 1) + route.template_tokens for ids in found["input_ids"]]
+        return Tokens(counts, dict(found))
 
-    def embed(
-        self,
-        texts: list[str],
-        tokens: Tokens,
-        prompt: str,
-        side: Side,
-        keep: str,
-        precision: str,
-        device: torch.device,
-    ) -> tuple[Tensor, list[bool]]:
-        """Float32 rows on `device`, and which of the texts were truncated."""
-        model, route, counts = self._in(precision, device), self.routes[side], tokens.counts
-        limit = route.limit or max(counts)
-        cut = [count > limit for count in counts]
-        order = sorted(range(len(texts)), key=counts.__getitem__, reverse=True)
-        sizes = _BATCH_TOKENS["cpu" if route.limit and is_cpu(device) else "cuda"]
-        lengths = np.minimum(counts, limit)[order]
-        run = _with_middle_layer if self.inner_width else _embeddings
-        padder, batches, start, cut_count = self._padder(side, prompt), [], 0, sum(cut)
-        with ExitStack() as stack:
+    def embed(self, texts: list[str], tokens: Tokens, reading: Reading) -> NDArray[np.float32]:
+        """A row for each text: its embedding, and one more number that says if it was cut short."""
+        side, prompt, keep, precision, device = reading
+        route, width, counts = self.routes[side], self.width(side), np.array(tokens.counts)
+        limit = route.limit or counts.max()
+        is_cut, order = counts > limit, np.argsort(-counts, kind="stable")
+        sizes = _SMALL_BATCHES if route.limit and is_cpu(device) else _LARGE_BATCHES
+        lengths, batches, start, cut_count = counts[order].clip(max=limit), [], 0, is_cut.sum()
+        with self._running_lock, ExitStack() as stack:
+            model, constants = self._copy_in(precision, device), self._constants(side, prompt)
+            stack.enter_context(_middle_appended(model))
             if keep == "end" and route.limit and (prompt or route.template_tokens):
-                pairs = zip(texts, cut, strict=True)
-                texts = [self._ending(t, prompt, side, limit) if long else t for t, long in pairs]
+                pairs = zip(texts, is_cut, strict=True)
+                texts = [self._ending(t, side, prompt, limit) if cut else t for t, cut in pairs]
             elif keep == "end" and route.limit:
                 tokenizer = model.get_submodule(route.reader).tokenizer
                 stack.callback(setattr, tokenizer, "truncation_side", tokenizer.truncation_side)
                 tokenizer.truncation_side = "left"
             while start < len(order):
-                rows = order[start : start + _batch_size(lengths[start:], *sizes)]
-                if padder and start >= cut_count:
-                    inputs = padder.batch(tokens, rows, device)
-                    forward = functools.partial(_forward, model, inputs, _TASKS[side])
+                rows = order[start : start + _batch_size(lengths[start:], *sizes)].tolist()
+                if constants is not None and start >= cut_count:
+                    inputs = self._padded(tokens, rows, device) | constants
+                    with torch.inference_mode(), _default_device(device):
+                        batches.append(model(inputs, task=_TASKS[side])[_EMBEDDING][:, :width])
                 else:  # only the library knows how it cuts a text short
-                    rows = rows[: cut_count - start] if padder else rows
-                    batch = [texts[row] for row in rows]
-                    forward = functools.partial(_encoded, model, route.method, batch, prompt)
-                batches.append(run(model, forward))
+                    rows = rows if constants is None else rows[: cut_count - start]
+                    batch = route.method, [texts[row] for row in rows], prompt
+                    batches.append(self._encoded(model, *batch, truncate_dim=width))
                 start += len(rows)
-        places = upload(torch.from_numpy(np.argsort(order)), device)
-        return torch.cat(batches).index_select(0, places), cut
+        # Read back on this thread, since only its stream waits for the batches.
+        vectors = torch.cat([batch.float() for batch in batches]).numpy(force=True)
+        return np.column_stack([vectors[np.argsort(order)], is_cut]).astype("<f4", copy=False)
 
-    def _padder(self, side: Side, prompt: str) -> Padder | None:
-        route = self.routes[side]
-        if route.limit is None or route.template_tokens or route.method == "encode":
+    def _encoded(
+        self, model: Any, method: str, texts: list[str] = PROBE_TEXTS, prompt: str = "", **more: Any
+    ) -> Tensor:
+        """One batch, by the library's own method."""
+        options = {"batch_size": len(texts), "convert_to_tensor": True, "show_progress_bar": False}
+        with self._tokenizer_lock, _default_device(model.device):
+            rows: Tensor = getattr(model, method)(texts, prompt=prompt, **options, **more)
+        return rows.float()
+
+    def _padded(self, tokens: Tokens, rows: list[int], device: torch.device) -> dict[str, Any]:
+        """What the library's `preprocess` would make of these rows' texts, were it to tokenise."""
+        counts = np.array([len(tokens.columns["input_ids"][row]) for row in rows])
+        is_token = np.arange(counts.max()) < counts[:, None]
+        table = np.zeros((len(tokens.columns), *is_token.shape), np.int64)
+        for plane, (name, column) in zip(table, tokens.columns.items(), strict=True):
+            plane[:] = self.model.tokenizer.pad_token_id if name == "input_ids" else 0
+            plane[is_token] = list(itertools.chain.from_iterable(column[row] for row in rows))
+        return dict(zip(tokens.columns, upload(torch.from_numpy(table), device), strict=True))
+
+    def _constant_inputs(self, side: Side, prompt: str) -> dict[str, Any] | None:
+        """What `preprocess` adds to every batch. None if `_padded` cannot stand in for it."""
+        route, first = self.routes[side], self.model[0]
+        if (
+            not route.limit
+            or route.template_tokens
+            or route.method == "encode"
+            or not (_is_stock(self.model) and _is_stock(first))
+            or type(first).__name__ != "Transformer"
+            or first.processing_kwargs
+            or getattr(first, "query_expansion", None)
+            or first.tokenizer.pad_token_id is None
+        ):
             return None
-        if (side, prompt) not in self._padders:
-            tokenizer = self.model.get_submodule(route.reader).tokenizer
-            self._padders[side, prompt] = Padder.of(self.model, tokenizer, prompt, _TASKS[side])
-        return self._padders[side, prompt]
+        with self._tokenizer_lock, _default_device(CPU):
+            theirs = dict(self.model.preprocess(_TRIAL_TEXTS, prompt=prompt, task=_TASKS[side]))
+        ours = self._padded(self.tokens(_TRIAL_TEXTS, side, prompt), [0, 1], CPU)
+        is_same = all(np.array_equal(theirs.pop(name, None), ours[name]) for name in ours)
+        return theirs if is_same and theirs.keys() <= {"modality", "prompt_length"} else None
 
-    def _in(self, precision: str, device: torch.device) -> Any:
-        """The model in that precision, on that device."""
-        if (precision, device) not in self._variants:
+    def _copy_in(self, precision: str, device: torch.device) -> Any:
+        if (precision, device) not in self._copies:
             model, dtype = self.model, getattr(torch, precision)
-            stored = {p.dtype for p in model.parameters() if p.is_floating_point()}
-            if stored - {dtype}:
-                model = private_copy(model).to(dtype)
-            if model.device != device:
-                model = (private_copy(model) if model is self.model else model).to(device)
-            self._variants[precision, device] = model
-        return self._variants[precision, device]
+            must_cast = any(p.dtype != dtype for p in model.parameters() if p.is_floating_point())
+            if must_cast or model.device != device:
+                model = private_copy(model).to(device, dtype if must_cast else None)
+            self._copies[precision, device] = model
+        return self._copies[precision, device]
 
-    def _ending(self, text: str, prompt: str, side: Side, limit: int) -> str:
+    def _ending(self, text: str, side: Side, prompt: str, limit: int) -> str:
         """As many of the last words as fit behind the prompt, which the tokeniser would cut off."""
         text = text.rstrip()[-limit * _MOST_CHARACTERS_A_TOKEN :]
         starts = [word.start() for word in _WORD.finditer(text)]
 
         def fits(start: int) -> bool:
-            return self.tokens([text[start:]], prompt, side).counts[0] <= limit
+            return self.tokens([text[start:]], side, prompt).counts[0] <= limit
 
         return text[starts[bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)] :]
-
-    def _inner_width(self) -> int:
-        if _middle_layer(self.model) is None:
-            return 0
-        forward = functools.partial(_encoded, self.model, self.routes["x"].method, PROBE_TEXTS, "")
-        probed = _with_middle_layer(self.model, forward)
-        return int(probed.shape[1] - self.routes["x"].probe.shape[1])
 
     def _route(self, side: Side) -> _Route:
         """Found by watching which module runs first, since a Router has rules of its own."""
@@ -181,13 +223,13 @@ class SentenceModel:
             for name, module in self.model.named_modules():
                 if name and hasattr(module, "preprocess") and not hasattr(module, "sub_modules"):
                     hook = module.register_forward_pre_hook(lambda *_, at=name: ran.append(at))
-                    stack.callback(hook.remove)
+                    stack.enter_context(hook)
             try:
-                probe = _probe(self.model, method)
+                probe = self._encoded(self.model, method)
             except ValueError as error:
                 if "No route found" not in str(error):
                     raise
-                method, probe = "encode", _probe(self.model, "encode")
+                method, probe = "encode", self._encoded(self.model, "encode")
                 warn(
                     f"the sentence model has no route for the task {task!r}, so {side} takes its "
                     "default route: give its Router route_mappings to choose another"
@@ -208,6 +250,16 @@ class SentenceModel:
         return _Route(method, name, limit, template_tokens, probe)
 
 
+def _default_device(device: torch.device) -> Any:
+    """Replaces a default device that the caller has set, since the library does not expect one."""
+    return nullcontext() if is_cpu(torch.get_default_device()) else device
+
+
+def _is_stock(part: Any) -> bool:
+    is_patched = any(name.startswith(("encode", "preprocess")) for name in vars(part))
+    return type(part).__module__.startswith("sentence_transformers.") and not is_patched
+
+
 def _batch_size(lengths: NDArray[np.int64], budget: int, spare: int) -> int:
     """How many of these texts, which come longest first, to run together."""
     lengths = lengths[: max(1, budget // lengths[0])]
@@ -215,62 +267,28 @@ def _batch_size(lengths: NDArray[np.int64], budget: int, spare: int) -> int:
     return int(saved_by_a_cut.argmax()) if saved_by_a_cut.max() > spare else len(lengths)
 
 
-# Runs one batch, and gives those of the model's outputs that are named.
-_Forward = Callable[[tuple[str, ...]], list[Tensor]]
-
-
-def _encoded(
-    model: Any, method: str, texts: list[str], prompt: str, names: tuple[str, ...]
-) -> list[Tensor]:
-    """One batch, by the library's own method."""
-    options = {"prompt": prompt, "batch_size": len(texts), "show_progress_bar": False}
-    with tokenizer_lock, torch.device("cpu"):
-        if names == (_EMBEDDING,):
-            return [getattr(model, method)(texts, convert_to_tensor=True, **options)]
-        rows = getattr(model, method)(texts, output_value=None, **options)
-    return [torch.stack([row[name] for row in rows]) for name in names]
-
-
-def _forward(model: Any, inputs: dict[str, Any], task: str, names: tuple[str, ...]) -> list[Tensor]:
-    """One batch of tokens, as the library runs it."""
-    with torch.inference_mode(), torch.device("cpu"):
-        outputs = dict(model(inputs, task=task))
-    outputs[_EMBEDDING] = outputs[_EMBEDDING][:, : model.truncate_dim]
-    return [outputs[name] for name in names]
-
-
-def _probe(model: Any, method: str) -> Tensor:
-    return _embeddings(model, functools.partial(_encoded, model, method, PROBE_TEXTS, ""))
-
-
-def _embeddings(model: Any, forward: _Forward) -> Tensor:
-    return forward((_EMBEDDING,))[0].float()
-
-
-def _with_middle_layer(model: Any, forward: _Forward) -> Tensor:
-    """Each embedding, then the mean of the middle block if that gives a vector for each token."""
-    hidden_size = getattr(model[0].auto_model.config, "hidden_size", None)
-    states: list[Any] = []
+@contextmanager
+def _middle_appended(model: Any) -> Iterator[None]:
+    """Meanwhile an embedding ends in the mean of the middle block's vectors for its tokens."""
+    block, states = _middle_layer(model), []
 
     def keep_states(block: Any, inputs: Any, output: Any) -> None:
         states.append(output if isinstance(output, Tensor) else output[0])
 
-    def add_mean(whole: Any, inputs: Any, output: Any) -> dict[str, Tensor]:
-        # Among the outputs, since the library sorts a batch and then puts them back in order.
-        embeddings, mask = output[_EMBEDDING], inputs[0].get("attention_mask")
-        mean = embeddings[:, :0]
+    def append_mean(whole: Any, inputs: Any, output: Any) -> dict[str, Tensor]:
+        parts, mask = [output[_EMBEDDING][:, : model.truncate_dim]], inputs[0].get("attention_mask")
         if states and mask is not None:
             tokens = states[0][:, : mask.shape[1]]  # some models pad on, to fill a window
-            if tokens.shape == (*mask.shape, hidden_size):
-                mean = normalize((tokens.float() * mask[..., None]).sum(dim=1), dim=1)
-        return {_EMBEDDING: embeddings, "middle": mean}
+            if tokens.shape == (*mask.shape, getattr(model[0].auto_model.config, "hidden_size", 0)):
+                parts.append(normalize((tokens.float() * mask[..., None]).sum(dim=1), dim=1))
+        states.clear()
+        return {_EMBEDDING: torch.cat(parts, dim=1)}
 
-    with (
-        _middle_layer(model).register_forward_hook(keep_states),
-        model.register_forward_hook(add_mean),
-    ):
-        parts = forward((_EMBEDDING, "middle"))
-    return torch.cat([part.float() for part in parts], dim=1)
+    with ExitStack() as hooks:
+        if block is not None:
+            hooks.enter_context(block.register_forward_hook(keep_states))
+            hooks.enter_context(model.register_forward_hook(append_mean))
+        yield
 
 
 def _middle_layer(model: Any) -> Any:
@@ -285,13 +303,171 @@ def _middle_layer(model: Any) -> Any:
     return next((blocks[depth // 2 - 1] for blocks in lists if len(blocks) == depth), None)
 
 
-def resolved_precision(precision: str, device: torch.device) -> str:
-    """What "auto" stands for: a half type only where the hardware has instructions for it."""
-    if precision != "auto":
-        return precision
-    if device.type == "cuda":
-        return "float16" if torch.cuda.get_device_capability(device) >= (7, 0) else "float32"
-    backends: Any = torch.backends
-    has_onednn = backends.mkldnn.is_available() and backends.mkldnn.enabled
-    is_fast = device.type == "cpu" and has_onednn and torch.cpu._is_avx512_bf16_supported()
-    return "bfloat16" if is_fast else "float32"
+def load_model(name: str, revision: str | None = None) -> tuple[Any, str | None]:
+    """A model from a folder, the hub's cache or else the hub, and its revision on the hub."""
+    if Path(name).is_absolute() and not Path(name).is_dir():
+        raise OSError(f"the sentence model's folder {name} does not exist")
+    try:
+        with _default_device(CPU), torch.random.fork_rng(devices=[]):
+            return (_from_disk(name), None) if Path(name).is_dir() else _from_hub(name, revision)
+    except Exception as error:  # the hub, its HTTP client and the loaders share no error class
+        reason = str(error).strip().partition("\n")[0]
+        remedy = "Check the name and the network, or use the hashed encoder: it needs no download"
+        if "trust_remote_code" in str(error):
+            remedy = (
+                "Its own code is not run unless you trust it: in place of the name, pass "
+                "SentenceTransformer(name, trust_remote_code=True), also to load(..., encoder=)"
+            )
+        raise OSError(f"cannot load the sentence model {name!r} ({reason}). {remedy}") from error
+
+
+def _from_hub(name: str, revision: str | None) -> tuple[Any, str | None]:
+    from huggingface_hub import file_exists, try_to_load_from_cache
+    from sentence_transformers import SentenceTransformer, util
+
+    is_whole = "/" in name or name.lower() in util.ORIGINAL_TRANSFORMER_MODELS
+    name, model = name if is_whole else f"sentence-transformers/{name}", None
+    folder = os.environ.get("SENTENCE_TRANSFORMERS_HOME")
+    cached = functools.partial(try_to_load_from_cache, name, cache_dir=folder, revision=revision)
+    # `AutoModel` caches the weights alone, and the loader would then guess at their pooling.
+    if cached("modules.json"):
+        with suppress(OSError, ValueError, TypeError):
+            model = _from_disk(name, revision)
+    if model is None:
+        file_exists(name, "modules.json")  # with no network, the loader would retry for minutes
+        model = SentenceTransformer(name, device="cpu", revision=revision)
+    paths = cached("modules.json"), cached("config.json")
+    return model, next((Path(path).parent.name for path in paths if isinstance(path, str)), None)
+
+
+def _from_disk(name: str, revision: str | None = None) -> Any:
+    from sentence_transformers import SentenceTransformer
+    from transformers.utils import logging
+
+    with ExitStack() as stack:
+        if logging.is_progress_bar_enabled():
+            stack.callback(logging.enable_progress_bar)
+            logging.disable_progress_bar()
+        return SentenceTransformer(name, device="cpu", revision=revision, local_files_only=True)
+
+
+def private_copy(model: Any) -> Any:
+    """A model with its own modules and tokenisers, over the same memory of weights.
+
+    It can be run, hooked, converted and moved without the original noticing.
+    """
+    copies: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
+    for weights in model.parameters():
+        is_plain = type(weights) is torch.nn.Parameter
+        copies[id(weights)] = torch.nn.Parameter(weights.detach(), False) if is_plain else weights
+    card = model.model_card_data  # it may hold a trainer, with its data
+    copies[id(card)] = type(card)()
+    if model.backend != "torch":  # a session of another runtime cannot be copied
+        copies |= {id(m.model): m.model for m in model.modules() if hasattr(m, "auto_model")}
+    return deepcopy(model, copies)
+
+
+def weight_hashes(model: Any) -> dict[str, str]:
+    return {
+        name: xxhash.xxh3_128_hexdigest(weights.cpu().float().contiguous().view(-1).numpy().data)
+        for name, weights in _weights(model).items()
+    }
+
+
+def _weights(model: Any) -> dict[str, Tensor]:
+    state = model.state_dict()
+    return {k: v for k, v in state.items() if isinstance(v, Tensor) and not v.is_quantized}
+
+
+def _digest(model: Any, hashes: dict[str, str]) -> str:
+    """Of the weights and vocabulary, whatever a library's version calls them. Files hold it."""
+    # A pooler is seldom used, and is made up at each load where a checkpoint has none.
+    names = hashes.keys() & dict(model.named_parameters())
+    parts = sorted(hashes[name] for name in names if ".pooler." not in name)
+    tokenizer = getattr(model[0], "tokenizer", None)
+    limit = model.max_seq_length if callable(tokenizer) else None
+    return xxhash.xxh3_128_hexdigest("\n".join([*parts, *_words(tokenizer), str(limit)]).encode())
+
+
+def _words(tokenizer: Any) -> list[str]:
+    words = tokenizer.get_vocab() if hasattr(tokenizer, "get_vocab") else []
+    return sorted(words, key=words.__getitem__) if isinstance(words, dict) else list(words)
+
+
+def _fingerprint(model: Any, hashes: dict[str, str]) -> str:
+    """Of all that decides the vectors, for the cache. It may differ between library versions."""
+    settings = _settings(model)
+    has_pooler = "pooler_output" in settings
+    parts: list[Any] = [item for item in hashes.items() if has_pooler or ".pooler." not in item[0]]
+    for module in model.modules():
+        config = module.auto_model.config.to_dict() if hasattr(module, "auto_model") else {}
+        parts += sorted(item for item in config.items() if not _IDLE.fullmatch(item[0]))
+    for tokenizer, backend in _tokenizers(model):
+        rules = getattr(backend, "model", None)
+        parts += [_words(tokenizer), rules and rules.__getstate__()]
+    return xxhash.xxh3_128_hexdigest(repr([settings, parts]).encode())
+
+
+def _settings(model: Any) -> str:
+    """Those of every module and tokeniser, however deep it lies."""
+    parts: list[Any] = []
+    for module in model.modules():
+        config = hasattr(type(module), "get_config_dict") and module.get_config_dict()
+        parts += [type(module).__name__, _plain_attributes(module), config]
+    for tokenizer, backend in _tokenizers(model):
+        parts.append(_plain_attributes(tokenizer))
+        if hasattr(backend, "normalizer"):
+            steps = backend.normalizer, backend.pre_tokenizer, backend.post_processor
+            parts += [step and step.__getstate__() for step in steps]
+            # A wrapper sets its backend's truncation anew for each call.
+            truncation = backend is tokenizer and backend.truncation
+            parts += [len(backend.get_added_tokens_decoder()), truncation]
+    return repr(parts)
+
+
+def _plain_attributes(holder: Any) -> list[tuple[str, Any]]:
+    return sorted(
+        (name, value)
+        for name, value in getattr(holder, "__dict__", {}).copy().items()
+        if name in _ADAPTER_SWITCHES
+        or (name[0] != "_" and type(value) in (bool, int, float, str) and not _IDLE.fullmatch(name))
+    )
+
+
+def _tokenizers(model: Any) -> list[tuple[Any, Any]]:
+    """Each one once, with its backend."""
+    readers = (module for module in model.modules() if hasattr(type(module), "preprocess"))
+    found = {id(one): one for m in readers if (one := getattr(m, "tokenizer", None)) is not None}
+    return [(one, getattr(one, "backend_tokenizer", one)) for one in found.values()]
+
+
+class Watch:
+    """Notices when the user trains or alters their model, at little cost for each call."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._seen = model, _glance(model)
+        self.hashes = self._hash()
+
+    def is_untouched(self) -> bool:
+        return _glance(self._model) == self._seen
+
+    def is_unchanged(self) -> bool:
+        """Also finds a write to a few rows through `.data`, which torch does not record."""
+        is_due = time.monotonic() >= self._due
+        return self.is_untouched() and not (is_due and self._hash() != self.hashes)
+
+    def _hash(self) -> dict[str, str]:
+        start = time.monotonic()
+        hashes = weight_hashes(self._model)
+        self._due = start + (time.monotonic() - start) / _HASHING_SHARE
+        return hashes
+
+
+def _glance(model: Any) -> list[Any]:
+    seen = [_settings(model), dict(model.prompts), *(id(one) for one, _ in _tokenizers(model))]
+    samples: dict[torch.device, list[Tensor]] = {}
+    for weights in _weights(model).values():
+        seen += [weights.data_ptr(), weights.is_inference() or weights._version]
+        step = 1 if weights.numel() <= _WHOLE else weights.numel() // _SAMPLED + 1
+        samples.setdefault(weights.device, []).append(weights.reshape(-1)[::step])
+    return seen + [torch.cat(parts).float().cpu().numpy().tobytes() for parts in samples.values()]

@@ -1,18 +1,13 @@
 """A text as the sum or mean of its words' vectors, from a file of them or from a saved model."""
 
+import codecs
 import functools
-import gzip
 import itertools
-import lzma
 import os
 import re
 import shutil
-import struct
 import tempfile
 import zipfile
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -28,6 +23,11 @@ from phsic_kernels.encoders.base import Encoded, Encoder, Side, composed
 from phsic_kernels.subclasses import Given, pickled_on_base
 
 _PIECES = regex.compile(r"\p{Han}|[^\W\p{Han}]+")
+_FASTTEXT_MAGIC = (793712314).to_bytes(4, "little")
+_HEADER = re.compile(rb"(\d+) (\d+)\s*")
+_NUMBER = re.compile(rb"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
+_CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+_PAPERWORK = re.compile(r"__MACOSX/|(^|/)(\.|readme|licen[cs]e)|\.(json|md)$|/$", re.IGNORECASE)
 
 
 class WordVectors(Encoder):
@@ -37,8 +37,8 @@ class WordVectors(Encoder):
     its punctuation. A text with no known word is unscorable. The file is read on first use.
 
     Args:
-        path: A word2vec, GloVe or fastText file, perhaps compressed as .gz, .bz2, .xz or .zip. It
-            may be text, or binary with the `vectors` extra installed.
+        path: A word2vec, GloVe or fastText file, perhaps compressed as .gz, .bz2, .xz, .zst, .lz4
+            or .zip. It may be text, or binary with the `vectors` extra installed.
         pooling: "mean" or "sum".
         limit: How many of the file's first words to keep. By default all.
 
@@ -97,7 +97,7 @@ class WordVectors(Encoder):
         rows, table = self._load()
         table = table.to(device)
         self._table = rows, table
-        return pool_words(texts, rows, table, self.pooling)
+        return _pool_words(texts, rows, table, self.pooling)
 
     def to_state(self) -> dict[str, Any]:
         settings = {"path": str(self.path), "pooling": self.pooling, "limit": self.limit}
@@ -126,7 +126,7 @@ class WordVectors(Encoder):
         return _worker_encoder, (tuple(self.to_state().items()),)
 
 
-def pool_words(texts: list[str], rows: dict[str, int], table: Tensor, pooling: str) -> Encoded:
+def _pool_words(texts: list[str], rows: dict[str, int], table: Tensor, pooling: str) -> Encoded:
     """The mean or sum, for each text, of the rows of `table` that `rows` gives for its words."""
     device = table.device
 
@@ -151,170 +151,89 @@ def _worker_encoder(state: tuple[tuple[str, Any], ...]) -> WordVectors:
     return WordVectors._from_state(dict(state), Given())
 
 
-Vectors = tuple[list[str], NDArray[np.float32]]
-
-_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}  # under fsspec's names
-_FASTTEXT_MAGIC = struct.pack("<i", 793712314)
-_HEADER = re.compile(rb"(\d+) (\d+)\s*")
-_CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x1f]")
-_ZIP_MAGIC = b"PK\x03\x04"
-_PAPERWORK = re.compile(r"__MACOSX/|(^|/)(\.|readme|licen[cs]e)|\.(json|md)$|/$", re.IGNORECASE)
-_BOM = b"\xef\xbb\xbf"
-_LINES_PER_BLOCK = 4096
-
-
-def read_vectors(path: Path, limit: int | None) -> Vectors:
+def read_vectors(path: Path, limit: int | None) -> tuple[list[str], NDArray[np.float32]]:
     """The first `limit` words and their vectors. The format is told from the content."""
     try:
         with _opened(path) as file:
             start = file.read(4096)
         first_line, _, rest = start.partition(b"\n")
-        if start.startswith(_FASTTEXT_MAGIC):
-            with _unzipped(path) as name:
-                words, vectors = _read_fasttext(name, limit)
-        elif _HEADER.fullmatch(first_line) and _CONTROL_BYTES.search(rest):
-            with _unzipped(path) as name:
-                words, vectors = _read_word2vec(name, limit)
+        is_fasttext = start.startswith(_FASTTEXT_MAGIC)
+        if is_fasttext or (_HEADER.fullmatch(first_line) and _CONTROL_BYTES.search(rest)):
+            words, vectors = _read_binary(path, limit, is_fasttext)
         elif start[257:262] == b"ustar" and b"\0" in start[:257]:
             raise ValueError("it is a tar archive: unpack it, and name the file of vectors")
         else:
             with _opened(path) as file:
                 words, vectors = _read_text(file, limit)
-        if not np.isfinite(vectors).all():
-            word = words[int(np.argmin(np.isfinite(vectors).all(axis=1)))]
+        if not (is_finite := np.isfinite(vectors).all(axis=1)).all():
+            word = words[is_finite.argmin()]
             raise ValueError(f"the vector of {word!r} holds a NaN or an infinite value")
-    except (
-        ValueError,
-        EOFError,
-        AssertionError,
-        struct.error,
-        zlib.error,
-        zipfile.BadZipFile,
-        gzip.BadGzipFile,
-        lzma.LZMAError,
-    ) as error:
-        raise ValueError(
-            f"{path} cannot be read as word2vec, GloVe or fastText vectors: {error}"
-        ) from error
+    except (ImportError, MemoryError):
+        raise
+    except Exception as error:  # gensim and the decompressors share no error class
+        formats = "word2vec, GloVe or fastText vectors"
+        raise ValueError(f"{path} cannot be read as {formats}: {error}") from error
     return words, vectors
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[IO[bytes]]:
-    from fsspec.compression import compr
+def _opened(path: Path) -> Any:
+    from fsspec.core import OpenFile, filesystem
 
-    if _is_zip(path):
-        with zipfile.ZipFile(path) as archive:
-            names = [name for name in archive.namelist() if not _PAPERWORK.search(name)]
-            if len(names) != 1:
-                raise ValueError(
-                    f"it is a zip archive of {len(names)} files ({', '.join(names[:6])}): "
-                    "unzip it, and name the one that you want"
-                )
-            try:
-                member = archive.open(names[0])
-            except RuntimeError as error:  # a password, or a method that Python lacks
-                raise ValueError(f"{error}: unzip it first") from error
-            with member:
-                yield member
-        return
-    # Not fsspec.open, which would read a name with * or :: in it as a pattern or a URL.
-    decompress = compr[_COMPRESSIONS.get(path.suffix.lower())]
-    with path.open("rb") as raw, decompress(raw, mode="rb") as file:
-        yield file
+    if path.suffix.lower() != ".zip":
+        # Not fsspec.open, which would read a name with * or :: in it as a pattern or a URL.
+        return OpenFile(filesystem("file"), str(path), compression="infer")
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if not _PAPERWORK.search(name)]
+        if len(names) == 1:
+            return archive.open(names[0])
+    listed = f"{len(names)} files ({', '.join(names[:6])})"
+    raise ValueError(f"it is a zip archive of {listed}: unzip it, and name the one that you want")
 
 
-def _is_zip(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
-
-
-@contextmanager
-def _unzipped(path: Path) -> Iterator[Path]:
-    """For gensim, which wants a file's name and knows the other compressions."""
-    if not _is_zip(path):
-        yield path
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        with _opened(path) as source, Path(folder, "vectors").open("wb") as target:
-            shutil.copyfileobj(source, target)
-        yield Path(folder, "vectors")
-
-
-def _gensim_models() -> Any:
+def _read_binary(path: Path, limit: int | None, is_fasttext: bool) -> tuple[list[str], Any]:
     try:
-        from gensim import models
+        from gensim.models import KeyedVectors, fasttext
     except ImportError as error:
-        raise ImportError(
-            'binary word vectors need gensim: run pip install ".[vectors]" in your clone of '
-            "phsic-torch"
-        ) from error
-    return models
+        remedy = 'run pip install ".[vectors]" in your clone of phsic-torch'
+        raise ImportError(f"binary word vectors need gensim: {remedy}") from error
+    with tempfile.TemporaryDirectory() as folder:
+        if path.suffix.lower() in (".bz2", ".xz", ".zst", ".lz4", ".zip"):  # gensim knows .gz
+            with _opened(path) as source, (path := Path(folder, "vectors")).open("wb") as target:
+                shutil.copyfileobj(source, target)
+        try:
+            if is_fasttext:
+                loaded = fasttext.load_facebook_vectors(str(path))
+                return loaded.index_to_key[:limit], np.array(loaded.vectors[:limit])
+        except NotImplementedError as error:
+            raise ValueError("it is a supervised fastText model: use its .vec file") from error
+        options = {"binary": True, "limit": limit, "unicode_errors": "replace"}
+        loaded = KeyedVectors.load_word2vec_format(str(path), **options)
+        return [word or "" for word in loaded.index_to_key], loaded.vectors
 
 
-def _read_fasttext(path: Path, limit: int | None) -> Vectors:
-    try:
-        loaded = _gensim_models().fasttext.load_facebook_vectors(str(path))
-    except NotImplementedError as error:
-        raise ValueError(
-            "it is a supervised fastText model, a classifier: use the .vec file that was "
-            "written beside it"
-        ) from error
-    return loaded.index_to_key[:limit], np.array(loaded.vectors[:limit])
-
-
-def _read_word2vec(path: Path, limit: int | None) -> Vectors:
-    loaded = _gensim_models().KeyedVectors.load_word2vec_format(
-        str(path), binary=True, limit=limit, unicode_errors="replace"
-    )
-    return [word or "" for word in loaded.index_to_key], loaded.vectors
-
-
-def _read_text(file: IO[bytes], limit: int | None) -> Vectors:
-    first = file.readline().removeprefix(_BOM)
+def _read_text(file: IO[bytes], limit: int | None) -> tuple[list[str], Any]:
+    """Not gensim's, which fails on a word with a space in it, as the largest GloVe file has."""
+    first = file.readline().removeprefix(codecs.BOM_UTF8)
     header = _HEADER.fullmatch(first)
-    width = int(header[2]) if header else _count_trailing_numbers(first)
-    if not width:
+    numbers = itertools.takewhile(_NUMBER.fullmatch, reversed(first.split()[1:]))
+    if not (width := int(header[2]) if header else len(list(numbers))):
         raise ValueError("line 1 is neither a header nor a word followed by numbers")
     lines = enumerate(file, 2) if header else enumerate(itertools.chain([first], file), 1)
-    entries = itertools.islice(_entries(lines, width), limit)
-    words: list[str] = []
-    blocks = []
-    while block := list(itertools.islice(entries, _LINES_PER_BLOCK)):
-        words += [word for word, _ in block]
-        blocks.append(np.stack([vector for _, vector in block]))
-    promised = min(int(header[1]), limit or int(header[1])) if header else 1
-    if not words or len(words) < promised:
-        raise ValueError(f"it ends after {len(words):,} of {promised:,} words")
-    return words, np.concatenate(blocks)
-
-
-def _entries(
-    lines: Iterator[tuple[int, bytes]], width: int
-) -> Iterator[tuple[str, NDArray[np.float32]]]:
-    for number, line in lines:
-        if line.isspace():
-            continue
-        # The last fields are the vector, since a word may hold spaces.
+    words, table = [], bytearray()
+    for number, line in itertools.islice((each for each in lines if not each[1].isspace()), limit):
         word, *fields = line.rsplit(maxsplit=width)
         try:
-            vector = np.array(fields, dtype=np.float32).reshape(width)
+            table += np.array(fields, dtype=np.float32).reshape(width).tobytes()
         except ValueError:
             raise ValueError(f"line {number} is not a word followed by {width} numbers") from None
         try:
-            yield word.decode(), vector
+            words.append(word.decode())
         except UnicodeDecodeError:
-            yield word.decode("cp1252", "replace"), vector
-
-
-def _count_trailing_numbers(line: bytes) -> int:
-    fields = line.split()[1:]
-    for count, field in enumerate(reversed(fields)):
-        try:
-            float(field)
-        except ValueError:
-            return count
-    return len(fields)
+            words.append(word.decode("cp1252", "replace"))
+    promised = min(int(header[1]), limit or int(header[1])) if header else 1
+    if not words or len(words) < promised:
+        raise ValueError(f"it ends after {len(words):,} of {promised:,} words")
+    return words, np.frombuffer(table, np.float32).reshape(-1, width)
 
 
 class StoredVectors(Encoder):
@@ -345,7 +264,7 @@ class StoredVectors(Encoder):
         return self._encode_as(StoredVectors, texts)
 
     def encode_side(self, texts: list[str], side: Side, device: torch.device) -> Encoded:
-        return pool_words(texts, self._rows, self.vectors.to(device), "mean")
+        return _pool_words(texts, self._rows, self.vectors.to(device), "mean")
 
     def to_state(self) -> dict[str, Any]:
         return {"kind": StoredVectors._kind, "words": self.words, "vectors": self.vectors}

@@ -2,10 +2,11 @@
 
 import copy
 import functools
+import itertools
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,9 +27,14 @@ DEFAULT_RANK = 512
 _ICD_ROWS = 100_000
 _LEAST_SAMPLE = 2048
 _DIAGONAL_BLOCK = 128
+_BLOCK = 512  # features at a time, which skips most of a triangular whitening's zeros
+# Below this share of the largest self-similarity, what is left of a direction is rounding noise.
+_TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-11}
+_ROUNDS = 8
 
 # Given landmarks, the function from (n, d) vectors to their (n, landmarks) similarities.
 SimilarityTo = Callable[[Tensor], Callable[[Tensor], Tensor]]
+SomeKernel = TypeVar("SomeKernel", bound="Kernel")
 EncoderLike = Encoder | Callable[[list[str]], Any] | str | os.PathLike[str]
 
 
@@ -156,24 +162,24 @@ class Kernel(Pluggable):
         """The map for data like `sample`, whose rows are in random order."""
         vectors = self._usable_vectors(sample)
         bandwidth = self.bandwidth_for(vectors)
-        similarity_to = self._bound(bandwidth)
+        similarity_to = functools.partial(self._similarity_to, bandwidth)
         diagonal = self._diagonal(similarity_to, vectors)
         if self.method == "icd":
-            landmarks = greedy_pivots(similarity_to, vectors, diagonal, self.rank)
+            landmarks = _greedy_pivots(similarity_to, vectors, diagonal, self.rank)
         else:
             generator = torch.Generator().manual_seed(seed)
-            landmarks = random_pivots(similarity_to, vectors, diagonal, self.rank, generator)
+            landmarks = _random_pivots(similarity_to, vectors, diagonal, self.rank, generator)
             landmarks = self._refined(similarity_to, landmarks, vectors)
-        whitening = whitening_for(similarity_to, landmarks)
+        whitening = _whitening_for(similarity_to, landmarks)
         return LandmarkMap(self.encoder, similarity_to, landmarks, whitening, bandwidth)
 
     def restore_features(self, state: dict[str, Any]) -> FeatureMap:
         """The map whose `to_state()` gave `state`."""
         has_bandwidth = "bandwidth" in self._settings()
         bandwidth = positive_number("bandwidth", state["bandwidth"]) if has_bandwidth else None
-        restored = LandmarkMap(
-            self.encoder, self._bound(bandwidth), state["landmarks"], state["whitening"], bandwidth
-        )
+        similarity_to = functools.partial(self._similarity_to, bandwidth)
+        fitted = state["landmarks"], state["whitening"], bandwidth
+        restored = LandmarkMap(self.encoder, similarity_to, *fitted)
         if (complaint := self._if_changed()) and not restored.is_whitened():
             raise ValueError(complaint)
         return restored
@@ -195,12 +201,10 @@ class Kernel(Pluggable):
         return vectors
 
     def bandwidth_for(self, vectors: Tensor) -> float | None:
+        """The bandwidth for these training rows, if the kernel has one."""
         return None
 
-    def _bound(self, bandwidth: float | None) -> SimilarityTo:
-        return functools.partial(self._similarity_to, bandwidth=bandwidth)
-
-    def _similarity_to(self, landmarks: Tensor, bandwidth: Any) -> Callable[[Tensor], Tensor]:
+    def _similarity_to(self, bandwidth: Any, landmarks: Tensor) -> Callable[[Tensor], Tensor]:
         """The function from (n, d) vectors to k(vectors, landmarks)."""
         kernel = converted(self, landmarks)
         if bandwidth is not None:
@@ -225,6 +229,7 @@ class Kernel(Pluggable):
         return {} if self.has_exact_features else {"rank": self.rank, "method": self.method}
 
     def weighted_terms(self) -> list[tuple[float, "Kernel"]]:
+        """The kernels that this is the sum of, each with its weight."""
         return [(1.0, self)]
 
     def for_text(self) -> Self:
@@ -232,8 +237,7 @@ class Kernel(Pluggable):
         if not self.takes_vectors:
             return self
         encoder = default_encoder() if self.encoder is None else as_encoder(self.encoder)
-        kernel: Self = replaced(self, encoder=encoder)
-        return kernel
+        return replaced(self, encoder=encoder)
 
     def to_state(self) -> dict[str, Any]:
         encoder = None if self.encoder is None else self.encoder.to_state()
@@ -328,7 +332,8 @@ def _checked_similarity(kernel: Kernel, landmarks: Tensor, vectors: Tensor) -> T
     return values
 
 
-def replaced(kernel: Kernel, /, **attributes: Any) -> Any:
+def replaced(kernel: SomeKernel, /, **attributes: Any) -> SomeKernel:
+    """A copy of the kernel with these attributes."""
     twin = copy.copy(kernel)
     for name, value in attributes.items():
         object.__setattr__(twin, name, value)  # past the guard of a frozen dataclass
@@ -352,9 +357,6 @@ def converted(value: Any, like: Tensor) -> Any:
     if all(item is before for item, before in zip(items, old, strict=True)):
         return value
     return dict(zip(value, items, strict=True)) if isinstance(value, dict) else type(value)(items)
-
-
-_BLOCK = 512  # features at a time, which skips most of a triangular whitening's zeros
 
 
 class LandmarkMap(VectorMap):
@@ -383,10 +385,8 @@ class LandmarkMap(VectorMap):
         if not self._is_triangular or self.width < 2 * _BLOCK:
             return precise_products(similarities, whitening)
         blocks = [
-            precise_products(
-                similarities[:, : at + _BLOCK], whitening[at : at + _BLOCK, : at + _BLOCK]
-            )
-            for at in range(0, self.width, _BLOCK)
+            precise_products(similarities[:, : at + _BLOCK], rows[:, : at + _BLOCK])
+            for at, rows in zip(itertools.count(0, _BLOCK), torch.split(whitening, _BLOCK))
         ]
         return torch.cat(blocks, dim=1)
 
@@ -415,12 +415,7 @@ class LandmarkMap(VectorMap):
         return super().to_state() | fitted | {"bandwidth": self.bandwidth}
 
 
-# Below this share of the largest self-similarity, what is left of a direction is rounding noise.
-_TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-11}
-_ROUNDS = 8
-
-
-def greedy_pivots(
+def _greedy_pivots(
     similarity_to: SimilarityTo, sample: Tensor, diagonal: Tensor, rank: int
 ) -> Tensor:
     """The paper's incomplete Cholesky decomposition: always the row explained worst so far."""
@@ -441,7 +436,7 @@ def greedy_pivots(
     return sample[pivots]
 
 
-def random_pivots(
+def _random_pivots(
     similarity_to: SimilarityTo,
     sample: Tensor,
     diagonal: Tensor,
@@ -472,7 +467,7 @@ def random_pivots(
     return sample[torch.cat(chosen)]
 
 
-def whitening_for(similarity_to: SimilarityTo, landmarks: Tensor) -> Tensor:
+def _whitening_for(similarity_to: SimilarityTo, landmarks: Tensor) -> Tensor:
     """W with W K W^T = I for the landmarks' Gram matrix K. It has as many rows as K has rank."""
     exact = landmarks.double()
     gram = similarity_to(exact)(exact)

@@ -15,6 +15,18 @@ from phsic_kernels.features import FeatureMap, Inputs, VectorMap
 from phsic_kernels.kernels.base import DEFAULT_RANK, EncoderLike, Kernel, SimilarityTo
 from phsic_kernels.products import add_rows, inner_products, precise_products
 
+_LEAST_EXPONENT = -40.0  # further down, products become subnormal numbers, which are very slow
+# The bandwidths from the centre within which an expanded square keeps about four decimals.
+_FLOAT32_REACH, _FLOAT64_REACH = 30, 1e5
+
+_FARTHEST = 1e15  # in units; the squares of many such numbers still add up within float32
+_CENTRE_ROWS = 128
+_MEDIAN_ROWS = 512  # 130,000 distances
+_OUTLYING = 20  # times the median distance from the centre
+_CLUMP = 3  # a clump ends at this many times that distance
+_LEAST_OTHERS = 16
+_TOO_MANY_FOR_OUTLIERS = 0.2
+
 
 class StationaryKernel(Kernel):
     """A kernel that falls with the distance between two vectors."""
@@ -43,6 +55,23 @@ class StationaryKernel(Kernel):
             else positive_number("bandwidth", bandwidth)
         )
 
+    @in_plain_mode
+    def similarity(self, a: Tensor, b: Tensor) -> Tensor:
+        """Compute the exact kernel between every row of `a` and every row of `b`.
+
+        Args:
+            a: An (n, d) tensor.
+            b: An (m, d) tensor. If `bandwidth` is a rule, it is applied to these rows.
+
+        Returns:
+            The (n, m) tensor of k(a[i], b[j]).
+        """
+        return self._formula(b, self.bandwidth_for(b.detach()))(a)
+
+    @abstractmethod
+    def _formula(self, landmarks: Tensor, bandwidth: float) -> Callable[[Tensor], Tensor]:
+        """The function from (n, d) vectors to k(vectors, landmarks)."""
+
     @abstractmethod
     def _frequencies(self, empty: Tensor, generator: torch.Generator) -> Tensor:
         """Fill `empty` with draws from the kernel's Fourier transform at bandwidth 1."""
@@ -54,6 +83,9 @@ class StationaryKernel(Kernel):
     def rows_to_sample(self) -> int:
         needs_none = self.method == "fourier" and not isinstance(self.bandwidth, str)
         return 0 if needs_none else super().rows_to_sample()
+
+    def _similarity_to(self, bandwidth: Any, landmarks: Tensor) -> Callable[[Tensor], Tensor]:
+        return self._formula(landmarks, bandwidth)
 
     def _diagonal(self, similarity_to: SimilarityTo, vectors: Tensor) -> Tensor:
         return vectors.new_ones(len(vectors))
@@ -75,7 +107,7 @@ class StationaryKernel(Kernel):
             return median_distance(vectors, self.norm_order)
         count, width = vectors.shape
         # The rules scale each coordinate's spread; the norm turns those into one distance.
-        spread = deviation(vectors, self.norm_order)
+        spread = _deviation(vectors, self.norm_order)
         effective = count if self.bandwidth == "scott" else count * (width + 2) / 4
         return float(spread * effective ** (-1 / (width + 4))) or 1.0
 
@@ -116,11 +148,6 @@ class FourierMap(VectorMap):
         return super().to_state() | {"frequencies": self.frequencies, "phases": self.phases}
 
 
-_LEAST_EXPONENT = -40.0  # further down, products become subnormal numbers, which are very slow
-# The bandwidths from the centre within which an expanded square keeps about four decimals.
-_FLOAT32_REACH, _FLOAT64_REACH = 30, 1e5
-
-
 class Gaussian(StationaryKernel):
     """Compares vectors by their Euclidean distance, and so finds relations that are not linear.
 
@@ -151,25 +178,12 @@ class Gaussian(StationaryKernel):
     _kind = "gaussian"
     norm_order = 2
 
-    @in_plain_mode
-    def similarity(self, a: Tensor, b: Tensor) -> Tensor:
-        """Compute the exact kernel between every row of `a` and every row of `b`.
-
-        Args:
-            a: An (n, d) tensor.
-            b: An (m, d) tensor. If `bandwidth` is a rule, it is applied to these rows.
-
-        Returns:
-            The (n, m) tensor of k(a[i], b[j]).
-        """
-        return Gaussian._similarity_to(self, b, self.bandwidth_for(b.detach()))(a)
-
-    def _similarity_to(self, landmarks: Tensor, bandwidth: float) -> Callable[[Tensor], Tensor]:
+    def _formula(self, landmarks: Tensor, bandwidth: float) -> Callable[[Tensor], Tensor]:
         # Expanding the square gives one matrix product, accurate only near the origin.
-        centre = centre_of(landmarks)
+        centre = _centre_of(landmarks)
 
         def moved(vectors: Tensor) -> Tensor:
-            return (vectors - centre).div_(bandwidth).clamp_(-FARTHEST, FARTHEST)
+            return (vectors - centre).div_(bandwidth).clamp_(-_FARTHEST, _FARTHEST)
 
         weights = moved(landmarks)
         squares = weights.square().sum(dim=1)
@@ -235,36 +249,14 @@ class Laplacian(StationaryKernel):
     _kind = "laplacian"
     norm_order = 1
 
-    @in_plain_mode
-    def similarity(self, a: Tensor, b: Tensor) -> Tensor:
-        """Compute the exact kernel between every row of `a` and every row of `b`.
-
-        Args:
-            a: An (n, d) tensor.
-            b: An (m, d) tensor. If `bandwidth` is a rule, it is applied to these rows.
-
-        Returns:
-            The (n, m) tensor of k(a[i], b[j]).
-        """
-        return Laplacian._similarity_to(self, b, self.bandwidth_for(b.detach()))(a)
-
-    def _similarity_to(self, landmarks: Tensor, bandwidth: float) -> Callable[[Tensor], Tensor]:
+    def _formula(self, landmarks: Tensor, bandwidth: float) -> Callable[[Tensor], Tensor]:
         return lambda vectors: (torch.cdist(vectors, landmarks, p=1) / -bandwidth).exp()
 
     def _frequencies(self, empty: Tensor, generator: torch.Generator) -> Tensor:
         return empty.cauchy_(generator=generator)
 
 
-FARTHEST = 1e15  # in units; the squares of many such numbers still add up within float32
-_CENTRE_ROWS = 128
-_MEDIAN_ROWS = 512  # 130,000 distances
-_OUTLYING = 20  # times the median distance from the centre
-_CLUMP = 3  # a clump ends at this many times that distance
-_LEAST_OTHERS = 16
-_TOO_MANY_FOR_OUTLIERS = 0.2
-
-
-def centre_of(rows: Tensor) -> Tensor:
+def _centre_of(rows: Tensor) -> Tensor:
     """The median of each coordinate, over enough of the rows."""
     return _quantile(rows.detach()[:: max(1, len(rows) // _CENTRE_ROWS)], 0.5)
 
@@ -278,7 +270,7 @@ def median_distance(vectors: Tensor, norm: int) -> float:
     return _positive_median(distances) * unit
 
 
-def deviation(vectors: Tensor, norm: int) -> float:
+def _deviation(vectors: Tensor, norm: int) -> float:
     """The norm of the coordinates' standard deviations, among the rows that are no outliers."""
     rows, unit = _standardised(vectors)
     radii = rows.norm(dim=1)
@@ -289,10 +281,10 @@ def deviation(vectors: Tensor, norm: int) -> float:
 def _standardised(vectors: Tensor) -> tuple[Tensor, float]:
     """The rows about their centre, with near-copies of it made exact, in a unit of their size."""
     vectors = vectors if vectors.dtype == torch.float64 else vectors.float()
-    centre = centre_of(vectors)
+    centre = _centre_of(vectors)
     rows = vectors - centre
     unit = _positive_median(rows.abs().amax(dim=1))
-    rows = rows.div_(unit).clamp_(-FARTHEST, FARTHEST)
+    rows = rows.div_(unit).clamp_(-_FARTHEST, _FARTHEST)
     radii = rows.norm(dim=1)
     edge = _CLUMP * _positive_median(radii)
     if _surround_near_copies(rows, radii, edge, float((centre / unit).norm())):
