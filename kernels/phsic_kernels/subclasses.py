@@ -114,7 +114,11 @@ class Pluggable(ABC):
         return restored  # type: ignore[no-any-return]
 
     def same_as(self, other: Any) -> bool:
-        """Whether models fitted with this and with `other` can be merged."""
+        """Whether models fitted with this and with `other` can be merged.
+
+        Args:
+            other: Another kernel or encoder.
+        """
         if self is other:
             return True
         # By name, since a notebook redefines a class and a worker gets a copy of it.

@@ -99,7 +99,13 @@ class Encoder(Pluggable):
         return self._select(self.encode_side(listed, side, CPU).vectors)
 
     def encode_side(self, texts: list[str], side: Side, device: torch.device) -> Encoded:
-        """What a model calls: the vectors of any texts on `device`, and which are usable."""
+        """What a model calls: the texts' vectors, and which of them are usable.
+
+        Args:
+            texts: Any texts, blank ones included.
+            side: "x" or "y".
+            device: Where the vectors are wanted.
+        """
         rows = [row for row, text in enumerate(texts) if not is_blank(text)]
         token = _request.set(request := _Request(side, device))
         try:
@@ -143,7 +149,11 @@ class Encoder(Pluggable):
         return vectors
 
     def with_inner_layer(self, inner_layer: bool) -> Self:
-        """This encoder with or without its model's inner layer, where it has one to offer."""
+        """This encoder with or without its model's inner layer, where it has one to offer.
+
+        Args:
+            inner_layer: Whether to append it.
+        """
         return self
 
 

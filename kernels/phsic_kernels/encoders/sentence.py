@@ -22,7 +22,7 @@ from phsic_kernels.checks import one_of, warn
 from phsic_kernels.devices import in_plain_mode, is_cpu, upload
 from phsic_kernels.encoders.base import Encoded, Encoder, Side, composed, is_blank, probes_agree
 from phsic_kernels.encoders.sentence_model import (
-    Reading,
+    RunSettings,
     SentenceModel,
     Watch,
     load_model,
@@ -260,15 +260,15 @@ class SentenceEncoder(Encoder):
         shared, model = self._shared, self.load_model()
         runs_on = device if shared.given_model is None else model.model.device
         precision = _fastest_type(runs_on) if self.precision == "auto" else self.precision
-        reading = Reading(side, shared.prompts[side] or "", self.keep, precision, runs_on)
+        run = RunSettings(side, shared.prompts[side] or "", self.keep, precision, runs_on)
         # A lone surrogate has no UTF-8 form, and tokenizers refuse it.
         spelt = [text.encode(errors="replace") for text in composed(texts)]
-        prefix = _key_prefix(model, reading)
+        prefix = _key_prefix(model, run)
         keys = [xxhash.xxh3_128_digest(prefix + text) for text in spelt]
         wanted = {k: s for k, s, text in zip(keys, spelt, texts, strict=True) if not is_blank(text)}
         rows = shared.cache.get(list(wanted))
         if missing := sorted((k for k in wanted if k not in rows), key=lambda k: len(wanted[k])):
-            rows |= self._new_rows(model, reading, missing, [wanted[k].decode() for k in missing])
+            rows |= self._new_rows(model, run, missing, [wanted[k].decode() for k in missing])
         zeros = bytes(4 * (model.width(side) + 1))
         joined = bytearray().join([rows.get(key, zeros) for key in keys])
         table = np.frombuffer(joined, "<f4").reshape(len(keys), model.width(side) + 1)
@@ -276,19 +276,19 @@ class SentenceEncoder(Encoder):
         return Encoded(vectors, vectors.abs().amax(dim=1) > 0, int(table[:, -1].sum()))
 
     def _new_rows(
-        self, model: SentenceModel, reading: Reading, keys: list[bytes], texts: list[str]
+        self, model: SentenceModel, run: RunSettings, keys: list[bytes], texts: list[str]
     ) -> dict[bytes, bytes]:
         """Embed and cache the texts a chunk at a time, while a second thread tokenises the next."""
         rows: dict[bytes, bytes] = {}
-        tokenise = functools.partial(model.tokens, side=reading.side, prompt=reading.prompt)
+        tokenise = functools.partial(model.tokens, side=run.side, prompt=run.prompt)
         chunks = [texts[at : at + _CHUNK_TEXTS] for at in range(0, len(texts), _CHUNK_TEXTS)]
         tokens, unused_keys = tokenise(chunks[0]), iter(keys)
         with ThreadPoolExecutor(1) as helper:  # its thread starts only if there is a second chunk
             for chunk, following in zip(chunks, [*chunks[1:], []], strict=True):
                 ahead = helper.submit(tokenise, following) if following else None
-                table = model.embed(chunk, tokens, reading)
+                table = model.embed(chunk, tokens, run)
                 if self.precision == "auto" and not np.isfinite(table).all():
-                    table = model.embed(chunk, tokens, reading._replace(precision="float32"))
+                    table = model.embed(chunk, tokens, run._replace(precision="float32"))
                 if not np.isfinite(table).all():
                     raise ValueError(f"{self!r} gave NaN embeddings: try precision 'float32'")
                 new = {next(unused_keys): row.tobytes() for row in table}
@@ -353,9 +353,9 @@ class SentenceEncoder(Encoder):
         return _received, (parcel, self.inner_layer)
 
 
-def _key_prefix(model: SentenceModel, reading: Reading) -> bytes:
+def _key_prefix(model: SentenceModel, run: RunSettings) -> bytes:
     """Of all that decides a row of the cache, beside its text."""
-    side, prompt, keep, precision, _ = reading
+    side, prompt, keep, precision, _ = run
     settings = (model.fingerprint, keep, precision, prompt, side if model.is_sided else "")
     return xxhash.xxh3_128_digest(repr(settings).encode())
 

@@ -46,8 +46,8 @@ _ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters")
 _IDLE = re.compile("training|_?name_or_path|transformers_version|gradient_checkpointing|.*_file")
 
 
-class Reading(NamedTuple):
-    """How a model is to read some texts."""
+class RunSettings(NamedTuple):
+    """How a model is to be run on some texts."""
 
     side: Side
     prompt: str
@@ -124,9 +124,9 @@ class SentenceModel:
         counts = [max(len(ids), 1) + route.template_tokens for ids in found["input_ids"]]
         return Tokens(counts, dict(found))
 
-    def embed(self, texts: list[str], tokens: Tokens, reading: Reading) -> NDArray[np.float32]:
+    def embed(self, texts: list[str], tokens: Tokens, run: RunSettings) -> NDArray[np.float32]:
         """A row for each text: its embedding, and one more number that says if it was cut short."""
-        side, prompt, keep, precision, device = reading
+        side, prompt, keep, precision, device = run
         route, width, counts = self.routes[side], self.width(side), np.array(tokens.counts)
         limit = route.limit or counts.max()
         is_cut, order = counts > limit, np.argsort(-counts, kind="stable")

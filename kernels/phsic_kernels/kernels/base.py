@@ -159,7 +159,12 @@ class Kernel(Pluggable):
         return f"{type(self).__name__}({', '.join(arguments)})"
 
     def fit_features(self, sample: Inputs, seed: int) -> FeatureMap:
-        """The map for data like `sample`, whose rows are in random order."""
+        """Fit the features that stand for this kernel. A model calls it.
+
+        Args:
+            sample: Training rows of one side, in random order.
+            seed: It decides whatever is drawn at random.
+        """
         vectors = self._usable_vectors(sample)
         bandwidth = self.bandwidth_for(vectors)
         similarity_to = functools.partial(self._similarity_to, bandwidth)
@@ -174,7 +179,11 @@ class Kernel(Pluggable):
         return LandmarkMap(self.encoder, similarity_to, landmarks, whitening, bandwidth)
 
     def restore_features(self, state: dict[str, Any]) -> FeatureMap:
-        """The map whose `to_state()` gave `state`."""
+        """Rebuild fitted features from a saved file.
+
+        Args:
+            state: What the features' `to_state` gave.
+        """
         has_bandwidth = "bandwidth" in self._settings()
         bandwidth = positive_number("bandwidth", state["bandwidth"]) if has_bandwidth else None
         similarity_to = functools.partial(self._similarity_to, bandwidth)
@@ -201,7 +210,11 @@ class Kernel(Pluggable):
         return vectors
 
     def bandwidth_for(self, vectors: Tensor) -> float | None:
-        """The bandwidth for these training rows, if the kernel has one."""
+        """The bandwidth that a fit would use, if the kernel has one.
+
+        Args:
+            vectors: The (n, d) training rows.
+        """
         return None
 
     def _similarity_to(self, bandwidth: Any, landmarks: Tensor) -> Callable[[Tensor], Tensor]:
