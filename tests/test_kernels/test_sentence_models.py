@@ -14,7 +14,7 @@ from sentence_transformers.sentence_transformer import modules
 from tokenizers import normalizers
 
 from phsic_kernels.encoders import sentence, sentence_model
-from phsic_torch import PHSIC, KernelPMI, SentenceEncoder, load, save
+from phsic_torch import PHSIC, SentenceEncoder, load, save
 from tests.tiny_models import ARCHITECTURES, WORDS, save_transformer, static_model
 
 TEXTS = ["a b", "c", "D e F g", "h i j k l m n o p q r", "café j", "k l m"]
@@ -219,8 +219,9 @@ def test_other_threads_may_use_the_object_and_copy_the_encoder(folder):
 
 def test_a_worker_unpacks_a_given_model_once(folder):
     model = stacked(*pooled(folder))
-    message = pickle.dumps(KernelPMI(SentenceEncoder(model)).fit(TEXTS[:3], TEXTS[:3]))
-    first, second = (pickle.loads(message)._choices["x"] for _ in range(2))
+    encoder = SentenceEncoder(model)
+    message = pickle.dumps([encoder, encoder.with_inner_layer(True)])
+    first, second = (pickle.loads(message)[0] for _ in range(2))
     assert first.load_model() is second.load_model()
     assert message.count(b"word_embeddings") == pickle.dumps(first).count(b"word_embeddings") > 0
     assert_as_the_library(second, model)

@@ -35,7 +35,7 @@ class _Run(NamedTuple):
 
     def where(self, mask: Tensor) -> "_Run":
         kept = mask.nonzero()[:, 0]
-        return _Run(self.symbols[kept], self.rows[kept])
+        return _Run(self.symbols.index_select(0, kept), self.rows.index_select(0, kept))
 
 
 class HashedNgrams(Encoder):
@@ -169,7 +169,7 @@ def _pieces(text: str) -> Iterator[tuple[list[str], int]]:
 
 def _symbols(text: str, device: torch.device) -> Iterator[Tensor]:
     """Each character's lower-case form, and then each one's shape."""
-    codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), dtype="<u4")
+    codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), dtype="<u4").astype(np.intp)
     for code in np.unique(codes[_shape[codes] == 0]).tolist():
         character = chr(code)
         _lower[code] = SPACE if character.isspace() else ord(character.lower()[0])
@@ -209,7 +209,7 @@ def _words(lower: Tensor, shape: Tensor, rows: Tensor) -> _Run:
     joins = (shape == LOWER) | (shape == UPPER) | (shape == DIGIT)
     begins = ~(joins & joins.roll(1))
     starts, word = begins.nonzero()[:, 0], begins.cumsum(0) - 1
-    places = torch.arange(len(lower), device=lower.device) - starts[word]
+    places = torch.arange(len(lower), device=lower.device) - starts.index_select(0, word)
     hashes = torch.zeros_like(starts).scatter_add_(0, word, mixed_bits(lower + (places << 21)))
     return _Run(hashes, rows[starts]).where(shape[starts] != SPACE)
 
