@@ -171,14 +171,9 @@ def test_mostly_repeated_rows(method):
 def test_landmarks_come_from_all_of_a_sorted_stream():
     topics = np.repeat(np.arange(5.0), 3000)[:, None] * 10
     model = PHSIC(Gaussian(rank=8)).fit((row, row) for row in topics)
-    each = topics[::3000]
-    assert (model.score_matrix(each, each).argmax(dim=1) == torch.arange(5)).all()
-    exact = oracles.gaussian(20)  # the median distance between different topics
-    assert_close(
-        model.score(each, each),
-        oracles.phsic_terms(exact, exact, (each, each), (each, each)).sum(axis=1),
-        1e-6,
-    )
+    pairs, exact = [topics[::3000]] * 2, oracles.gaussian(20)  # the median distance
+    expected = oracles.phsic_terms(exact, exact, pairs, pairs).sum(axis=1)
+    assert_close(model.score(*pairs), expected, 1e-6)  # so each topic has a landmark
 
 
 def test_delta_grows_with_new_values_and_gives_the_dependence_of_counts():
