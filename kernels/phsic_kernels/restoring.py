@@ -64,12 +64,13 @@ class Restorer:
         return self._encoders[key]
 
     def _new(self, role: str, state: dict[str, Any], side: Side) -> Any:
-        given = Given(
-            _chosen(self._given_encoder, side, state.get("name")),
-            _chosen(self._given_similarity, side, state.get("similarity")),
-            self._cache,
-            lambda role, part: (self.kernel if role == "kernel" else self.encoder)(part, side),
-        )
+        def part(role: str, state: dict[str, Any] | None) -> Kernel | Encoder | None:
+            restore = self.kernel if role == "kernel" else self.encoder
+            return None if state is None else restore(state, side)
+
+        encoder = _chosen(self._given_encoder, side, state.get("name"))
+        similarity = _chosen(self._given_similarity, side, state.get("similarity"))
+        given = Given(encoder, similarity, self._cache, part)
         kind, ours = state["kind"], _our_classes(role)
         if kind == USERS_KIND:
             return restore_users(role, state, given)

@@ -106,7 +106,7 @@ class Pluggable(ABC):
         name = state["name"]
         if (state["extends"], state["overrides"]) != (_our_class(cls)._kind, _overrides(cls)):
             raise ValueError(changed(name))
-        restored = _on_base(cls, state["base"] and given.part(cls._role, state["base"]))
+        restored = _on_base(cls, given.part(cls._role, state["base"]))
         for attribute, value in state["attributes"].items():
             object.__setattr__(restored, attribute, _restored(value, given.part))
         if state["probe"] is not None and not _alike(restored._probed(), state["probe"]):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -64,12 +64,7 @@ class Encoder(Pluggable):
     _role = "encoder"
     _kind = "encoder"
     _method_to_write = "encode"
-    _shortcuts: ClassVar[tuple[str, ...]] = (
-        "encode_side",
-        "_source",
-        "_select",
-        "with_inner_layer",
-    )
+    _shortcuts = ("encode_side", "_source", "_select", "with_inner_layer")
     _last_width = 0
 
     @abstractmethod

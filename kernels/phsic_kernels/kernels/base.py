@@ -84,21 +84,12 @@ class Kernel(Pluggable):
     _role = "kernel"
     _kind = "kernel"
     _method_to_write = "similarity"
-    _shortcuts: ClassVar[tuple[str, ...]] = (
-        *("_methods", "has_exact_features", "takes_vectors", "features_grow"),
-        *(
-            "fit_features",
-            "restore_features",
-            "rows_to_sample",
-            "_similarity_to",
-            "_diagonal",
-            "_refined",
-        ),
+    _shortcuts = (
+        *("has_exact_features", "takes_vectors", "features_grow", "rows_to_sample", "_methods"),
+        *("fit_features", "restore_features", "_similarity_to", "_diagonal", "_refined"),
     )
     _methods: ClassVar[tuple[str, ...]] = ("landmarks", "icd")
-    has_exact_features = (
-        False  # whether its features are known outright, with no `rank` or `method`
-    )
+    has_exact_features = False  # whether they are known outright, with no `rank` or `method`
     takes_vectors = True  # or else it reads texts as they are
     features_grow = False  # whether its map must first be shown every training value
 
@@ -172,8 +163,7 @@ class Kernel(Pluggable):
         if self.method == "icd":
             landmarks = _greedy_pivots(similarity_to, vectors, diagonal, self.rank)
         else:
-            generator = torch.Generator().manual_seed(seed)
-            landmarks = _random_pivots(similarity_to, vectors, diagonal, self.rank, generator)
+            landmarks = _random_pivots(similarity_to, vectors, diagonal, self.rank, seed)
             landmarks = self._refined(similarity_to, landmarks, vectors)
         whitening = _whitening_for(similarity_to, landmarks)
         return LandmarkMap(self.encoder, similarity_to, landmarks, whitening, bandwidth)
@@ -258,8 +248,7 @@ class Kernel(Pluggable):
 
     @classmethod
     def _from_state(cls, state: dict[str, Any], given: Given) -> Self:
-        encoder = None if state["encoder"] is None else given.part("encoder", state["encoder"])
-        return cls(encoder, **state["settings"])
+        return cls(given.part("encoder", state["encoder"]), **state["settings"])
 
     def same_as(self, other: "Kernel") -> bool:
         if type(self) is not type(other) or self._settings() != other._settings():
@@ -287,18 +276,14 @@ class WeightedSum(Kernel):
         return " + ".join(repr(k) if w == 1 else f"{w:g} * {k!r}" for w, k in self.weighted_terms())
 
     def similarity(self, a: Tensor, b: Tensor) -> Tensor:
-        first, *others = (
-            weight * kernel.similarity(a, b) for weight, kernel in self.weighted_terms()
-        )
+        first, *others = (weight * term.similarity(a, b) for weight, term in self.weighted_terms())
         return sum(others, first)
 
     def weighted_terms(self) -> list[tuple[float, Kernel]]:
         return list(zip(self.weights, self.kernels, strict=True))
 
     def fit_features(self, sample: Inputs, seed: int) -> StackedMap:
-        parts = [
-            kernel.fit_features(sample, seed + index) for index, kernel in enumerate(self.kernels)
-        ]
+        parts = [kernel.fit_features(sample, seed + at) for at, kernel in enumerate(self.kernels)]
         return StackedMap(self.weights, parts)
 
     def restore_features(self, state: dict[str, Any]) -> StackedMap:
@@ -450,11 +435,7 @@ def _greedy_pivots(
 
 
 def _random_pivots(
-    similarity_to: SimilarityTo,
-    sample: Tensor,
-    diagonal: Tensor,
-    rank: int,
-    generator: torch.Generator,
+    similarity_to: SimilarityTo, sample: Tensor, diagonal: Tensor, rank: int, seed: int
 ) -> Tensor:
     """Randomly pivoted Cholesky in blocks: rows are drawn as far as they are still unexplained."""
     sample, rows = torch.unique(sample, dim=0, return_inverse=True)
@@ -463,6 +444,7 @@ def _random_pivots(
     copies = torch.bincount(rows)
     residual = diagonal.new_zeros(len(sample)).scatter_reduce(0, rows, diagonal, "amax")
     floor = _TOLERANCE[sample.dtype] * float(diagonal.max())
+    generator = torch.Generator().manual_seed(seed)  # on the CPU, so every device draws alike
     to_sample = similarity_to(sample)
     factor = sample.new_zeros(len(sample), 0)
     chosen: list[Tensor] = []

@@ -75,7 +75,7 @@ class CustomKernel(Kernel):
 
     @classmethod
     def _from_state(cls, state: dict[str, Any], given: Given) -> Self:
-        encoder = None if state["encoder"] is None else given.part("encoder", state["encoder"])
+        encoder = given.part("encoder", state["encoder"])
         if given.similarity is None:
             raise ValueError(hand_back("similarity", state["similarity"]))
         return cls(given.similarity, encoder, **state["settings"])

@@ -12,6 +12,8 @@ from phsic_kernels.features import FeatureMap, Inputs
 from phsic_kernels.kernels.base import Kernel
 from phsic_kernels.subclasses import Given
 
+MAX_CATEGORIES = 8192
+
 
 class Delta(Kernel):
     """Compares labels, words or ids, which are either the same or not.
@@ -58,9 +60,6 @@ class Delta(Kernel):
 
     def restore_features(self, state: dict[str, Any]) -> "CategoryMap":
         return CategoryMap(state["keys"])
-
-
-MAX_CATEGORIES = 8192
 
 
 class CategoryMap(FeatureMap):
