@@ -60,8 +60,9 @@ def drift(device):
 
 def threshold_errors(model, truth):
     """The true rates that the health report estimates, over all pairs."""
-    counts, pairs = model._ledger._reader.whole(), truth.joint.tocoo()
-    assert counts.vocabulary.words == list(truth.ids)
+    with model.ledger.reading() as counts:
+        pairs = truth.joint.tocoo()
+    assert counts.vocabulary.words[:] == list(truth.ids)
     keys = counts.marginals.left.new_tensor(pairs.row.astype("int64") << 32 | pairs.col)
     read, true = (counts.joint(keys) >= MIN_COUNT).cpu().numpy(), pairs.data >= MIN_COUNT
     return (read & ~true).sum() / read.sum(), (true & ~read).sum() / true.sum()

@@ -21,7 +21,7 @@ def time_rounds(name, model, two_sided):
     update((WORDS * draw.random((5500, 1000)) ** 2).astype(int))
     distinct = model.health().distinct_pairs
     # The ledger's lists are tensors: making Python rows of them would flatter the ratio.
-    everything, _ = timed(lambda: update([[0, 1]])._ledger.lists(), 3)
+    everything, _ = timed(lambda: update([[0, 1]]).ledger.lists(), 3)
     times = []
     for number, word in enumerate(draw.integers(WORDS, size=10_000).tolist()):
         start = time.perf_counter()

@@ -3,52 +3,31 @@
 import itertools
 import sys
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from phsic_torch.cli.console import print_table, say
-from phsic_torch.cli.counting import ROWS_ON_A_TERMINAL, option
+from phsic_torch.cli.counting import FILES, ROWS_ON_A_TERMINAL, flag, loaded, option
 from phsic_torch.cli.read_options import ReadOptions
 from phsic_torch.cli.start_up import start_quickly
 
-if TYPE_CHECKING:
-    from phsic_torch.counting.phrases import Phrases
+_CONNECTORS = "Words that may only stand inside a phrase, one a line (default English)."
+_VECTORS = "In word2vec's format, binary if named .bin; or .phsic for load()."
 
 
 def phrases(
-    files: Annotated[
-        list[str],
-        typer.Argument(
-            help="Text with a document a line, CoNLL-U, or tables. - is standard input."
-        ),
-    ],
+    files: Annotated[list[str], typer.Argument(help=FILES)],
     *,
-    output: Annotated[
-        str | None,
-        option(None, "MERGED", "Write the text with its phrases joined by _.", "--output", "-o"),
-    ] = None,
-    lowercase: Annotated[
-        bool, typer.Option("--lowercase", help="Write that text in lower case.")
-    ] = False,
-    min_count: Annotated[
-        int | None, option(None, "M", "Leave out rarer phrases (default 5).")
-    ] = None,
-    threshold: Annotated[
-        float | None, option(None, "NPMI", "The least score, up to 1 (default 0.4).")
-    ] = None,
-    max_words: Annotated[int | None, option(None, "N", "From 2 to 5 (the default).")] = None,
-    connectors: Annotated[
-        str | None,
-        option(
-            None, "FILE", "Words that may only stand inside a phrase, one a line (default English)."
-        ),
-    ] = None,
-    save: Annotated[str | None, option(None, "FILE", "Save the phrases.")] = None,
-    model: Annotated[
-        str | None, option(None, "FILE", "Join these saved phrases, and look for no others.")
-    ] = None,
-    device: Annotated[str | None, option(None, "NAME", "cpu (default) or cuda.")] = None,
+    output: str | None = option(None, "MERGED", "The text, phrases joined by _.", "--output", "-o"),
+    lowercase: bool = flag(None, "--lowercase", "Write that text in lower case."),
+    min_count: int | None = option(None, "M", "Leave out rarer phrases (default 5)."),
+    threshold: float | None = option(None, "NPMI", "The least score, up to 1 (default 0.4)."),
+    max_words: int | None = option(None, "N", "From 2 to 5 (the default)."),
+    connectors: str | None = option(None, "FILE", _CONNECTORS),
+    save: str | None = option(None, "FILE", "Save the phrases."),
+    model: str | None = option(None, "FILE", "Join these saved phrases, and look for no others."),
+    device: str | None = option(None, "NAME", "cpu (default) or cuda."),
     reading: ReadOptions,
 ) -> None:
     """Find expressions such as "secretary of state", and join their words in the text."""
@@ -69,9 +48,7 @@ def phrases(
         settings["connectors"] = " ".join(read_texts(connectors, format="text")).split()
     texts = _text_passes(paths, reading)
     if model:
-        found = saving.load(model, device=device)
-        if not isinstance(found, Phrases):
-            raise ValueError(f"{model} is of kind {saving.kind_of(found)}, not saved phrases")
+        found = loaded(model, device, "phrases", "saved phrases")
         found.lowercase |= lowercase
     else:
         found = Phrases(**settings, lowercase=lowercase, device=device)
@@ -100,7 +77,7 @@ def _text_passes(paths: list[str], reading: ReadOptions) -> Callable[..., Iterab
     return lambda last_pass: sentences
 
 
-def _write_merged(found: "Phrases", texts: Iterable[str], output: str) -> None:
+def _write_merged(found: Any, texts: Iterable[str], output: str) -> None:
     from phsic_torch.io import atomic_write, format_suffix
 
     if format_suffix(output) in (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx", ".conllu"):
@@ -110,9 +87,9 @@ def _write_merged(found: "Phrases", texts: Iterable[str], output: str) -> None:
             file.write(found.merge(text).replace("\r", " ").replace("\n", " ").encode() + b"\n")
 
 
-def _report(found: "Phrases", listed: bool) -> None:
+def _report(found: Any, listed: bool) -> None:
     rows = list(found.lists())
-    tokens = found._summary()["tokens"]
+    tokens = found.summary()["tokens"]
     say(f"found {len(rows):,} phrase{'s' * (len(rows) != 1)} in {tokens:,} words")
     if not rows:
         say("words must stand apart by spaces; for a short text, lower --min-count or --threshold")
@@ -126,25 +103,11 @@ def _report(found: "Phrases", listed: bool) -> None:
 def vectors(
     counts: Annotated[str, typer.Argument(help="A count saved by phsic pmi --window 5 --save.")],
     *,
-    output: Annotated[
-        str | None,
-        option(
-            None,
-            "FILE",
-            "In word2vec's format, binary if named .bin; or .phsic for load().",
-            "--output",
-            "-o",
-        ),
-    ] = None,
-    dim: Annotated[int, option(None, "N", "The length of a vector (default 100).")] = 100,
-    max_words: Annotated[
-        int | None,
-        option(None, "N", "Only the N most frequent words (default: those of 98% of the pairs)."),
-    ] = None,
-    word: Annotated[
-        list[str] | None, option(None, "WORD", "Show this word's nearest words. May be repeated.")
-    ] = None,
-    device: Annotated[str | None, option(None, "NAME", "cpu (default) or cuda.")] = None,
+    output: str | None = option(None, "FILE", _VECTORS, "--output", "-o"),
+    dim: int = option(None, "N", "The length of a vector (default 100).", default=100),
+    max_words: int | None = option(None, "N", "The most words (default: those of 98% of pairs)."),
+    word: list[str] | None = option(None, "WORD", "Show its nearest words. May be repeated."),  # noqa: B008
+    device: str | None = option(None, "NAME", "cpu (default) or cuda."),
 ) -> None:
     """Make word vectors from a saved count."""
     if not output and not word:
@@ -153,20 +116,17 @@ def vectors(
         raise ValueError("with --word, -o needs a file, since the table goes to standard output")
     start_quickly()
     from phsic_torch import saving
-    from phsic_torch.counting.streaming_pmi import StreamingPMI
     from phsic_torch.errors import InputError
     from phsic_torch.io import check_outputs
 
     check_outputs([output], [counts])
     try:
-        loaded = saving.load(counts, device=device)
+        model = loaded(counts, device, "streaming-pmi", "a count saved by phsic pmi")
     except InputError as error:
         if "not a file saved by" not in str(error):
             raise
         raise InputError(f"{error}: count it first, with phsic pmi --window 5 --save") from None
-    if not isinstance(loaded, StreamingPMI):
-        raise ValueError(f"{counts} is of kind {saving.kind_of(loaded)}, not a count by phsic pmi")
-    made = loaded.word_vectors(dim, max_words=max_words)
+    made = model.word_vectors(dim, max_words=max_words)
     if output:
         if output.lower().endswith(".phsic"):
             saving.save(made, output)

@@ -1,18 +1,19 @@
-"""Saving a count while it runs, one run at a time for each file."""
+"""Saving a count while it runs, one run at a time for each file, and never in mid-batch."""
 
 import logging
 import os
+import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from phsic_kernels.checks import warn
-from phsic_torch.counting.ledger import uninterrupted
 from phsic_torch.io import PathLike
 from phsic_torch.io.atomic import is_stream
 
-_log = logging.getLogger("phsic_torch")
+Task = Callable[[], object]
 
 
 @contextmanager
@@ -34,16 +35,14 @@ def sole_writer(path: PathLike | None, *, wait: bool) -> Iterator[None]:
                 f"another count is saving to {path}: wait for it and load what it saved, or give "
                 "another `checkpoint=` and merge the two"
             ) from None
-        _log.warning("waiting for another count that is saving to %s", path)
+        logging.getLogger("phsic_torch").warning("waiting for another count to save %s", path)
         held = lock.acquire()
     with held:
         yield
 
 
 @contextmanager
-def checkpoints(
-    save: Callable[[], None], progress: Callable[[], object], seconds: float
-) -> Iterator[None]:
+def checkpoints(save: Task, progress: Task, seconds: float) -> Iterator[None]:
     """A thread keeps the time, since the counting one may wait on a quiet pipe for ever."""
     if not seconds > 0:
         raise ValueError(f"`checkpoint_every=` must be a positive number of seconds, got {seconds}")
@@ -72,3 +71,21 @@ def checkpoints(
             timer.join()
             if keep:
                 save()
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Run Python's handlers of SIGINT and SIGTERM after the block, not inside it."""
+    handlers: dict[int, Any] = {}
+    held: list[tuple[int, Any]] = []
+    if threading.current_thread() is threading.main_thread():  # no other thread is interrupted
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if callable(signal.getsignal(number)):
+                handlers[number] = signal.signal(number, lambda *arguments: held.append(arguments))
+    try:
+        yield
+    finally:
+        for caught, handler in handlers.items():
+            signal.signal(caught, handler)
+        for arguments in held[:1]:
+            handlers[arguments[0]](*arguments)

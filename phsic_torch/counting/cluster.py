@@ -5,22 +5,20 @@ The tables merge in a tree, and the threshold and the lists apply only to the to
 """
 
 import itertools
-import operator
 import threading
 import warnings
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from phsic_kernels.checks import warn
 from phsic_kernels.devices import in_plain_mode
 from phsic_streaming.counts import StreamCounts
 from phsic_streaming.settings import CountSettings
-from phsic_torch.counting.bookmarks import Bookmark, Cursor
-from phsic_torch.counting.ingest import Input
+from phsic_torch.counting.inputs import Input
 from phsic_torch.counting.ledger import Ledger
-from phsic_torch.counting.resume import count_input
+from phsic_torch.counting.resume import Bookmark, Cursor, count_from
 from phsic_torch.errors import import_extra
 
 # Fixed, so that the result does not depend on the size of the cluster or on which workers live.
@@ -28,49 +26,29 @@ _SHARD_BYTES = 2**28
 _MIN_SHARDS = 8
 _catching = threading.Lock()  # the warnings filter is shared by all of a worker's threads
 
-
-class _Result(NamedTuple):
-    ledger: Ledger
-    records: int
-    warnings: list[str]
+Counted = tuple[Ledger, list[str]]  # with the warnings
+NewInput = tuple[Input, list[Bookmark]]  # with the bookmarks to look out for in it
 
 
-def check_distributable(settings: CountSettings) -> None:
-    if settings.candidates_kept:
-        raise ValueError(
-            "a cluster needs the compact or exact counter, without candidates: candidate lists "
-            "lose the pairs that are under the threshold in every shard but over it in total"
-        )
-
-
-def count_on_cluster(
-    like: StreamCounts, sources: list[Input], client: Any, counted: Callable[[int], Any]
-) -> _Result:
-    """A new count of all the sources, with the settings and device of `like`."""
+def count_on_cluster(ledger: Ledger, inputs: list[NewInput], client: Any, progress: Any) -> None:
+    """Add new inputs to a count, all or none."""
     distributed = import_extra("distributed", "dask")
-    pieces = -(-_MIN_SHARDS // len(sources))
-    by_source = [source.shards(max(pieces, source.nbytes // _SHARD_BYTES)) for source in sources]
-    shards = [shard for group in by_source for shard in group]
+    pieces, level, sizes, marks = -(-_MIN_SHARDS // len(inputs)), [], [], []
     # Workers make no lists, so a measure that is a function need not travel to them.
-    recipe = replace(like.settings, measure="pmi"), like.device
-    level = [client.submit(_count_shard, shard, *recipe, pure=False) for shard in shards]
-    sizes = [client.submit(operator.attrgetter("records"), shard) for shard in level]
-    ends = itertools.pairwise(itertools.accumulate(map(len, by_source), initial=0))
-    marks = [
-        client.submit(_bookmark, source, sizes[start:stop], pure=False)
-        for source, (start, stop) in zip(sources, ends, strict=True)
-    ]
+    recipe = replace(ledger.stream.settings, measure="pmi"), ledger.stream.device
+    for source, sought in inputs:
+        shards = source.shards(max(pieces, source.nbytes // _SHARD_BYTES))
+        level += [client.submit(_count_shard, shard, *recipe, pure=False) for shard in shards]
+        sizes += [client.submit(_records, shard) for shard in level[len(sizes) :]]
+        marks.append(client.submit(_bookmark, source, sought, sizes[-len(shards) :], pure=False))
     while len(level) > 1:
         pairs = zip(level[::2], level[1::2], strict=False)
         merged = [client.submit(_merged, *pair, pure=False) for pair in pairs]
         level = merged + level[2 * len(merged) :]
     try:
         for size in distributed.as_completed(sizes, loop=client.loop):
-            counted(size.result())
-        result: _Result = level[0].result()
-        for mark, messages in client.gather(marks):
-            result.ledger.bookmarks += [mark] * bool(mark.records)
-            result.warnings.extend(messages)
+            progress(size.result())
+        (total, messages), read = level[0].result(), client.gather(marks)
     except distributed.KilledWorker as error:
         raise OSError(
             "workers keep dying while counting, so their files were not counted: see their logs, "
@@ -78,34 +56,40 @@ def count_on_cluster(
         ) from error
     finally:
         client.cancel(level + sizes + marks)
-    return result
+    total.bookmarks = [mark for mark, _ in read if mark.records]
+    ledger.merge(total)
+    for message in itertools.chain(messages, *(told for _, told in read)):
+        warn(message)
 
 
 @in_plain_mode
-def _count_shard(shard: Input, settings: CountSettings, device: torch.device) -> _Result:
+def _count_shard(shard: Input, settings: CountSettings, device: torch.device) -> Counted:
     ledger = Ledger(StreamCounts(settings, device))
-    cursor = Cursor(shard)
-    messages = count_input(ledger, cursor, lambda _: None)
+    messages = count_from(Cursor(shard), ledger, lambda _: None)
     ledger.stream.flush()
-    ledger.bookmarks = []
-    return _Result(ledger, cursor.mark.records, messages)
+    return ledger, messages
 
 
-def _bookmark(source: Input, shard_sizes: list[int]) -> tuple[Bookmark, list[str]]:
+def _records(shard: Counted) -> int:
+    return shard[0].records_read()
+
+
+def _bookmark(source: Input, sought: list[Bookmark], sizes: list[int]) -> tuple[Bookmark, Any]:
     """A file's bookmark, and the reader's warnings, which would stay in a worker's log."""
     cursor = Cursor(source)
+    cursor.sought = list(sought)
     with _catching, warnings.catch_warnings(record=True, action="always") as caught:
         if first := cursor.peek(2**16):
             source.batch(first, 0)  # gives any hint about how to read the file
-        cursor.skip_to(sum(shard_sizes))  # a log may have grown since its shards were counted
+        cursor.skip_to(sum(sizes))  # a log may have grown since its shards were counted
+        cursor.warn_of_copies()
         for _ in cursor:
             pass
-    messages = [str(warning.message) for warning in caught]
-    return cursor.mark, [message for message in messages if source.path in message]
+    return cursor.mark, [str(w.message) for w in caught if source.path in str(w.message)]
 
 
-def _merged(first: _Result, second: _Result) -> _Result:
+def _merged(first: Counted, second: Counted) -> Counted:
     # A task may run again after a worker dies, so its inputs must stay as they are.
-    ledger = first.ledger.copy()
-    ledger.merge(second.ledger)
-    return _Result(ledger, first.records + second.records, first.warnings + second.warnings)
+    ledger = first[0].copy()
+    ledger.merge(second[0])
+    return ledger, first[1] + second[1]

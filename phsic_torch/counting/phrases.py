@@ -10,11 +10,12 @@ import pyarrow.compute as pc
 import regex
 import torch
 
-from phsic_kernels.checks import warn
+from phsic_kernels.checks import warn, whole_number
 from phsic_kernels.devices import DeviceLike, in_plain_mode, resolve_device
+from phsic_streaming.backends import Backend
 from phsic_streaming.ngrams import scored_runs
+from phsic_streaming.pairing import Pairing
 from phsic_streaming.sentences import BLANK_LINE
-from phsic_streaming.settings import checked_integer
 from phsic_streaming.word_rules import LATEST_RULES, RULES, Tokenizer
 from phsic_streaming.words import LEFT_OUT, Vocabulary, distinct_values, tokenize
 from phsic_torch.counting.batching import document_batches
@@ -102,9 +103,9 @@ class Phrases:
         given = _ENGLISH_CONNECTORS.split() if connectors is None else list(connectors)
         if isinstance(connectors, str) or not all(isinstance(word, str) for word in given):
             raise TypeError(f"connectors must be a list of words, got {connectors!r:.60}")
-        self.min_count = checked_integer("`min_count=`", min_count, 1)
+        self.min_count = whole_number("`min_count=`", min_count, 1)
         self.threshold = float(threshold)
-        self.max_words = checked_integer("`max_words=`", max_words, 2, MOST_WORDS)
+        self.max_words = whole_number("`max_words=`", max_words, 2, MOST_WORDS)
         self.connectors = tuple(sorted(set(given)))
         self.lowercase = bool(lowercase)
         self.device = resolve_device(device)
@@ -123,15 +124,16 @@ class Phrases:
         Returns:
             This object.
         """
-        vocabulary, batches = Vocabulary(True, (), 0), []
+        vocabulary, batches = Vocabulary(True, (), 0, LATEST_RULES), []
+        backend = Backend(self.device)
         with progress_bar("Reading", unit=" documents") as bar:
-            for batch in document_batches(documents):
-                batches.append(torch.from_numpy(_word_ids(batch, vocabulary)).to(self.device))
+            for (batch,) in document_batches(documents, Pairing()):
+                batches.append(backend.upload(_word_ids(batch, vocabulary, backend)))
                 bar.update(len(batch))
         if not len(vocabulary):
             raise ValueError("the documents hold no words to find phrases in")
         tokens = int(sum((ids >= 0).sum() for ids in batches))
-        words = np.array(list(vocabulary.words), object)
+        words = np.array(vocabulary.words[:], object)
         known = [number for number in map(vocabulary.find, self.connectors) if number != LEFT_OUT]
         is_connector = torch.zeros(len(words), dtype=torch.bool, device=self.device)
         is_connector[known] = True
@@ -173,12 +175,8 @@ class Phrases:
                 parts[2 * start + 2 : 2 * stop : 2] = "_" * (stop - start - 1)
             return "".join(parts).lower() if self.lowercase else "".join(parts)
         given = list(tokens) if isinstance(tokens, Iterable) else [tokens]
-        for token in given:
-            if not (token is None or isinstance(token, str)):
-                raise TypeError(
-                    "merge takes one document, a text or a list of tokens that are strings, "
-                    f"got a {type(token).__name__}"
-                )
+        if odd := [token for token in given if not (token is None or isinstance(token, str))]:
+            raise TypeError(f"merge takes one document, a text or its tokens, got {odd[0]!r:.40}")
         if 2 * sum(" " in token.strip() for token in given if token) > len(given):
             warn(
                 "merge takes one document, so these texts are taken as its tokens. "
@@ -202,9 +200,8 @@ class Phrases:
 
     def _to_state(self) -> dict[str, Any]:
         found = self._fitted()
-        names = ("min_count", "threshold", "max_words", "connectors", "lowercase")
         return {
-            "settings": {name: getattr(self, name) for name in names},
+            "settings": self._settings(),
             "word_rules": found.word_rules,
             "tokens": found.tokens,
             "phrases": [row[0] for row in found.rows],
@@ -222,19 +219,24 @@ class Phrases:
         model._found = _Found(rows, int(state["tokens"]), state["word_rules"])
         return model
 
-    def _summary(self) -> dict[str, str | int | float]:
+    def summary(self) -> dict[str, str | int | float]:
+        """Tell how many phrases were found, and with which settings.
+
+        Returns:
+            The facts by name, as `phsic info` shows them.
+        """
         found = self._found
-        return {
-            **({"phrases": len(found.rows), "tokens": found.tokens} if found else {}),
-            "min_count": self.min_count,
-            "threshold": self.threshold,
-            "max_words": self.max_words,
-            "connectors": len(self.connectors),
-            "lowercase": self.lowercase,
-        }
+        sizes = {"phrases": len(found.rows), "tokens": found.tokens} if found else {}
+        return {**sizes, **self._settings(), "connectors": len(self.connectors)}
+
+    _summary = summary
+
+    def _settings(self) -> dict[str, Any]:
+        names = ("min_count", "threshold", "max_words", "connectors", "lowercase")
+        return {name: getattr(self, name) for name in names}
 
     def __repr__(self) -> str:
-        shown = ", ".join(f"{name}={value!r}" for name, value in self._summary().items())
+        shown = ", ".join(f"{name}={value!r}" for name, value in self.summary().items())
         return f"Phrases({shown})"
 
 
@@ -269,17 +271,17 @@ def _only_separates(gap: str) -> bool:
     return gap == " " or (gap.isspace() and not BLANK_LINE.search(gap))
 
 
-def _word_ids(documents: pa.Array, vocabulary: Vocabulary) -> Any:
+def _word_ids(documents: pa.Array, vocabulary: Vocabulary, backend: Backend) -> Any:
     """The int32 ids of all words end to end, with `LEFT_OUT` wherever a phrase must end."""
     is_tokens = pa.types.is_large_list(documents.type)
     if pa.types.is_integer(documents.type.value_type if is_tokens else documents.type):
         raise TypeError("phrases are found in texts or in lists of strings, got integers")
     if is_tokens:
-        tokens, places, _ = distinct_values(documents.flatten())
+        tokens, places, _ = distinct_values(documents.flatten(), backend)
         words = [t if t and _GIVEN_WORD.fullmatch(t) else None for t in tokens.to_pylist()]
         ids = vocabulary.add(words).take(places)
         lengths = pc.list_value_length(documents).fill_null(0).to_numpy()
     else:
         texts = pc.replace_substring_regex(documents, BLANK_LINE.pattern, " . ")
-        ids, lengths = tokenize(texts, _TOKENIZER, vocabulary)
+        ids, lengths = tokenize(texts, _TOKENIZER, vocabulary, backend)
     return np.insert(ids.astype(np.int32), lengths.cumsum(), LEFT_OUT)

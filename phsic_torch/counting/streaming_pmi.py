@@ -1,55 +1,46 @@
 """The best associates of every word, from one pass over a stream."""
 
+import copy
 import math
 from collections.abc import Iterable, Iterator, Sized
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-import pyarrow as pa
 import torch
 
-from phsic_kernels.checks import warn
-from phsic_kernels.devices import DeviceLike, in_plain_mode, resolve_device
-from phsic_streaming import queries
-from phsic_streaming.backends import is_gpu
+from phsic_kernels.checks import memory_limit, warn, whole_number
+from phsic_kernels.devices import DeviceLike, in_plain_mode, on_device, resolve_device
+from phsic_streaming import exploring, queries
 from phsic_streaming.counts import StreamCounts
+from phsic_streaming.exploring import Contrast, WordFrequency
 from phsic_streaming.health import CountHealth
-from phsic_streaming.measures import Measure, check_measure, measure_label, try_measure
-from phsic_streaming.pairing import describe_units, pairing_keywords
-from phsic_streaming.queries import Associate, MutualInformation, WordPair
-from phsic_streaming.settings import (
-    CountSettings,
-    check_budget,
-    checked_integer,
-    format_size,
-    parse_size,
-)
-from phsic_streaming.word_rules import RULES, SEGMENTING_HINT, UNSPACED_SCRIPT
-from phsic_streaming.words import Word
-from phsic_torch.counting.batching import (
-    batches_of_pairs,
-    document_batches,
-    is_collection,
-    pair_batches,
-)
+from phsic_streaming.measures import Measure, try_measure
+from phsic_streaming.pairing import Pairing
+from phsic_streaming.queries import Associate, MutualInformation, WordPair, rows_of
+from phsic_streaming.settings import CountSettings, format_size, parse_size
+from phsic_streaming.word_table import Word
+from phsic_torch.counting import batching
 from phsic_torch.counting.checkpoints import checkpoints, sole_writer
-from phsic_torch.counting.cluster import check_distributable, count_on_cluster
-from phsic_torch.counting.exploring import ExploringMethods
+from phsic_torch.counting.cluster import count_on_cluster
 from phsic_torch.counting.feed import Feed
-from phsic_torch.counting.ingest import Input, Reading
+from phsic_torch.counting.inputs import Input
 from phsic_torch.counting.ledger import Ledger
-from phsic_torch.counting.resume import count_rest, surveyed
-from phsic_torch.errors import InputError
-from phsic_torch.io import PathLike, Paths, check_outputs, expand_globs
+from phsic_torch.counting.resume import Bookmark, count_from, overlaps
+from phsic_torch.errors import InputError, import_extra
+from phsic_torch.io import PairFile, PathLike, Paths, check_outputs, expand_globs
 from phsic_torch.results import Table, html_table, progress_bar
 from phsic_torch.saving import save
+
+if TYPE_CHECKING:
+    from phsic_torch.counting.vectors import CountedVectors
 
 _NOT_GIVEN: Any = ...
 
 
-class StreamingPMI(ExploringMethods):
+class StreamingPMI:
     """Counts pairs of words in bounded memory, and lists the best y for every x.
 
     PMI, or pointwise mutual information, is log2 of how much more often two words occur together
@@ -100,25 +91,16 @@ class StreamingPMI(ExploringMethods):
         seed: int = 0,
         device: DeviceLike = None,
     ) -> None:
-        if isinstance(stop_words, str):
-            raise TypeError(f"stop_words must be a list of words, got the text {stop_words!r}")
-        settings = CountSettings(
-            top_k=top_k,
-            min_count=min_count,
-            memory=parse_size(memory),
-            counter=counter,
-            measure=measure,
-            candidates=candidates,
-            buffer=buffer,
-            seed=seed,
-            tokenizer=tokenizer,
-            lowercase=bool(lowercase),
-            stop_words=tuple(stop_words),
-        )
-        resolved = resolve_device(device)
-        check_budget(settings.memory, resolved)
+        budget, resolved = parse_size(memory), resolve_device(device)
+        counting = budget, counter, measure, candidates, buffer, seed
+        settings = CountSettings(top_k, min_count, *counting, tokenizer, lowercase, stop_words)
+        if budget > memory_limit(resolved):
+            raise ValueError(
+                f"memory is {format_size(budget)}, but this {resolved.type} has "
+                f"{format_size(memory_limit(resolved))} in all: give a smaller budget as `memory=`"
+            )
         try_measure(measure, resolved)
-        self._ledger = Ledger(StreamCounts(settings, resolved))
+        self.ledger = Ledger(StreamCounts(settings, resolved))
 
     def update(self, xs: Any, ys: Any = _NOT_GIVEN, weights: Any = None) -> Self:
         """Count pairs of words, which are strings or integer ids.
@@ -142,13 +124,17 @@ class StreamingPMI(ExploringMethods):
             6
         """
         # One word with None is a pair that lacks its y.
-        alone = ys is _NOT_GIVEN or (ys is None and is_collection(xs))
-        gpu = is_gpu(self._ledger.stream.device)
-        batches = (
-            batches_of_pairs(xs, weights, gpu) if alone else pair_batches(xs, ys, weights, gpu)
-        )
-        self._feed(Feed(self._ledger.stream), batches, xs)
-        return self
+        alone = ys is _NOT_GIVEN or (ys is None and batching.is_collection(xs))
+        batches: Iterator[Any]
+        if alone and isinstance(xs, PairFile):
+            if weights is not None:
+                raise ValueError("the weights of a pair file are one of its fields: give `weight=`")
+            batches = xs.batches(batching.PAIRS_PER_BATCH, once=True, arrow=True)
+        else:
+            left, right = batching.sides_of(xs) if alone else (xs, ys)
+            given = {"xs": left, "ys": right} | ({} if weights is None else {"weights": weights})
+            batches = batching.pair_batches(given, self.ledger.stream.backend.step)
+        return self._feed(Pairing(pairs=True), batches, xs)
 
     def update_documents(
         self,
@@ -179,11 +165,8 @@ class StreamingPMI(ExploringMethods):
             >>> counts.count("We", "won"), counts.count("won", "The")
             (1, 0)
         """
-        units = describe_units(bool(sentences), bool(paragraphs))
-        batches = document_batches(documents, paragraphs)
-        feed = Feed(self._ledger.stream, window, two_sided, units)
-        self._feed(feed, map(_texts_only, batches) if sentences else batches, documents)
-        return self
+        pairing = Pairing(window, two_sided, sentences, paragraphs)
+        return self._feed(pairing, batching.document_batches(documents, pairing), documents)
 
     def update_files(
         self,
@@ -227,43 +210,60 @@ class StreamingPMI(ExploringMethods):
         Returns:
             This counter.
         """
-        ledger, names = self._ledger, expand_globs(paths)
-        before = [pairing for pairing in ledger.stream.pairings if pairing != "pairs"]
-        earlier = pairing_keywords(before[-1] if before and not pairs else "")
-        sentences = earlier["sentences"] if sentences is None else bool(sentences)
-        paragraphs = earlier["paragraphs"] if paragraphs is None else bool(paragraphs)
-        reading = Reading.checked(
-            window, two_sided, pairs, pos, lemmas, options, sentences, paragraphs
-        )
+        ledger, names = self.ledger, expand_globs(paths)
+        before = [Pairing(), *(p for p in ledger.stream.pairings if not (p.pairs or pairs))][-1]
+        sentences = before.sentences if sentences is None else sentences
+        paragraphs = before.paragraphs if paragraphs is None else paragraphs
+        tags: Any = pos
+        pairing = Pairing(window, two_sided, sentences, paragraphs, pairs, tags, lemmas)
+        options = {name: value for name, value in options.items() if value is not None}
         ledger.stream.check_can_grow()
         check_outputs([checkpoint], names)
-        if client is not None:
-            check_distributable(ledger.stream.settings)
-            if not all(reading.open(name).is_file for name in names):
-                raise ValueError("a cluster counts files that its workers can read, not pipes")
-            names = [str(Path(name).absolute()) for name in names]
         may_be_empty = len(names) > 1 or bool(ledger.bookmarks)
-        sources = [reading.open(name, may_be_empty) for name in names]
-        with sole_writer(checkpoint, wait=False), self._checkpoints(checkpoint, checkpoint_every):
-            _count_files(ledger, sources, client)
-            if not ledger.bookmarks:
-                raise InputError(f"{sources[0].label} and the others hold no records")
+        sources = [Input(name, pairing, options, may_be_empty).opened() for name in names]
+        if client is not None and ledger.stream.candidates:
+            raise ValueError(
+                "a cluster needs the compact or exact counter, without candidates: candidate lists "
+                "lose the pairs that are under the threshold in every shard but over it in total"
+            )
+        if client is not None and not all(source.is_file for source in sources):
+            raise ValueError("a cluster counts files that its workers can read, not pipes")
+        saving = checkpoint and partial(save, self, checkpoint)
+        saves = checkpoints(saving, ledger.records_read, checkpoint_every) if saving else None
+        with sole_writer(checkpoint, wait=False), saves or nullcontext():
+            self._count_files(sources, client)
         return self
 
-    def _checkpoints(self, path: PathLike | None, seconds: float) -> AbstractContextManager[None]:
-        if path is None:
-            return nullcontext()
-        return checkpoints(partial(save, self, path), self._ledger.records_read, seconds)
+    def _count_files(self, sources: list[Input], client: Any) -> None:
+        """An input that was begun before is finished here, even if there is a cluster."""
+        ledger, marks, remote = self.ledger, list(self.ledger.bookmarks), []
+        with progress_bar("Counting", unit=" records") as bar:
+            for overlap in overlaps(sources, marks):
+                source = overlap.source
+                if client is None or overlap.mark:
+                    cursor = overlap.resume(ledger)
+                    cursor.sought = overlap.sought(marks)
+                    for message in count_from(cursor, ledger, bar.update):
+                        warn(message)
+                elif source.nbytes > 4096 or next(source.columns(), None):
+                    whole = Input(str(Path(source.path).absolute()), source.pairing, source.options)
+                    remote.append((whole.opened(), overlap.sought(marks)))
+            if remote:
+                count_on_cluster(ledger, remote, client, bar.update)
+        if not ledger.bookmarks:
+            raise InputError(f"{sources[0].label} and the others hold no records")
 
-    def _feed(self, feed: Feed, batches: Iterator[Any], given: Any) -> None:
+    def _feed(self, pairing: Pairing, batches: Iterator[Any], given: Any) -> Self:
         total = len(given) if isinstance(given, Sized) and getattr(given, "ndim", 1) != 0 else None
+        feed = Feed(self.ledger.stream, pairing)
         with progress_bar("Counting", total, " records") as bar:
             # A stream may be endless, so it cannot be checked whole before it is counted.
             for group in ([batch] for batch in batches) if total is None else [batches]:
-                with self._ledger.changing():
+                with self.ledger.changing():
                     feed.add(group, bar.update)
         for message in feed.warnings():
             warn(message)
+        return self
 
     def merge(self, other: "StreamingPMI") -> Self:
         """Add the counts of another counter, as if this one had seen both streams.
@@ -278,7 +278,7 @@ class StreamingPMI(ExploringMethods):
         """
         if not isinstance(other, StreamingPMI):
             raise TypeError(f"cannot merge a {type(other).__name__} into a StreamingPMI")
-        self._ledger.merge(other._ledger)
+        self.ledger.merge(other.ledger)
         return self
 
     def relist(
@@ -308,7 +308,7 @@ class StreamingPMI(ExploringMethods):
         """
         asked: dict[str, Any] = {"top_k": top_k, "min_count": min_count, "measure": measure}
         changes = {name: value for name, value in asked.items() if value is not None}
-        with self._ledger.changing() as stream:
+        with self.ledger.changing() as stream:
             stream.relist(**changes)
         return self
 
@@ -322,11 +322,11 @@ class StreamingPMI(ExploringMethods):
             Up to `top_k` rows of `Associate` (y, score, count), best first. An unknown word
             gives none, and a warning.
         """
-        with self._ledger.lock:
-            number = self._id(x)
-            if number < 0:  # one text for all words, so that a loop over many warns once
+        with self.ledger.lock:
+            if (number := self.ledger.stream.id_of(x)) < 0:
+                # One text for all words, so that a loop over many warns once.
                 warn("this word has not been counted, so its list is empty")
-            rows = queries.associates(self._ledger.stream, self._ledger.lists(number))
+            rows = rows_of(Associate, self.ledger.stream, self.ledger.top(number))
             return Table(rows, Associate._fields)
 
     def lists(self) -> Table[WordPair]:
@@ -335,8 +335,8 @@ class StreamingPMI(ExploringMethods):
         Returns:
             Rows of `WordPair` (x, y, score, count): x in order of first appearance, best y first.
         """
-        with self._ledger.reading() as stream:
-            return Table(queries.word_pairs(stream, self._ledger.lists()), WordPair._fields)
+        with self.ledger.reading(checked=True) as stream:
+            return Table(rows_of(WordPair, stream, self.ledger.lists()), WordPair._fields)
 
     def best_pairs(self, k: int = 20) -> Table[WordPair]:
         """List the pairs that go together most strongly, whatever their words.
@@ -348,11 +348,9 @@ class StreamingPMI(ExploringMethods):
             Rows of `WordPair` (x, y, score, count), best first. Where order matters to neither
             the counts nor the score, each pair is given once.
         """
-        k = checked_integer("k", k, 0)
-        with self._ledger.reading(checked=True) as stream:
-            return Table(
-                queries.word_pairs(stream, queries.best_pairs(stream, k)), WordPair._fields
-            )
+        with self.ledger.reading(checked=True) as stream:
+            best = queries.best_pairs(stream, whole_number("k", k, 0))
+            return Table(rows_of(WordPair, stream, best), WordPair._fields)
 
     def top_for_cues(self, cues: Iterable[Word]) -> Table[Associate]:
         """List the best associates of several words together, by PMI summed over those words.
@@ -363,10 +361,10 @@ class StreamingPMI(ExploringMethods):
         Returns:
             Up to `top_k` rows of `Associate`, whose `count` sums the counts that were used.
         """
-        with self._ledger.reading(checked=True) as stream:
-            ids = {self._id(cue) for cue in ([cues] if isinstance(cues, str | int) else cues)}
+        with self.ledger.reading(checked=True) as stream:
+            ids = set(map(stream.id_of, [cues] if isinstance(cues, str | int) else cues))
             best = queries.cue_list(stream, sorted(ids - {-1}), stream.settings.top_k)
-            return Table(queries.associates(stream, best, of_cues=True), Associate._fields)
+            return Table(rows_of(Associate, stream, best, cued=True), Associate._fields)
 
     def count(self, x: Word, y: Word) -> int:
         """Tell how often a pair was seen.
@@ -378,7 +376,7 @@ class StreamingPMI(ExploringMethods):
         Returns:
             The count, which is an estimate unless `health().exact`.
         """
-        with self._ledger.reading() as stream:
+        with self.ledger.reading() as stream:
             key = self._key(x, y)
             return 0 if key is None else int(stream.joint(key))
 
@@ -405,13 +403,11 @@ class StreamingPMI(ExploringMethods):
         Returns:
             The score, or nan if a word was never seen on its side.
         """
-        with self._ledger.reading() as stream:
-            measure = stream.settings.measure if measure is None else measure
-            check_measure(measure)
+        with self.ledger.reading() as stream:
             key = self._key(x, y)
             if key is None or not all(stream.marginals.of(key)):
                 return math.nan
-            return float(stream.marginals.score(measure, key, stream.joint(key)))
+            return float(stream.score(key, stream.joint(key), measure))
 
     def mutual_information(self) -> MutualInformation:
         """Tell how much x says about y over the whole stream: the mean PMI of its pairs.
@@ -419,7 +415,7 @@ class StreamingPMI(ExploringMethods):
         Returns:
             A `MutualInformation` (bits, exact). It is an estimate if the counts are.
         """
-        with self._ledger.reading() as stream:
+        with self.ledger.reading() as stream:
             return queries.mutual_information(stream)
 
     def health(self) -> CountHealth:
@@ -428,77 +424,160 @@ class StreamingPMI(ExploringMethods):
         Returns:
             A `CountHealth`.
         """
-        return self._ledger.health()
+        return self.ledger.health()
 
-    def _id(self, word: Any) -> int:
-        if not isinstance(word, str):
-            word = checked_integer("a word that is not a string", word, -(2**63), 2**64)
-        stream = self._ledger.stream
-        number = stream.vocabulary.find(word)
-        if number >= 0 or not isinstance(word, str):
-            return number
-        tokenizer = RULES[stream.settings.word_rules].tokenizers[stream.settings.tokenizer]
-        pieces = tokenizer.cut(word) if UNSPACED_SCRIPT.search(word) else []
-        if len(pieces) > 1 and min(map(stream.vocabulary.find, pieces)) >= 0:
-            warn(f"{word!r} was counted as {' + '.join(pieces)}, since {SEGMENTING_HINT}")
-        return stream.vocabulary.find(tokenizer.cleaned(word))
+    def frequencies(self) -> Table[WordFrequency]:
+        """List every word with the number of pairs that it takes part in. These are always exact.
+
+        Returns:
+            Rows of `WordFrequency` (word, as_x, as_y), the most frequent first.
+
+        Example:
+            >>> from phsic_torch import StreamingPMI
+            >>> StreamingPMI().update_documents(["hot tea", "tea time"], 1).frequencies()[0]
+            WordFrequency(word='tea', as_x=1, as_y=1)
+        """
+        with self.ledger.reading() as stream:
+            return Table(exploring.frequencies(stream), WordFrequency._fields)
+
+    def to_sparse(self, measure: Measure | None = None, *, min_count: int = 1) -> tuple[Any, Any]:
+        """Give the score of every pair that was seen, as a SciPy matrix with its words.
+
+        Args:
+            measure: "count" for the counts themselves, or a name or a function as for
+                `StreamingPMI`. By default that of the lists.
+            min_count: Pairs seen fewer times are left out. The lists' own is not applied.
+
+        Returns:
+            `(matrix, words)`: a square `scipy.sparse.csr_array` with a row for each x and a column
+            for each y, and the word of each row and column, in order of first appearance.
+
+        Example:
+            >>> from phsic_torch import StreamingPMI
+            >>> matrix, words = StreamingPMI().update("hot", "tea", 3).to_sparse("count")
+            >>> matrix.toarray().tolist(), words
+            ([[0, 3], [0, 0]], ['hot', 'tea'])
+        """
+        sparse = import_extra("scipy.sparse", "plot")
+        with self.ledger.reading(checked=True) as stream:
+            least = whole_number("min_count", min_count)
+            matrix = exploring.to_sparse(stream, sparse, measure, least)
+            return matrix, stream.vocabulary.words[:]
+
+    def word_vectors(self, dim: int = 100, *, max_words: int | None = None) -> "CountedVectors":
+        """Make a vector for each word, so that words with like associates lie near each other.
+
+        It factorises the smoothed positive PMI of all pairs, in either order, whatever
+        `min_count` and `measure` are. Count with a window of 2 to 5 for this.
+
+        Args:
+            dim: The length of a vector: at most the number of words.
+            max_words: How many of the most frequent words get one. By default those that make up
+                98% of the pairs, and at least 5,000.
+
+        Returns:
+            A `CountedVectors`, which has `most_similar` and `save_word2vec` and is an encoder.
+
+        Example:
+            >>> from phsic_torch import StreamingPMI
+            >>> counts = StreamingPMI().update_documents(["hot tea", "hot soup", "wet rain"], 1)
+            >>> counts.word_vectors(5).most_similar("tea")[0].word
+            'soup'
+        """
+        from phsic_torch.counting.vectors import counted_vectors  # it brings in the encoders
+
+        with self.ledger.reading(checked=True) as stream:
+            return counted_vectors(stream, dim, max_words)
+
+    def coherence(self, words: Iterable[Word]) -> float:
+        """Tell how well some words, such as those of a topic, hang together.
+
+        Args:
+            words: Two or more words, all of which were counted.
+
+        Returns:
+            The mean NPMI of all their pairs, in either order and whatever `min_count` is: -1 if no
+            two were ever together, 0 for chance, and at most 1.
+
+        Example:
+            >>> from phsic_torch import StreamingPMI
+            >>> counts = StreamingPMI().update_documents(["hot tea", "wet rain"])
+            >>> counts.coherence(["hot", "tea"]), counts.coherence(["hot", "rain"])
+            (1.0, -1.0)
+        """
+        if isinstance(words, str):
+            raise TypeError(f"words must be a list of words, got the text {words!r:.60}")
+        with self.ledger.reading() as stream:
+            ids = {word: stream.id_of(word) for word in words}
+            if unknown := [repr(word) for word, number in ids.items() if number < 0]:
+                raise ValueError(f"these words were not counted: {', '.join(unknown[:10])}")
+            return exploring.coherence(stream, sorted(set(ids.values())))
+
+    def compare(self, other: "StreamingPMI", word: Word) -> Table[Contrast]:
+        """Set a word's associates here beside its associates in another count.
+
+        Args:
+            other: A `StreamingPMI` whose lists are ranked by the same measure.
+            word: The word: a string or an integer id.
+
+        Returns:
+            Rows of `Contrast` (y, score, other_score, count, other_count) for the words on either
+            list: first those most typical of this count, last those most typical of the other.
+
+        Example:
+            >>> from phsic_torch import StreamingPMI
+            >>> old = StreamingPMI(min_count=1).update(["cold", "hot"], ["rain", "tea"])
+            >>> new = StreamingPMI(min_count=1).update(["cold", "hot"], ["war", "tea"])
+            >>> [(row.y, row.count, row.other_count) for row in old.compare(new, "cold")]
+            [('rain', 1, 0), ('war', 0, 1)]
+        """
+        if not isinstance(other, StreamingPMI):
+            raise TypeError(f"other must be a StreamingPMI, got {type(other).__name__}")
+        if (mine := self.summary()["measure"]) != (theirs := other.summary()["measure"]):
+            raise ValueError(
+                f"the two counts are listed by different measures, {mine} and {theirs}: "
+                "give one the other's with relist(measure=...)"
+            )
+        listed = (side for side in (self, other) if side.ledger.stream.id_of(word) >= 0)
+        ys = list(dict.fromkeys(row.y for side in listed for row in side.top(word)))
+        with self.ledger.reading() as stream:
+            scores, counts = exploring.scored_pairs(stream, word, ys)
+        with other.ledger.reading() as stream:
+            other_scores, other_counts = exploring.scored_pairs(stream, word, ys)
+        rows = map(Contrast, ys, scores, other_scores, counts, other_counts)
+        return Table(sorted(rows, key=exploring.lead, reverse=True), Contrast._fields)
+
+    def summary(self) -> dict[str, str | int | float]:
+        """Tell how much was counted, and with which settings.
+
+        Returns:
+            The facts by name, as `phsic info` shows them.
+        """
+        return self.ledger.stream.summary()
+
+    _summary = summary
 
     def _key(self, x: Word, y: Word) -> torch.Tensor | None:
-        key = self._id(x) << 32 | self._id(y)
-        return None if key < 0 else torch.tensor([key], device=self._ledger.stream.device)
+        stream = self.ledger.stream
+        key = stream.id_of(x) << 32 | stream.id_of(y)
+        return None if key < 0 else torch.tensor([key], device=stream.device)
 
+    @in_plain_mode
     def _to_state(self) -> dict[str, Any]:
-        return self._ledger.to_state()
+        """A snapshot, which later counting does not change."""
+        with self.ledger.lock:
+            state: dict[str, Any] = copy.deepcopy(on_device(self.ledger.stream.to_state(), "cpu"))
+            return state | {"bookmarks": list(map(asdict, self.ledger.bookmarks))}
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any], device: torch.device) -> Self:
-        model = cls.__new__(cls)
-        model._ledger = Ledger.from_state(state, device)
+    def _from_state(cls, state: dict[str, Any], device: torch.device, **given: Any) -> Self:
+        model, marks = cls.__new__(cls), list(map(Bookmark.from_state, state["bookmarks"]))
+        model.ledger = Ledger(StreamCounts.from_state(state, device), marks)
         return model
 
-    def _summary(self) -> dict[str, str | int | float]:
-        stream, settings = self._ledger.stream, self._ledger.stream.settings
-        return {
-            "pairs": stream.marginals.total,
-            "words": len(stream.vocabulary),
-            "pairing": ", ".join(stream.pairings) or "none yet",
-            "counter": settings.counter,
-            "memory": format_size(settings.memory) if stream.counter.bounded else "unbounded",
-            "measure": measure_label(settings.measure),
-            "top_k": settings.top_k,
-            "min_count": settings.min_count,
-            "tokenizer": settings.tokenizer + ", lower-cased" * settings.lowercase,
-            "stop_words": len(settings.stop_words),
-            "seed": settings.seed,
-        }
-
     def __repr__(self) -> str:
-        shown = ", ".join(f"{name}={value!r}" for name, value in list(self._summary().items())[:6])
+        shown = ", ".join(f"{name}={value!r}" for name, value in list(self.summary().items())[:6])
         return f"StreamingPMI({shown})"
 
     def _repr_html_(self) -> str:
-        return html_table((), self._summary().items(), "StreamingPMI")
-
-
-def _count_files(ledger: Ledger, sources: list[Input], client: Any) -> None:
-    """An input that was begun before is finished here, even if there is a cluster."""
-    distributed: list[Input] = []
-    with progress_bar("Counting", unit=" records") as bar:
-        for survey in surveyed(sources, list(ledger.bookmarks)):
-            source = survey.source
-            if client is None or survey.mark:
-                for message in count_rest(ledger, survey, bar.update):
-                    warn(message)
-            elif not source.may_be_empty or source.nbytes > 4096 or next(source.columns(), None):
-                distributed.append(source.reading.open(source.path))
-        if distributed:
-            result = count_on_cluster(ledger.stream, distributed, client, bar.update)
-            ledger.merge(result.ledger)
-            for message in result.warnings:
-                warn(message)
-
-
-def _texts_only(documents: pa.Array) -> pa.Array:
-    if pa.types.is_large_list(documents.type):
-        raise TypeError("`sentences=True` cuts texts. Give lists of tokens one for each sentence")
-    return documents
+        return html_table((), self.summary().items(), "StreamingPMI")

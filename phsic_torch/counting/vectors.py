@@ -7,15 +7,13 @@ from typing import Any, NamedTuple, Self, final
 import torch
 from torch import Tensor
 
-from phsic_kernels.checks import require_memory, warn
+from phsic_kernels.checks import require_memory, warn, whole_number
 from phsic_kernels.devices import in_plain_mode
-from phsic_kernels.encoders.base import Encoder, composed
-from phsic_kernels.encoders.stored_vectors import StoredVectors
+from phsic_kernels.encoders.base import composed
+from phsic_kernels.encoders.word_vectors import StoredVectors
 from phsic_streaming import factorising
 from phsic_streaming.counts import StreamCounts
-from phsic_streaming.exploring import check_lists_pairs
-from phsic_streaming.settings import checked_integer
-from phsic_streaming.words import Word
+from phsic_streaming.word_table import Word
 from phsic_torch.counting.batching import is_collection
 from phsic_torch.io import PathLike, atomic_write, format_suffix
 from phsic_torch.results import Table
@@ -76,10 +74,8 @@ class CountedVectors(StoredVectors):
             and a warning.
         """
         if is_collection(word):
-            raise TypeError(
-                f"most_similar takes one word, got a {type(word).__name__}: call it for each word"
-            )
-        k, row = checked_integer("k", k, 0), self._row(word)
+            raise TypeError(f"most_similar takes one word, got a {type(word).__name__}")
+        k, row = whole_number("k", k, 0), self._row(word)
         if row is None:
             warn(_no_vector(word))
             return Table((), SimilarWord._fields)
@@ -128,22 +124,22 @@ class CountedVectors(StoredVectors):
     def __len__(self) -> int:
         return len(self.words)
 
-    # A class outside the kernels' package would otherwise be saved by name, as a user's is.
-    def __repr__(self) -> str:
-        return StoredVectors.__repr__(self)
-
-    def _same_as(self, other: Encoder) -> bool:
-        return StoredVectors._same_as(self, other)
-
     def _to_state(self) -> dict[str, Any]:
-        return StoredVectors._to_state(self)
+        return self.to_state()
 
     @classmethod
     def _from_state(cls, state: dict[str, Any], device: torch.device, **given: Any) -> Self:  # type: ignore[override]
         return cls(state["words"], state["vectors"].to(device))
 
-    def _summary(self) -> dict[str, str | int | float]:
+    def summary(self) -> dict[str, str | int | float]:
+        """Tell the number of words and the length of a vector.
+
+        Returns:
+            The facts by name, as `phsic info` shows them.
+        """
         return {"words": len(self), "dim": self.vectors.shape[1]}
+
+    _summary = summary
 
 
 def _no_vector(word: Word) -> str:
@@ -152,10 +148,9 @@ def _no_vector(word: Word) -> str:
 
 def counted_vectors(stream: StreamCounts, dim: int, max_words: int | None) -> CountedVectors:
     """The work of `StreamingPMI.word_vectors`."""
-    dim = checked_integer("`dim=`", dim, 1)
-    if max_words is not None:
-        max_words = checked_integer("`max_words=`", max_words, 1)
-    pairs = check_lists_pairs(stream, "word vectors").stored_keys()
+    dim = whole_number("`dim=`", dim, 1)
+    max_words = None if max_words is None else whole_number("`max_words=`", max_words, 1)
+    pairs = stream.table.stored_keys()
     ids = factorising.frequent_words(stream, max_words)
     if not len(ids):
         raise ValueError("word vectors need pairs, and none has been counted")

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from phsic_kernels.checks import whole_number
 from phsic_streaming.queries import Associate, WordPair
-from phsic_streaming.settings import checked_integer
-from phsic_streaming.words import Word
+from phsic_streaming.word_table import Word
 from phsic_torch.counting.streaming_pmi import StreamingPMI
 from phsic_torch.errors import import_extra
 from phsic_torch.plots.canvas import NEGATIVE, POSITIVE, axes_or_new, label, text_style
@@ -56,7 +56,7 @@ def plot_associates(counts: StreamingPMI, word: str | int, *, ax: "Axes | None" 
     ax.set_title(title, **text_style([title]))
     ax.axvline(0, color="black", linewidth=0.8)
     ax.margins(x=0.12)
-    ax.set(xlabel=counts._summary()["measure"], ylim=(len(rows) - 0.4, -0.6))
+    ax.set(xlabel=counts.summary()["measure"], ylim=(len(rows) - 0.4, -0.6))
     if NEGATIVE in colours:
         shown = {name: bars[colours.index(c)] for c, name in _DIRECTIONS.items() if c in colours}
         ax.legend(shown.values(), shown, fontsize=8, loc="lower right")
@@ -110,7 +110,7 @@ def plot_comparison(
     _legend(ax, handles, [label(name, 30) for name in names], "lower center", 1)
     ax.axvline(0, color="black", linewidth=0.8)
     ax.margins(x=0.12)
-    ax.set(xlabel=first._summary()["measure"], ylim=(len(rows) - 0.4, -0.6))
+    ax.set(xlabel=first.summary()["measure"], ylim=(len(rows) - 0.4, -0.6))
     return ax
 
 
@@ -154,7 +154,7 @@ def plot_network(
         given = (
             list(words) if isinstance(words, Iterable) and not isinstance(words, str) else [words]
         )
-        links, rings = _grown(counts, given, checked_integer("k", k, 1), depth)
+        links, rings = _grown(counts, given, whole_number("k", k, 1), depth)
         subject = "around " + label(", ".join(map(str, given)), 60)
     if not links:
         raise ValueError("there is nothing to plot: no pair of two words reaches min_count")
@@ -186,7 +186,7 @@ def plot_network(
 
     line_of = import_extra("matplotlib.lines", "plot").Line2D
     patch_of = import_extra("matplotlib.patches", "plot").Patch
-    measure = counts._summary()["measure"]
+    measure = counts.summary()["measure"]
     key = {
         f"{measure} {score:,.{2 * (abs(score) < 100)}f}": line_of(
             [], [], color=POSITIVE, linewidth=thickness(score), alpha=0.6
@@ -209,11 +209,12 @@ def _grown(
     counts: StreamingPMI, words: list[Any], k: int, depth: int
 ) -> tuple[list[_Link], dict[Word, int]]:
     """Up to k links outwards from the words, and each word's number of steps from them."""
-    depth = checked_integer("depth", depth, 1, 10)
+    depth = whole_number("depth", depth, 1, 10)
     for word in words:
         if not counts.top(word):
             raise _no_associates(word)
-    frontier = [counts._ledger.stream.vocabulary.words[counts._id(word)] for word in words]
+    stream = counts.ledger.stream
+    frontier = stream.vocabulary.words.at(list(map(stream.id_of, words)))
     rings = dict.fromkeys(frontier, 0)
     links: dict[frozenset[Word], _Link] = {}
     for ring in range(1, depth + 1):

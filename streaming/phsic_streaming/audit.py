@@ -5,8 +5,17 @@ import copy
 import torch
 from torch import Tensor
 
+from phsic_streaming.backends import Backend
 from phsic_streaming.counters.exact import ExactCounter
-from phsic_streaming.keys import count_keys, join, select, split, sum_by_key
+from phsic_streaming.keys import (
+    both_orders,
+    count_keys,
+    hash_pairs,
+    join,
+    select,
+    split,
+    sum_by_key,
+)
 from phsic_streaming.saved_state import State, saved_int, saved_vector
 
 AUDIT_BYTES = 2**20
@@ -21,10 +30,10 @@ class Audit:
     whenever the rows outgrow `AUDIT_BYTES`. Nothing here is used to make the lists.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self.rows = ExactCounter(0, 0, device)
+    def __init__(self, backend: Backend) -> None:
+        self.rows = ExactCounter(0, 0, backend.device, backend)
         self.halvings = 0
-        self._least_hashes = torch.zeros(0, dtype=torch.int64, device=device)
+        self._least_hashes = torch.zeros(0, dtype=torch.int64, device=backend.device)
 
     def fork(self) -> "Audit":
         fork = copy.copy(self)
@@ -34,13 +43,15 @@ class Audit:
     def sampled(self, word_hashes: Tensor) -> Tensor:
         return word_hashes & (1 << self.halvings) - 1 == 0
 
-    def add(self, keys: Tensor, counts: Tensor, word_hashes: Tensor, symmetric: bool) -> None:
-        xs, ys = split(keys)
-        sampled = self.sampled(word_hashes)
-        rows = select((keys, counts), sampled.index_select(0, xs))
-        if symmetric:
-            mirrored = select((join(ys, xs), counts), sampled.index_select(0, ys) & (xs != ys))
-            rows = torch.cat([rows[0], mirrored[0]]), torch.cat([rows[1], mirrored[1]])
+    def observe(self, keys: Tensor, counts: Tensor, word_hashes: Tensor, symmetric: bool) -> None:
+        self.notice(hash_pairs(keys, word_hashes, symmetric))
+        if symmetric:  # only the pairs that hold a sampled word are worth turning round
+            xs, ys = (self.sampled(word_hashes).index_select(0, side) for side in split(keys))
+            keys, counts = both_orders(*select((keys, counts), xs | ys))
+        self._add_rows(keys, counts, word_hashes)
+
+    def _add_rows(self, keys: Tensor, counts: Tensor, word_hashes: Tensor) -> None:
+        rows = select((keys, counts), self.sampled(word_hashes).index_select(0, keys >> 32))
         self.rows.add(*sum_by_key(*rows))
         if self.rows.nbytes > AUDIT_BYTES:
             self.rows.merge_runs()
@@ -71,7 +82,7 @@ class Audit:
         self.notice(other._least_hashes.to(new_ids.device))
         for keys, counts in other.rows.chunks():
             xs, ys = split(keys.to(new_ids.device))
-            self.add(join(new_ids[xs], new_ids[ys]), counts.to(new_ids.device), word_hashes, False)
+            self._add_rows(join(new_ids[xs], new_ids[ys]), counts.to(new_ids.device), word_hashes)
 
     @property
     def nbytes(self) -> int:

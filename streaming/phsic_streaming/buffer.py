@@ -5,17 +5,11 @@ from collections.abc import Iterator
 
 import torch
 
-from phsic_streaming.backends import GPU_KEYS, sized
+from phsic_streaming.backends import GPU_KEYS, Backend
 from phsic_streaming.keys import split
-from phsic_streaming.pairing import (
-    BUFFER_PAIRS,
-    MAX_WINDOW,
-    Documents,
-    GivenPairs,
-    Records,
-    Windows,
-)
-from phsic_streaming.saved_state import State, require, saved_int, saved_vector
+from phsic_streaming.pairing import Pairing
+from phsic_streaming.records import GivenPairs, Records, documents_of
+from phsic_streaming.saved_state import State, require, saved_vector
 
 _MAX_PARTS = 4096
 
@@ -23,14 +17,11 @@ _MAX_PARTS = 4096
 class Buffer:
     """Fills at the same record however the stream is batched, so results do not depend on that."""
 
-    def __init__(self, max_records: int | None, large: bool) -> None:
-        self.room = sized(BUFFER_PAIRS, large)
+    def __init__(self, max_records: int | None, backend: Backend) -> None:
+        self.backend, self.room = backend, backend.buffer_pairs
         self.max_records = max_records or GPU_KEYS
         self.parts: list[Records] = []
         self.records = self.cost = self.peak_bytes = 0
-
-    def accepts(self, records: Records) -> bool:
-        return not self.parts or self.parts[0].pairing == records.pairing
 
     @property
     def full(self) -> bool:
@@ -54,7 +45,7 @@ class Buffer:
 
     def contents(self) -> Records | None:
         if len(self.parts) > 1:
-            self.parts = [self.parts[0].followed_by(self.parts[1:])]
+            self.parts = [self.parts[0].joined(self.parts)]
         return self.parts[0] if self.parts else None
 
     def take(self) -> Records | None:
@@ -63,40 +54,39 @@ class Buffer:
         self.parts, self.records, self.cost = [], 0, 0
         return records
 
-    def to_state(self) -> State | None:
-        records = self.contents()
-        return None if records is None else records.to_state()
+    def last(self, wanted: int) -> Records:
+        """The last records, at a cost that does not grow with those before them."""
+        parts: list[Records] = []
+        for part in reversed(self.parts):
+            parts.insert(0, part.part(max(len(part) - wanted, 0), len(part)))
+            if not (wanted := wanted - len(parts[0])):
+                break
+        return parts[0].joined(parts) if len(parts) > 1 else parts[0]
 
-    def restore(self, state: State | None, words: int, device: torch.device) -> None:
-        if state is None:
-            return
-        records = (_saved_pairs if "keys" in state else _saved_tokens)(state, words, device)
+    def restore(self, state: State, words: int) -> None:
+        records = (self._saved_pairs if "keys" in state else self._saved_documents)(state, words)
         require(len(records), "buffer")
         self.parts, self.records = [records], len(records)
         self.cost = int(records.running_costs()[-1])
         # One that a GPU saved may be more than full here.
         require(self.records < self.max_records and self.cost < GPU_KEYS, "buffer")
 
+    def _saved_pairs(self, state: State, words: int) -> Records:
+        keys, weights = saved_vector(state, "keys", self.backend.device), state["weights"]
+        require(all((side < words).all() for side in split(keys[keys >= 0])), "buffer")
+        if weights is not None:
+            weights = saved_vector(state, "weights", keys.device, size=len(keys), within=(0, 2**60))
+        return GivenPairs(keys, weights)
 
-def _saved_pairs(state: State, words: int, device: torch.device) -> Records:
-    keys = saved_vector(state, "keys", device)
-    require(all((side < words).all() for side in split(keys[keys >= 0])), "buffer")
-    if state["weights"] is None:
-        return GivenPairs(keys)
-    return GivenPairs(
-        keys, saved_vector(state, "weights", device, size=len(keys), within=(0, 2**60))
-    )
-
-
-def _saved_tokens(state: State, words: int, device: torch.device) -> Records:
-    ids = saved_vector(state, "ids", device, torch.int32, within=(-1, words - 1)).long()
-    lengths = saved_vector(state, "lengths", device, within=(0, len(ids)))
-    require(int(lengths.sum()) == len(ids), "buffer")
-    units = state.get("units", "")
-    require(isinstance(units, str), "buffer")
-    if "window" in state:
-        window = saved_int(state, "window", 1, MAX_WINDOW)
-        return Windows(ids, lengths, window, bool(state["two_sided"]), units=units)
-    documents = Documents(ids, lengths, units=units)
-    documents.check_widths(1)
-    return documents
+    def _saved_documents(self, state: State, words: int) -> Records:
+        ids = saved_vector(state, "ids", self.backend.device, torch.int32, within=(-1, words - 1))
+        lengths = saved_vector(state, "lengths", torch.device("cpu"), within=(0, len(ids))).numpy()
+        if "pairing" in state:
+            pairing = Pairing.from_state(state["pairing"])
+        else:  # an older file
+            units = (name in state.get("units", "") for name in ("sentences", "paragraphs"))
+            pairing = Pairing(state.get("window"), state.get("two_sided", False), *units)
+        require(lengths.sum() == len(ids) and not pairing.pairs, "buffer")
+        records = documents_of(ids.long(), lengths, pairing, self.backend)
+        records.check_widths(1)
+        return records

@@ -1,41 +1,37 @@
 """One count of one stream, with its merging and its saved state."""
 
-from collections.abc import Iterable, Iterator
+import operator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from phsic_kernels.checks import warn
+from phsic_streaming import measures
 from phsic_streaming.audit import Audit
-from phsic_streaming.backends import is_gpu, sized, uploaded
+from phsic_streaming.backends import BUFFER_PAIRS, STEP, Backend
 from phsic_streaming.buffer import Buffer
 from phsic_streaming.counters import COUNTERS
-from phsic_streaming.counters.base import Counter
+from phsic_streaming.counters.exact import ExactCounter
 from phsic_streaming.keys import (
-    STEP,
     KeyChunk,
     both_orders,
     concatenate,
     gathered,
     hash_pairs,
     join,
-    join_unordered,
     select,
     split,
     sum_by_key,
 )
 from phsic_streaming.lists import Candidates
-from phsic_streaming.measures import (
-    Marginals,
-    MeasureError,
-    UnsavedMeasure,
-    measure_label,
-    try_measure,
-)
-from phsic_streaming.pairing import GivenPairs, Records
+from phsic_streaming.pairing import Pairing
+from phsic_streaming.records import GivenPairs, Records
 from phsic_streaming.saved_state import State, require, saved_vector
-from phsic_streaming.settings import CountSettings
+from phsic_streaming.settings import CountSettings, format_size
+from phsic_streaming.word_rules import RULES, SEGMENTING_HINT, UNSPACED_SCRIPT, Tokenizer
 from phsic_streaming.words import Vocabulary
 
 
@@ -47,45 +43,76 @@ class StreamCounts:
 
     def __init__(self, settings: CountSettings, device: torch.device) -> None:
         self.settings, self.device = settings, device
-        self.vocabulary = Vocabulary(
-            settings.lowercase, settings.stop_words, settings.seed, settings.word_rules
-        )
-        self.marginals = Marginals(device)
+        treatment = settings.lowercase, settings.stop_words, settings.seed, settings.word_rules
+        self.vocabulary, self.marginals = Vocabulary(*treatment), measures.Marginals(device)
         self.counter = COUNTERS[settings.counter](settings.memory, settings.seed, device)
-        kept = settings.candidates_kept
-        # Sketches and candidates depend on the size of a step, so theirs is the same everywhere.
-        self.large_steps = is_gpu(device) and not kept
-        self.buffer = Buffer(settings.buffer, self.large_steps)
+        self.backend = self.table.backend if self.counter.keeps_keys else Backend(device)
+        if kept := settings.candidates_kept:
+            # The size of a step decides which updates see each other, so it is the CPU's.
+            self.backend.step, self.backend.buffer_pairs = STEP, BUFFER_PAIRS
+        self.buffer = Buffer(settings.buffer, self.backend)
         self.candidates = Candidates(kept, device) if kept else None
-        self.audit = Audit(device) if kept else None  # a table needs none until it is pruned
+        self.audit = Audit(self.backend) if kept else None  # a table needs none until it is pruned
         self.symmetric = False
-        self.pairings: list[str] = []
+        self.pairings: list[Pairing] = []
         self.revision = 0  # goes up whenever the counter may change, which outdates a fork of it
+
+    @property
+    def table(self) -> ExactCounter:
+        if not isinstance(self.counter, ExactCounter):
+            name = self.counter.name
+            raise ValueError(f"a {name} sketch does not keep its pairs: use the default counter")
+        return self.counter
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return RULES[self.settings.word_rules].tokenizers[self.settings.tokenizer]
+
+    def word_hashes(self) -> Tensor:
+        return self.vocabulary.hashes(self.device)
+
+    def word_totals(self) -> Tensor:
+        """c(x) + c(y) of each word."""
+        return (self.marginals.left + self.marginals.right)[: len(self.vocabulary)]
+
+    def id_of(self, word: Any) -> int:
+        """The id of a word as a user spells it, or -1."""
+        if isinstance(word, bool) or not (isinstance(word, str) or hasattr(word, "__index__")):
+            raise ValueError(f"a word must be a string or a whole number, got {word!r:.60}")
+        number = self.vocabulary.find(word if isinstance(word, str) else operator.index(word))
+        if number >= 0 or not isinstance(word, str):
+            return number
+        pieces = self.tokenizer.cut(word) if UNSPACED_SCRIPT.search(word) else []
+        if len(pieces) > 1 and min(map(self.vocabulary.find, pieces)) >= 0:
+            warn(f"{word!r} was counted as {' + '.join(pieces)}, since {SEGMENTING_HINT}")
+        return self.vocabulary.find(self.tokenizer.cleaned(word))
 
     def push(self, records: Records) -> None:
         """Take records in. Marginals follow at once, and pair counts when the buffer is full."""
         if not len(records):
             return
-        self.adopt(records.symmetric, [records.pairing])
+        self._adopt(records.pairing.symmetric, [records.pairing])
         self.marginals.make_room(len(self.vocabulary))
-        if self.buffer.full or not self.buffer.accepts(records):
+        if self.buffer.full or any(p.pairing != records.pairing for p in self.buffer.parts[:1]):
             self.flush()
         for part in self.buffer.fill(records):
-            for piece in part.pieces(self.large_steps):
+            for piece in part.pieces():
                 self.marginals.add(piece)
             if self.buffer.full:
                 self.flush()
 
     def flush(self) -> None:
-        records = self.buffer.take()
-        if records is None:
-            return
-        self.revision += 1
-        large = self.large_steps
-        for chunk in (chunk for piece in records.pieces(large) for chunk in piece.chunks(large)):
-            unfolding = records.symmetric and not self.symmetric
-            self.count(*(sum_by_key(*both_orders(*chunk)) if unfolding else chunk))
-        self.rebuild_candidates()
+        if records := self.buffer.take():
+            self.revision += 1
+            for chunk in self.keyed(records):
+                self.count(*chunk)
+            self._rebuild_candidates()
+
+    def keyed(self, records: Records) -> Iterator[KeyChunk]:
+        """The records' pairs as the counter keys them. A key may come in several chunks."""
+        unfolding = records.pairing.symmetric and not self.symmetric
+        for chunk in (chunk for piece in records.pieces() for chunk in piece.chunks()):
+            yield sum_by_key(*both_orders(*chunk)) if unfolding else chunk
 
     def amend(self, half: Records, whole: Records) -> int:
         """Count `whole` in place of `half`, the part of it that was counted before.
@@ -96,38 +123,27 @@ class StreamCounts:
         self.flush()
         self.revision += 1
         self.marginals.make_room(len(self.vocabulary))
-        old, new = (self._keys_of(records) for records in (half, whole))
-        keys, places = torch.unique(torch.cat([old[0], new[0]]), return_inverse=True)
-        change = torch.zeros_like(keys).index_add_(0, places, torch.cat([-old[1], new[1]]))
+        nothing = self.marginals.left[:0]
+        old = [(keys, -counts) for keys, counts in self.keyed(half)]
+        keys, counts = concatenate([(nothing, nothing), *old, *self.keyed(whole)])
+        keys, places = torch.unique(keys, return_inverse=True)
+        change = torch.zeros_like(keys).index_add_(0, places, counts)
         gained, lost = select((keys, change), change > 0), select((keys, -change), change < 0)
-        stuck = 0
-        if self.audit:
-            stuck = int(self._as_given(*lost).counts().sum())
-        elif len(lost[0]):
-            self.marginals.add(self._as_given(lost[0], -lost[1]))
-            self._take_back(*lost)
-        if len(gained[0]):
-            self.marginals.add(self._as_given(*gained))
-            self.count(*gained)
-            self.rebuild_candidates()
+        stuck = int(self._ordered(*lost)[1].sum()) if self.audit else 0
+        if len(lost[0]) and not stuck:  # tables only add, so this writes the table again
+            self.marginals.add(GivenPairs(*self._ordered(*lost)), sign=-1)
+            table, self.counter = self.table, self.table.emptied()
+            for keys, counts in gathered(table.chunks(), STEP):
+                at = torch.searchsorted(lost[0], keys).clamp_(max=len(lost[0]) - 1)
+                counts = counts - lost[1][at] * (lost[0][at] == keys)
+                self.counter.add(*select((keys, counts), counts > 0))
+        self.marginals.add(GivenPairs(*self._ordered(*gained)))
+        self.count(*gained)
+        self._rebuild_candidates()
         return stuck
 
-    def _keys_of(self, records: Records) -> KeyChunk:
-        """The records' pairs as the counter keys them. A key may come more than once."""
-        nothing = self.marginals.left[:0]
-        chunk = concatenate([(nothing, nothing), *records.chunks()])
-        return both_orders(*chunk) if records.symmetric and not self.symmetric else chunk
-
-    def _as_given(self, keys: Tensor, counts: Tensor) -> GivenPairs:
-        return GivenPairs(*(both_orders(keys, counts) if self.symmetric else (keys, counts)))
-
-    def _take_back(self, lost_keys: Tensor, lost_counts: Tensor) -> None:
-        """Tables only add, so this writes the table again."""
-        table, self.counter = self.counter, self.counter.emptied()
-        for keys, counts in gathered(table.chunks(), STEP):
-            at = torch.searchsorted(lost_keys, keys).clamp_(max=len(lost_keys) - 1)
-            counts = counts - lost_counts[at] * (lost_keys[at] == keys)
-            self.counter.add(*select((keys, counts), counts > 0))
+    def _ordered(self, keys: Tensor, counts: Tensor) -> KeyChunk:
+        return both_orders(keys, counts) if self.symmetric else (keys, counts)
 
     def check_adoption(self, symmetric: bool) -> None:
         if self.symmetric and not symmetric and not self.counter.keeps_keys:
@@ -137,7 +153,7 @@ class StreamCounts:
                 "default counter"
             )
 
-    def adopt(self, symmetric: bool, pairings: list[str]) -> None:
+    def _adopt(self, symmetric: bool, pairings: list[Pairing]) -> None:
         """Make ready for pairs of this kind."""
         self.check_adoption(symmetric)
         if not self.pairings:
@@ -148,30 +164,25 @@ class StreamCounts:
 
     def _unfold(self) -> None:
         self.flush()
-        unordered, self.counter, self.symmetric = self.counter, self.counter.emptied(), False
-        if self.audit is None and self.counter.bounded:  # it may be pruned on the way
-            self.audit = self.audit_of(unordered, symmetric=True)
-        for chunk in gathered(unordered.chunks(), sized(STEP, self.large_steps)):
+        if self.counter.bounded:  # it may be pruned on the way
+            self._audited()
+        unordered, self.counter, self.symmetric = self.table, self.table.emptied(), False
+        for chunk in gathered(unordered.chunks(), self.backend.step):
             keys, counts = sum_by_key(*both_orders(*chunk))
             if self.audit:
-                self.audit.notice(self._pair_hashes(keys, symmetric=False))
+                self.audit.notice(hash_pairs(keys, self.word_hashes(), unordered=False))
             self.store(keys, counts)
 
     def count(self, keys: Tensor, counts: Tensor) -> None:
         """Count distinct ascending keys, unordered ones if the count is symmetric."""
         if self.audit:
-            self._observe(self.audit, keys, counts, self.symmetric)
+            self.audit.observe(keys, counts, self.word_hashes(), self.symmetric)
         self.store(keys, counts)
         if self.candidates:
             for part in torch.split(keys, STEP):
-                seen = part, self.counter.get(self._addresses(part))
-                ordered, estimates = both_orders(*seen) if self.symmetric else seen
-                estimates = self.marginals.clamp(ordered, estimates)
-                words = len(self.vocabulary)
-                try:
-                    self.candidates.offer(ordered, estimates, words, self.joint, self._standing)
-                except MeasureError:  # no count may be lost to it; reading the lists reports it
-                    self.candidates.hold(ordered)
+                seen, read = self._ordered(part, self.counter.get(self._addresses(part)))
+                if self.candidates.offer(seen, self.marginals.clamp(seen, read), self._standing):
+                    self.candidates.rebuild(self.joint, self._standing, len(self.vocabulary))
 
     def store(self, keys: Tensor, counts: Tensor) -> None:
         """Add to the counter alone, and keep it within its budget."""
@@ -184,44 +195,39 @@ class StreamCounts:
             self.prune()
 
     def prune(self) -> None:
-        self.audit = self.audit or self.audit_of(self.counter, self.symmetric)
+        self._audited()
         self.counter.prune(self.marginals.of)
 
-    def audit_of(self, table: Counter, symmetric: bool) -> Audit:
-        """The audit that a table would have had from the start, made while it is still exact."""
-        audit = Audit(self.device)
-        for chunk in table.chunks():
-            self._observe(audit, *chunk, symmetric)
-        return audit
+    def _audited(self) -> Audit:
+        """The audit. A table without one is still exact, and gets the one it would have had."""
+        if self.audit is None:
+            audit = Audit(self.backend)
+            for chunk in self.table.chunks():
+                audit.observe(*chunk, self.word_hashes(), self.symmetric)
+            self.audit = audit
+        return self.audit
 
-    def _observe(self, audit: Audit, keys: Tensor, counts: Tensor, symmetric: bool) -> None:
-        audit.add(keys, counts, self.vocabulary.hashes(self.device), symmetric)
-        audit.notice(self._pair_hashes(keys, symmetric))
-
-    def rebuild_candidates(self) -> None:
+    def _rebuild_candidates(self) -> None:
         if self.candidates:
-            try:
-                self.candidates.rebuild(self.joint, self._standing)
-            except MeasureError:
-                self.candidates.hold()
+            self.candidates.rebuild(self.joint, self._standing)
 
     def check_can_grow(self) -> None:
         """Candidates are chosen by the measure, and would pile up without it."""
-        if self.candidates and isinstance(self.settings.measure, UnsavedMeasure):
-            raise self.settings.measure.error()
+        if self.candidates:
+            measures.check_at_hand(self.settings.measure)
 
     def relist(self, **changes: Any) -> None:
         """Change settings of the lists, unless the candidates were chosen by them."""
         old, new = self.settings, replace(self.settings, **changes)
         if "measure" in changes:
-            try_measure(new.measure, self.device)
-        handed_back = isinstance(old.measure, UnsavedMeasure) and callable(new.measure)
+            measures.try_measure(new.measure, self.device)
+        handed_back = isinstance(old.measure, measures.UnsavedMeasure) and callable(new.measure)
         same_measure = handed_back or old.measure == new.measure
         same_cut = (old.candidates_kept, old.min_count) == (new.candidates_kept, new.min_count)
         if self.candidates and not (same_measure and same_cut):
             raise ValueError(
                 f"this counter kept only {old.candidates_kept} candidates a word, chosen by "
-                f"{measure_label(old.measure)} with min_count {old.min_count}: count again with "
+                f"{self.summary()['measure']} with min_count {old.min_count}: count again with "
                 "the new settings, or use the default counter, which can be listed in any way"
             )
         self.settings = new
@@ -231,59 +237,51 @@ class StreamCounts:
         under = counts < self.settings.min_count
         return torch.where(under, -1e300 / (counts.double() + 1), self.score(keys, counts))
 
-    def score(self, keys: Tensor, counts: Tensor) -> Tensor:
-        return self.marginals.score(self.settings.measure, keys, counts)
+    def score(self, keys: Tensor, counts: Tensor, measure: Any = None) -> Tensor:
+        """By this measure, or else by that of the lists."""
+        x, y = (side.double() for side in self.marginals.of(keys))
+        given = counts.double(), x, y, float(self.marginals.total), self.marginals.right
+        measure = self.settings.measure if measure is None else measure
+        return measures.apply_measure(measure, measures.PairCounts(*given))
 
     def joint(self, keys: Tensor) -> Tensor:
         """The count of each ordered pair."""
-        stored = join_unordered(*split(keys)) if self.symmetric else keys
+        stored = join(*split(keys), unordered=True) if self.symmetric else keys
         parts = (stored,) if self.counter.keeps_keys else torch.split(stored, STEP)
         counts = torch.cat([self.counter.get(self._addresses(part)) for part in parts])
         return self.marginals.clamp(keys, counts)
 
-    def ordered_pairs(self, min_count: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def listed_pairs(self) -> Iterator[KeyChunk]:
         """The pairs that lists are made from: the candidates, or else all that the table holds."""
-        if self.candidates:
-            counts = self.joint(self.candidates.keys)
-            yield select((self.candidates.keys, counts), counts >= min_count)
-        else:
-            yield from self.stored_pairs(min_count)
+        if not self.candidates:
+            return self.stored_pairs(self.settings.min_count)
+        counts = self.joint(self.candidates.keys)
+        return iter([select((self.candidates.keys, counts), counts >= self.settings.min_count)])
 
-    def stored_pairs(self, min_count: int) -> Iterator[tuple[Tensor, Tensor]]:
-        for chunk in self.counter.chunks():
-            frequent = select(chunk, chunk[1] >= min_count)
-            keys, counts = both_orders(*frequent) if self.symmetric else frequent
+    def stored_pairs(self, min_count: int) -> Iterator[KeyChunk]:
+        for chunk in self.table.chunks():
+            keys, counts = self._ordered(*select(chunk, chunk[1] >= min_count))
             yield keys, counts if self.counter.is_exact else self.marginals.clamp(keys, counts)
 
     def _addresses(self, keys: Tensor) -> Tensor:
         """Sketches go by the words' content, so that they merge across vocabularies."""
-        return keys if self.counter.keeps_keys else self._pair_hashes(keys, self.symmetric)
-
-    def _pair_hashes(self, keys: Tensor, symmetric: bool) -> Tensor:
-        hashes = self.vocabulary.hashes(self.device)
-        xs, ys = (hashes.index_select(0, side) for side in split(keys))
-        return hash_pairs(xs.maximum(ys), xs.minimum(ys)) if symmetric else hash_pairs(xs, ys)
+        is_table = self.counter.keeps_keys
+        return keys if is_table else hash_pairs(keys, self.word_hashes(), self.symmetric)
 
     def check_mergeable(self, other: Self) -> None:
         self.check_can_grow()
         mine, theirs = dict(vars(self.settings)), dict(vars(other.settings))
-        if self.pairings and other.pairings:
-            mine["pairing"], theirs["pairing"] = (
-                " and ".join(sorted(t.pairings)) for t in (self, other)
-            )
         harmless = {"buffer", "word_rules"} | (set() if self.counter.bounded else {"memory"})
-        if not self.settings.candidates_kept:  # then no setting of the lists has shaped the counts
+        if not self.candidates:  # then no setting of the lists has shaped the counts
             harmless |= {"top_k", "min_count", "measure"}
         differing = [name for name in mine if mine[name] != theirs[name] and name not in harmless]
+        if self.pairings and other.pairings and set(self.pairings) != set(other.pairings):
+            differing.append("pairing")
         if differing:
             other.check_can_grow()
-            for shown in (mine, theirs):
-                shown["measure"] = measure_label(shown["measure"])
-            differences = (
-                name if name == "stop_words" else f"{name} ({mine[name]} against {theirs[name]})"
-                for name in differing
-            )
-            raise ValueError(f"cannot merge counters that differ in {', '.join(differences)}")
+            mine, theirs = self.summary(), other.summary()
+            shown = (f"{n} ({mine[n]} against {theirs[n]})" if n in mine else n for n in differing)
+            raise ValueError(f"cannot merge counters that differ in {', '.join(shown)}")
         self.counter.check_mergeable()
         self.marginals.check_room_for(other.marginals.total)
 
@@ -295,18 +293,24 @@ class StreamCounts:
         self.flush()
         other.flush()
         self.revision += 1
-        self.adopt(other.symmetric, other.pairings)
+        if self.pairings and self.settings.word_rules != other.settings.word_rules:
+            warn(
+                "one of these counts was started under older word rules, which the merged "
+                "count keeps. Words such as U.S., _very_ and emoji were counted differently "
+                "in the two; count the older one's text again to make them agree"
+            )
+        self._adopt(other.symmetric, other.pairings)
         # Newer rules would respell some of the older words, which then could not be found.
         if other.settings.word_rules < self.settings.word_rules:
             self.settings = replace(self.settings, word_rules=other.settings.word_rules)
             self.vocabulary.follow(other.settings.word_rules)
-        new_ids = uploaded(self.vocabulary.merge(other.vocabulary), self.device)
+        new_ids = self.backend.upload(self.vocabulary.merge(other.vocabulary))
         self.marginals.make_room(len(self.vocabulary))
         self.marginals.merge(other.marginals, new_ids)
 
         def renumber(keys: Tensor, symmetric: bool) -> Tensor:
             xs, ys = (new_ids.index_select(0, side) for side in split(keys.to(self.device)))
-            return join_unordered(xs, ys) if symmetric else join(xs, ys)
+            return join(xs, ys, unordered=symmetric)
 
         def recount(keys: Tensor, counts: Tensor) -> None:
             # Where the other side had no audit its table is exact, and is audited as it comes in.
@@ -314,24 +318,40 @@ class StreamCounts:
             add(*sum_by_key(renumber(keys, self.symmetric), counts.to(self.device)))
 
         if other.audit:
-            if self.audit is None:
-                self.audit = self.audit_of(self.counter, self.symmetric)
-            self.audit.merge(other.audit, new_ids, self.vocabulary.hashes(self.device))
+            self._audited().merge(other.audit, new_ids, self.word_hashes())
         self.counter.merge(other.counter, recount)
         if self.candidates and other.candidates:
             keys = renumber(other.candidates.keys, symmetric=False)
             self.candidates.keys = torch.cat([self.candidates.keys, keys])
-            self.rebuild_candidates()
+            self._rebuild_candidates()
+
+    def summary(self) -> dict[str, str | int | float]:
+        settings = self.settings
+        return {
+            "pairs": self.marginals.total,
+            "words": len(self.vocabulary),
+            "pairing": ", ".join(map(str, self.pairings)) or "none yet",
+            "counter": settings.counter,
+            "memory": format_size(settings.memory) if self.counter.bounded else "unbounded",
+            "measure": measures.measure_label(settings.measure),
+            "top_k": settings.top_k,
+            "min_count": settings.min_count,
+            "tokenizer": settings.tokenizer + ", lower-cased" * settings.lowercase,
+            "stop_words": len(list(settings.stop_words)),
+            "seed": settings.seed,
+        }
 
     def to_state(self) -> State:
         """The buffer is saved uncounted, so that a resumed count goes on as an unbroken one."""
+        words, waiting = len(self.vocabulary), self.buffer.contents()
+        left, right = self.marginals.left[:words], self.marginals.right[:words]
         return {
             "settings": self.settings.to_state(),
             "symmetric": self.symmetric,
-            "pairings": list(self.pairings),
+            "pairings": [dict(vars(pairing)) for pairing in self.pairings],
             "vocabulary": self.vocabulary.to_state(),
-            "marginals": self.marginals.to_state(len(self.vocabulary)),
-            "buffer": self.buffer.to_state(),
+            "marginals": {"left": left, "right": right},
+            "buffer": waiting.to_state() if waiting else None,
             "counter": self.counter.to_state(),
             "candidates": self.candidates.keys if self.candidates else None,
             "audit": self.audit.to_state() if self.audit else None,
@@ -340,32 +360,33 @@ class StreamCounts:
     @classmethod
     def from_state(cls, state: State, device: torch.device) -> Self:
         settings = CountSettings.from_state(state["settings"])
-        COUNTERS[settings.counter].check_saved_size(state["counter"], settings.memory)
+        # A sketch takes its memory at once, so it may claim no more than the file holds.
+        is_table = COUNTERS[settings.counter].keeps_keys
+        require(is_table or settings.memory < state["counter"]["cells"].nbytes + 16, "cells")
         stream = cls(settings, device)
-        stream.symmetric, stream.pairings = bool(state["symmetric"]), list(state["pairings"])
-        require(all(isinstance(pairing, str) for pairing in stream.pairings), "pairings")
+        stream.symmetric = bool(state["symmetric"])
+        stream.pairings = list(map(Pairing.from_state, state["pairings"]))
         stream.vocabulary.restore(state["vocabulary"])
-        words = len(stream.vocabulary)
-        require(stream.pairings or not stream.symmetric, "pairings")
-        stream.marginals.restore(state["marginals"], words)
-        stream.buffer.restore(state["buffer"], words, device)
-        require(
-            all(part.symmetric or not stream.symmetric for part in stream.buffer.parts), "buffer"
-        )
+        stream.marginals.restore(state["marginals"], len(stream.vocabulary))
+        if state["buffer"] is not None:
+            stream.buffer.restore(state["buffer"], len(stream.vocabulary))
+            earlier = stream.marginals.without(stream.buffer.parts[0])
+            require(earlier.left.min() >= 0 and earlier.right.min() >= 0, "buffer")
+        used = stream.pairings + [part.pairing for part in stream.buffer.parts]
+        require(not stream.symmetric or {p.symmetric for p in used} == {True}, "pairings")
         stream.counter.restore(state["counter"])
         if stream.candidates:
             stream.candidates.keys = saved_vector(state, "candidates", device, within=(0, 2**62))
-            stream._check_keys([stream.candidates.keys])
+            stream._check_keys(stream.candidates.keys)
+        tables = [stream.table] if is_table else []
         if state["audit"] is not None or stream.candidates or not stream.counter.is_exact:
-            require(state["audit"] is not None, "audit")
-            stream.audit = Audit(device)
+            stream.audit = Audit(stream.backend)
             stream.audit.restore(state["audit"])
-            stream._check_keys((keys for keys, _ in stream.audit.rows.chunks()))
-        if stream.counter.keeps_keys:
-            stream._check_keys((keys for keys, _ in stream.counter.chunks()))
+            tables.append(stream.audit.rows)
+        for keys, _ in (chunk for table in tables for chunk in table.chunks()):
+            stream._check_keys(keys)
         return stream
 
-    def _check_keys(self, pieces: Iterable[Tensor]) -> None:
-        for keys in pieces:
-            require(all((side < len(self.vocabulary)).all() for side in split(keys)), "word ids")
-            require(all((counts > 0).all() for counts in self.marginals.of(keys)), "marginals")
+    def _check_keys(self, keys: Tensor) -> None:
+        require(all((side < len(self.vocabulary)).all() for side in split(keys)), "word ids")
+        require(all((counts > 0).all() for counts in self.marginals.of(keys)), "marginals")

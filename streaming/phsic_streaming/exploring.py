@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from phsic_streaming.counters.exact import ExactCounter
+from phsic_kernels.checks import whole_number
+from phsic_streaming.backends import STEP
 from phsic_streaming.counts import StreamCounts
-from phsic_streaming.keys import join, split
-from phsic_streaming.measures import Measure, PairCounts, check_measure, npmi
-from phsic_streaming.settings import checked_integer
-from phsic_streaming.words import Word
+from phsic_streaming.keys import concatenate, join, split
+from phsic_streaming.measures import Measure, PairCounts, npmi
+from phsic_streaming.word_table import Word
 
 MAX_TOPIC_WORDS = 2000
 
@@ -60,75 +60,44 @@ class Contrast(NamedTuple):
 
 
 def frequencies(stream: StreamCounts) -> Iterable[WordFrequency]:
-    size = len(stream.vocabulary)
-    left, right = stream.marginals.left[:size], stream.marginals.right[:size]
-    order = (left + right).argsort(descending=True, stable=True)
-    words = stream.vocabulary.words.at(order.tolist())
-    return map(WordFrequency, words, left[order].tolist(), right[order].tolist())
-
-
-def check_lists_pairs(stream: StreamCounts, wanted: str) -> ExactCounter:
-    """The count's table. A sketch has none, and is refused."""
-    if not isinstance(stream.counter, ExactCounter):
-        raise ValueError(
-            f"{wanted} cannot be made from a {stream.settings.counter} sketch, which does not keep "
-            "its pairs: count with the default counter"
-        )
-    return stream.counter
+    order = stream.word_totals().argsort(descending=True, stable=True)
+    sides = stream.marginals.left[order].tolist(), stream.marginals.right[order].tolist()
+    return map(WordFrequency, stream.vocabulary.words.at(order.tolist()), *sides)
 
 
 def to_sparse(stream: StreamCounts, sparse: Any, measure: Measure | None, min_count: int) -> Any:
     """A CSR array by word id. `sparse` is the module `scipy.sparse`."""
-    check_lists_pairs(stream, "a matrix")
-    measure = stream.settings.measure if measure is None else measure
-    if measure != "count":
-        check_measure(measure)
-    nothing = stream.marginals.left[:0].cpu()
-    keys, values = [nothing], [nothing if measure == "count" else nothing.double()]
-    for chunk in stream.stored_pairs(checked_integer("min_count", min_count, 1)):
-        scores = chunk[1] if measure == "count" else stream.marginals.score(measure, *chunk)
-        keys.append(chunk[0].cpu())
-        values.append(scores.cpu())
-    cells = tuple(side.int().numpy() for side in split(torch.cat(keys)))
-    matrix = sparse.csr_array((torch.cat(values).numpy(), cells), (len(stream.vocabulary),) * 2)
+    nothing = stream.marginals.left[:0]
+    keys, counts = concatenate([(nothing, nothing), *stream.stored_pairs(min_count)])
+    steps = zip(torch.split(keys, STEP), torch.split(counts, STEP), strict=True)
+    values = counts if measure == "count" else torch.cat([stream.score(*s, measure) for s in steps])
+    cells = tuple(side.int().numpy(force=True) for side in split(keys))
+    matrix = sparse.csr_array((values.numpy(force=True), cells), (len(stream.vocabulary),) * 2)
     matrix.eliminate_zeros()
     return matrix
 
 
 def coherence(stream: StreamCounts, ids: list[int]) -> float:
     """The mean NPMI of all pairs of these distinct words, with both orders counted as one."""
-    if not 2 <= len(ids) <= MAX_TOPIC_WORDS:
-        raise ValueError(
-            f"coherence needs from 2 to {MAX_TOPIC_WORDS:,} different words, got {len(ids):,}"
-        )
-    marginals = stream.marginals
-    totals = marginals.left + marginals.right
+    whole_number("the number of different words", len(ids), 2, MAX_TOPIC_WORDS)
+    totals = stream.word_totals()
     xs, ys = torch.combinations(totals.new_tensor(ids)).T
     joint = stream.joint(torch.cat([join(xs, ys), join(ys, xs)])).view(2, -1).sum(0)
     cells = joint.double(), totals[xs].double(), totals[ys].double()
-    return float(npmi(PairCounts(*cells, 2.0 * marginals.total, totals)).mean())
+    return float(npmi(PairCounts(*cells, 2.0 * stream.marginals.total, totals)).mean())
 
 
-def scored_pairs(stream: StreamCounts, x: int, ys: list[int]) -> list[tuple[float, int]]:
-    """The score and count of the id x with each y: (nan, 0) where they were never together."""
-    keys = stream.marginals.left.new_tensor([x << 32 | y for y in ys])
+def scored_pairs(stream: StreamCounts, x: Word, ys: list[Word]) -> tuple[list[float], list[int]]:
+    """The scores and counts of x with each y: nan and 0 where they were never together."""
+    keys = stream.marginals.left.new_tensor([stream.id_of(x) << 32 | stream.id_of(y) for y in ys])
     counts, scores = torch.zeros_like(keys), torch.full_like(keys, math.nan, dtype=torch.float64)
     counts[keys >= 0] = stream.joint(keys[keys >= 0])
-    seen = counts > 0
-    scores[seen] = stream.score(keys[seen], counts[seen])
-    return list(zip(scores.tolist(), counts.tolist(), strict=True))
+    scores[counts > 0] = stream.score(keys[counts > 0], counts[counts > 0])
+    return scores.tolist(), counts.tolist()
 
 
-def contrasts(
-    ys: list[Word], first: list[tuple[float, int]], second: list[tuple[float, int]]
-) -> list[Contrast]:
-    """From the most typical of the first count to the most typical of the second."""
-
-    def lead(row: Contrast) -> tuple[int, float]:
-        if row.count and row.other_count:
-            return 0, row.score - row.other_score
-        return (1, row.score) if row.count else (-1, -row.other_score)
-
-    sides = zip(ys, first, second, strict=True)
-    rows = (Contrast(y, mine[0], theirs[0], mine[1], theirs[1]) for y, mine, theirs in sides)
-    return sorted(rows, key=lead, reverse=True)
+def lead(row: Contrast) -> tuple[int, float]:
+    """How much more typical of the first count a word is, as a key for sorting."""
+    if row.count and row.other_count:
+        return 0, row.score - row.other_score
+    return (1, row.score) if row.count else (-1, -row.other_score)

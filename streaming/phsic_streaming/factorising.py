@@ -43,11 +43,9 @@ class _Rows(NamedTuple):
 
 def frequent_words(stream: StreamCounts, max_words: int | None) -> Tensor:
     """The ids of the words that get a vector, most frequent first."""
-    totals, order = (stream.marginals.left + stream.marginals.right).sort(
-        descending=True, stable=True
-    )
-    if max_words is None:
-        covering = int((totals.cumsum(0) < _COVERAGE * 2 * stream.marginals.total).sum())
+    totals, order = stream.word_totals().sort(descending=True, stable=True)
+    if max_words is None and len(totals):
+        covering = int((totals.cumsum(0).double() < _COVERAGE * 2 * stream.marginals.total).sum())
         return order[totals >= totals[min(max(covering, _LEAST_WORDS), len(totals) - 1)].clamp(1)]
     return order[totals > 0][:max_words]
 
@@ -56,7 +54,7 @@ def word_vectors(stream: StreamCounts, words: Tensor, dim: int) -> Tensor:
     """A float32 row for each of the word ids: of length 1, or 0 if it has no associate."""
     keys, counts = _both_ways(stream, words)
     xs, ys = split(keys)
-    totals = (stream.marginals.left + stream.marginals.right)[words].double()
+    totals = stream.word_totals()[words].double()
     contexts = totals**SMOOTHING
     # The measure "smoothed-pmi", with the terms of single words worked out once.
     as_word, as_context = totals.log2().float(), (contexts / contexts.sum()).log2().float()
@@ -74,7 +72,7 @@ def _both_ways(stream: StreamCounts, words: Tensor) -> tuple[Tensor, Tensor]:
     places = torch.full_like(stream.marginals.left, -1)
     places[words] = torch.arange(len(words), device=words.device)
     kept = [(words[:0], words[:0])]
-    for keys, counts in stream.counter.chunks():
+    for keys, counts in stream.table.chunks():
         renamed = join(*(places.index_select(0, side) for side in split(keys)))
         kept.append(select((renamed, counts), renamed >= 0))
     keys, counts = concatenate(kept)
@@ -84,9 +82,9 @@ def _both_ways(stream: StreamCounts, words: Tensor) -> tuple[Tensor, Tensor]:
 
 def _singular_vectors(matrix: _Rows, transposed: _Rows, dim: int, seed: int) -> Tensor:
     """The left singular vectors U of the `dim` largest singular values, by subspace iteration."""
-    size = len(matrix.starts)
-    generator = torch.Generator().manual_seed(seed)
-    basis = torch.randn(size, min(dim + _OVERSAMPLING, size), generator=generator)
+    shape = len(matrix.starts), min(dim + _OVERSAMPLING, len(matrix.starts))
+    generator = torch.Generator().manual_seed(seed)  # on the CPU, so that every device starts alike
+    basis = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
     basis = basis.to(matrix.starts.device)
     for _ in range(_POWER_STEPS + 1):
         basis = torch.linalg.qr(transposed @ (matrix @ basis)).Q.contiguous()

@@ -69,11 +69,10 @@ class CountHealth(NamedTuple):
 def check_health(stream: StreamCounts, lists: Ranked) -> CountHealth:
     counter, audit = stream.counter, stream.audit
     accuracy, over, under, missing = _audited_rates(stream, audit, lists) if audit else _FAULTLESS
-    if counter.is_exact:
-        distinct, table_bytes = sum(len(keys) for keys, _ in counter.chunks()), counter.nbytes
-    else:
-        assert audit
+    if audit and not counter.is_exact:
         distinct, table_bytes = audit.distinct_pairs(), _table_bytes(audit)
+    else:
+        distinct, table_bytes = sum(len(keys) for keys, _ in stream.table.chunks()), counter.nbytes
     candidate_bytes = stream.candidates.keys.nbytes if stream.candidates else 0
     return CountHealth(
         reliable=accuracy >= RELIABLE_ACCURACY and missing <= 0.5 and not counter.saturated,
@@ -111,12 +110,10 @@ def _audited_rates(stream: StreamCounts, audit: Audit, lists: Ranked) -> tuple[f
     under = int((frequent & ~read_frequent).sum()) / max(int(frequent.sum()), 1)
 
     truth = [select((keys, counts), frequent)]
-    true_lists = best_per_word(
-        truth, stream.score, stream.settings.top_k, Ranked.empty(stream.device)
-    )
+    true_lists = best_per_word(truth, stream.score, stream.settings.top_k, stream.device)
     bars = lists.scores.new_full((len(stream.vocabulary),), math.inf)
     bars.scatter_reduce_(0, true_lists.keys >> 32, true_lists.scores, "amin")
-    listed = lists.keys[audit.sampled(stream.vocabulary.hashes(stream.device))[lists.keys >> 32]]
+    listed = lists.keys[audit.sampled(stream.word_hashes())[lists.keys >> 32]]
     true_counts = audit.rows.get(listed)
     reaches = stream.score(listed, true_counts) >= bars[listed >> 32] - 1e-12
     right = int(torch.count_nonzero(reaches & (true_counts >= min_count)))
@@ -131,21 +128,17 @@ def complaint(stream: StreamCounts, health: CountHealth) -> str:
     name, needed = stream.settings.counter, format_size(health.memory_needed)
     if health.saturated:
         return f"{name} has saturated, so large counts read too low: use the default counter"
+    error = (
+        f"are unreliable: about {1 - health.list_accuracy:.0%} of their entries are wrong or "
+        f"missing, with {health.wrongly_over:.1%} of pairs wrongly over the threshold and "
+        f"{health.wrongly_under:.1%} wrongly under"
+    )
     if math.isnan(health.list_accuracy):
-        error = "the lists may be unreliable (there are too few distinct x to estimate the error)"
+        error = "may be unreliable (there are too few distinct x to estimate the error)"
     elif health.list_accuracy >= RELIABLE_ACCURACY:
-        error = (
-            f"the lists are unreliable: about {health.strongest_missing:.0%} of the strongest "
-            "pairs are missing, as happens to a topic that arrives slowly"
-        )
-    else:
-        error = (
-            f"the lists are unreliable: about {1 - health.list_accuracy:.0%} of their entries are "
-            f"wrong or missing, with {health.wrongly_over:.1%} of pairs wrongly over the "
-            f"threshold and {health.wrongly_under:.1%} wrongly under"
-        )
-    if health.exact:
-        return f"{error}. Keep more candidates"
-    assert stream.audit
+        error = f"are unreliable: about {health.strongest_missing:.0%} of the strongest pairs are "
+        error += "missing, as happens to a topic that arrives slowly"
+    if health.exact or not stream.audit:
+        return f"the lists {error}. Keep more candidates"
     default = f"the default counter with memory {format_size(_table_bytes(stream.audit))}"
-    return f"{error}. {stream.counter.remedy(needed, default)}"
+    return f"the lists {error}. {stream.counter.remedy(needed, default)}"

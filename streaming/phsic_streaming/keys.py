@@ -9,34 +9,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phsic_streaming.backends import compiled_loops, is_gpu
+from phsic_streaming.backends import Backend
 
 # Distinct keys in ascending order, and their positive counts.
 KeyChunk = tuple[Tensor, Tensor]
 
 
-# Keys per step of counting. It decides which updates of a sketch see each other, so for sketches
-# and candidates it is the same on every device.
-STEP = 2**19
+def join(xs: Tensor, ys: Tensor, unordered: bool = False) -> Tensor:
+    """Keys that order by x and then y. A negative id on either side gives a negative key.
 
-
-def chunk_size(device: torch.device) -> int:
-    """Keys per step of listing: a cache's worth on a CPU, enough to fill a GPU."""
-    return 2**23 if is_gpu(device) else 2**18
-
-
-def join(xs: Tensor, ys: Tensor) -> Tensor:
-    """Keys that order by x and then y. A negative id on either side gives a negative key."""
-    return xs << 32 | ys
+    If `unordered`, the later word leads, so that rows are dense near the frequent words.
+    """
+    return xs.maximum(ys) << 32 | xs.minimum(ys) if unordered else xs << 32 | ys
 
 
 def split(keys: Tensor) -> tuple[Tensor, Tensor]:
     return keys >> 32, keys & 0xFFFFFFFF
-
-
-def join_unordered(xs: Tensor, ys: Tensor) -> Tensor:
-    """One key for both orders. The later word leads, so rows are dense near the frequent words."""
-    return join(torch.maximum(xs, ys), torch.minimum(xs, ys))
 
 
 def both_orders(keys: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,7 +35,7 @@ def both_orders(keys: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def sort_keys(keys: Tensor) -> Tensor:
-    if not is_gpu(keys.device):  # NumPy's SIMD sort is several times faster than torch's
+    if keys.is_cpu:  # NumPy's SIMD sort is several times faster than torch's
         return torch.from_numpy(np.sort(keys.numpy()))
     return keys.sort().values
 
@@ -55,8 +43,8 @@ def sort_keys(keys: Tensor) -> Tensor:
 def count_keys(keys: Tensor) -> KeyChunk:
     """How often each key occurs. Negative keys are left out."""
     keys = sort_keys(keys)
-    keys = keys[int(torch.searchsorted(keys, 0)) :]
-    distinct, counts = torch.unique_consecutive(keys, return_counts=True)
+    present = keys[int(torch.searchsorted(keys, 0)) :]
+    distinct, counts = torch.unique_consecutive(present, return_counts=True)
     return distinct, counts
 
 
@@ -88,10 +76,11 @@ def widen(narrow: Tensor, y_bits: int) -> Tensor:
     return narrow.add_(narrow >> y_bits, alpha=2**32 - 2**y_bits)
 
 
-def add_sorted(first: KeyChunk, second: KeyChunk) -> KeyChunk:
+def add_sorted(backend: Backend, first: KeyChunk, second: KeyChunk) -> KeyChunk:
     """The sum of two chunks."""
-    if loops := compiled_loops(first[0]):
-        return as_chunk(loops.add_sorted(*(part.numpy() for part in (*first, *second))))
+    if loops := backend.loops(len(first[0])):
+        keys, counts = loops.add_sorted(*(part.numpy() for part in (*first, *second)))
+        return torch.from_numpy(keys), torch.from_numpy(counts)
     return sum_by_key(*concatenate([first, second]))
 
 
@@ -120,10 +109,6 @@ def select(chunk: KeyChunk, keep: Tensor) -> KeyChunk:
     return chunk[0].index_select(0, kept), chunk[1].index_select(0, kept)
 
 
-def as_chunk(arrays: tuple[np.ndarray, np.ndarray]) -> KeyChunk:
-    return torch.from_numpy(arrays[0]), torch.from_numpy(arrays[1])
-
-
 _GOLDEN = 0x9E3779B97F4A7C15
 
 
@@ -138,8 +123,10 @@ def mix(values: Tensor, salt: int = 0) -> Tensor:
     return values
 
 
-def hash_pairs(x_hashes: Tensor, y_hashes: Tensor) -> Tensor:
-    return mix(x_hashes * _signed(_GOLDEN) + y_hashes)
+def hash_pairs(keys: Tensor, word_hashes: Tensor, unordered: bool) -> Tensor:
+    xs, ys = (word_hashes.index_select(0, side) for side in split(keys))
+    first, second = (xs.maximum(ys), xs.minimum(ys)) if unordered else (xs, ys)
+    return mix(first * _signed(_GOLDEN) + second)
 
 
 def cell_indices(keys: Tensor, width: int, salt: int) -> Tensor:

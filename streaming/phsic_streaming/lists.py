@@ -2,13 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from phsic_streaming.keys import STEP, chunk_size, count_keys, gathered, split
+from phsic_kernels.devices import is_cpu
+from phsic_streaming.backends import STEP
+from phsic_streaming.keys import KeyChunk, count_keys, gathered, split
+from phsic_streaming.measures import MeasureError
 
+Pairs = Iterable[KeyChunk]
 KeyScorer = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -25,9 +30,6 @@ class Ranked(NamedTuple):
     def at(self, places: Tensor | slice) -> "Ranked":
         return Ranked(self.keys[places], self.counts[places], self.scores[places])
 
-    def followed_by(self, other: "Ranked") -> "Ranked":
-        return Ranked(*(torch.cat(parts) for parts in zip(self, other, strict=True)))
-
     def best_first(self) -> "Ranked":
         """Equal scores keep the order in which their words first appeared."""
         order = self.keys.argsort()
@@ -36,26 +38,32 @@ class Ranked(NamedTuple):
         return self.at(order[(bits ^ (bits >> 63 & 2**63 - 1)).argsort(stable=True)])
 
 
-def best_per_word(
-    pairs: Iterable[tuple[Tensor, Tensor]], score: KeyScorer, k: int, best: Ranked
-) -> Ranked:
-    """Extend the lists `best`, which are ordered by x and then by falling score, with new pairs."""
-    for keys, counts in gathered(pairs, 4 * chunk_size(best.keys.device)):
-        ranked = _contenders(best.followed_by(Ranked(keys, counts, score(keys, counts))), k)
-        ranked = ranked.best_first()
+def _with_pairs(best: Ranked, keys: Tensor, counts: Tensor, score: KeyScorer) -> Ranked:
+    return Ranked(*map(torch.cat, zip(best, (keys, counts, score(keys, counts)), strict=True)))
+
+
+def _step(device: torch.device) -> int:
+    """Keys per step of listing: a cache's worth on a CPU, enough to fill a GPU."""
+    return 2**18 if is_cpu(device) else 2**23
+
+
+def best_per_word(pairs: Pairs, score: KeyScorer, k: int, device: torch.device) -> Ranked:
+    """The lists, ordered by x and then by falling score."""
+    best = Ranked.empty(device)
+    for keys, counts in gathered(pairs, 4 * _step(device)):
+        ranked = _contenders(_with_pairs(best, keys, counts, score), k).best_first()
         ranked = ranked.at((ranked.keys >> 32).argsort(stable=True))
         best = ranked.at(ranks(ranked.keys) < k)
     return best
 
 
-def best_overall(
-    pairs: Iterable[tuple[Tensor, Tensor]], score: KeyScorer, k: int, best: Ranked
-) -> Ranked:
-    for keys, counts in gathered(pairs, chunk_size(best.keys.device)):
-        ranked = best.followed_by(Ranked(keys, counts, score(keys, counts)))
-        if len(ranked.keys) > k > 0:
-            ranked = ranked.at(ranked.scores >= ranked.scores.topk(k).values[-1])
-        best = ranked.best_first().at(slice(k))
+def best_overall(pairs: Pairs, score: KeyScorer, k: int, device: torch.device) -> Ranked:
+    best = Ranked.empty(device)
+    for keys, counts in gathered(pairs, _step(device)):
+        best = _with_pairs(best, keys, counts, score)
+        if len(best.keys) > k > 0:
+            best = best.at(best.scores >= best.scores.topk(k).values[-1])
+        best = best.best_first().at(slice(k))
     return best
 
 
@@ -64,12 +72,6 @@ def ranks(keys: Tensor) -> Tensor:
     sizes = torch.unique_consecutive(keys >> 32, return_counts=True)[1]
     starts: Tensor = (sizes.cumsum(0) - sizes).repeat_interleave(sizes, output_size=len(keys))
     return torch.arange(len(keys), device=keys.device) - starts
-
-
-def last_scores(lists: Ranked, k: int, words: int) -> Tensor:
-    """For each x, the score that a pair must reach to enter its list."""
-    last = lists.at(ranks(lists.keys) == k - 1)
-    return lists.scores.new_full((words,), -math.inf).index_copy_(0, last.keys >> 32, last.scores)
 
 
 def _contenders(ranked: Ranked, k: int) -> Ranked:
@@ -87,9 +89,6 @@ def _contenders(ranked: Ranked, k: int) -> Ranked:
     return ranked.at((ranked.scores >= bars.index_select(0, xs)).nonzero()[:, 0])
 
 
-Lookup = Callable[[Tensor], Tensor]
-
-
 class Candidates:
     """The buffered lists of Van Durme and Lall: up to `size` ordered pairs for each x.
 
@@ -100,31 +99,26 @@ class Candidates:
     def __init__(self, size: int, device: torch.device) -> None:
         self.size = size
         self.keys = torch.zeros(0, dtype=torch.int64, device=device)
-        self._offers: list[Tensor] = []
-        self._bars: Tensor | None = None
+        self._offers: tuple[Tensor, ...] = ()
+        self._bars: Tensor | None = None  # for each x, the score that enters its list
 
-    def fork(self) -> "Candidates":
-        """A copy, made between buffers."""
-        fork = Candidates(self.size, self.keys.device)
-        fork.keys = self.keys
-        return fork
-
-    def offer(
-        self, keys: Tensor, counts: Tensor, words: int, lookup: Lookup, score: KeyScorer
-    ) -> None:
+    def offer(self, keys: Tensor, counts: Tensor, score: KeyScorer) -> bool:
+        """Take these pairs into account, and tell whether so many wait that a rebuild is due."""
         if self._bars is not None:
-            keys = keys[score(keys, counts) >= self._bars.index_select(0, keys >> 32)]
-        self._offers.append(keys)
-        if sum(map(len, self._offers)) > max(len(self.keys), STEP):
-            self._bars = last_scores(self.rebuild(lookup, score), self.size, words)
+            with suppress(MeasureError):
+                keys = keys[score(keys, counts) >= self._bars.index_select(0, keys >> 32)]
+        self._offers += (keys,)
+        return sum(map(len, self._offers)) > max(len(self.keys), STEP)
 
-    def rebuild(self, lookup: Lookup, score: KeyScorer) -> Ranked:
+    def rebuild(self, joint: Callable[[Tensor], Tensor], score: KeyScorer, words: int = 0) -> None:
+        """Choose among members and offers. In mid-buffer, `words` is the vocabulary's size."""
         keys = count_keys(torch.cat([self.keys, *self._offers]))[0]
-        lists = best_per_word([(keys, lookup(keys))], score, self.size, Ranked.empty(keys.device))
-        self.keys, self._offers, self._bars = lists.keys, [], None
-        return lists
-
-    def hold(self, *more: Tensor) -> None:
-        """Keep every offer, and these keys too, until a rebuild can choose among them."""
-        self.keys = count_keys(torch.cat([self.keys, *self._offers, *more]))[0]
-        self._offers, self._bars = [], None
+        self.keys, self._offers, self._bars = keys, (), None
+        # If a user's measure fails, all are kept until it works. Reading the lists reports it.
+        with suppress(MeasureError):
+            lists = best_per_word([(keys, joint(keys))], score, self.size, keys.device)
+            self.keys = lists.keys
+            if words:
+                last = lists.at(ranks(lists.keys) == self.size - 1)
+                self._bars = last.scores.new_full((words,), -math.inf)
+                self._bars.index_copy_(0, last.keys >> 32, last.scores)

@@ -1,5 +1,6 @@
 """Association measures, and the exact counts of single words that they need."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from phsic_kernels.checks import one_of
 from phsic_streaming.keys import split
-from phsic_streaming.pairing import Records
+from phsic_streaming.records import Records
 from phsic_streaming.saved_state import State, require, saved_vector
 
 MAX_PAIRS = 2**60
@@ -122,51 +124,38 @@ class UnsavedMeasure:
 
     name: str
 
-    def __call__(self, counts: PairCounts) -> Tensor:
-        raise self.error()
-
-    def error(self) -> MeasureError:
-        return MeasureError(
+    def __call__(self, counts: object = None) -> Tensor:
+        raise MeasureError(
             f"this count's measure was the function {self.name}, and a file holds no code. "
             "The counts are whole: give it a measure with relist(measure=...)"
         )
 
 
+def check_at_hand(measure: Measure) -> None:
+    if isinstance(measure, UnsavedMeasure):
+        measure()
+
+
 def function_name(function: object) -> str:
-    if isinstance(function, UnsavedMeasure):
-        return function.name
-    return str(getattr(function, "__name__", type(function).__name__))
+    name = function.name if isinstance(function, UnsavedMeasure) else type(function).__name__
+    return str(getattr(function, "__name__", name))
 
 
 def measure_label(measure: Measure) -> str:
-    if isinstance(measure, str):
-        return measure
-    return f"function {function_name(measure)}" + " (not saved)" * isinstance(
-        measure, UnsavedMeasure
-    )
-
-
-def check_measure(measure: object) -> None:
-    """Refuse what is neither a measure's name nor a function."""
-    if not (callable(measure) or (isinstance(measure, str) and measure in MEASURES)):
-        raise ValueError(
-            f"measure must be one of {', '.join(MEASURES)} (or in Python a function), "
-            f"got {measure!r}"
-        )
+    unsaved = " (not saved)" * isinstance(measure, UnsavedMeasure)
+    return measure if isinstance(measure, str) else f"function {function_name(measure)}{unsaved}"
 
 
 def try_measure(measure: Measure, device: torch.device) -> None:
-    """Score two sample pairs, so that a faulty function fails before anything is counted."""
-    if not isinstance(measure, str):
-        joint, x, y = torch.tensor([[6, 9], [20, 30], [40, 60]], device=device).double()
-        apply_measure(measure, PairCounts(joint, x, y, 100.0, y.long()))
+    """Score two sample pairs, so that a faulty measure fails before anything is counted."""
+    joint, x, y = torch.tensor([[6, 9], [20, 30], [40, 60]], dtype=torch.float64, device=device)
+    apply_measure(measure, PairCounts(joint, x, y, 100.0, y.long()))
 
 
 def apply_measure(measure: Measure, counts: PairCounts) -> Tensor:
-    if isinstance(measure, str):
-        return MEASURES[measure](counts)
-    if isinstance(measure, UnsavedMeasure):
-        raise measure.error()
+    if not callable(measure):
+        return MEASURES[one_of("measure", measure, MEASURES)](counts)
+    check_at_hand(measure)
     joint, label = counts.joint, measure_label(measure)
     if not len(joint):
         return joint
@@ -211,19 +200,17 @@ class Marginals:
             self._promised = self.total
         self._promised += pairs
 
-    def add(self, records: Records) -> None:
+    def add(self, records: Records, sign: int = 1) -> None:
         (xs, x_counts), (ys, y_counts) = records.marginals()
-        self.left.scatter_add_(0, xs, x_counts)
-        self.right.scatter_add_(0, ys, y_counts)
-        self._total = self._total + x_counts.sum()
+        self.left.scatter_add_(0, xs, x_counts if sign > 0 else -x_counts)
+        self.right.scatter_add_(0, ys, y_counts if sign > 0 else -y_counts)
+        self._total = self._total + sign * x_counts.sum()
 
     def without(self, records: Records) -> "Marginals":
         """These marginals as they were before the records were added."""
-        (xs, x_counts), (ys, y_counts) = records.marginals()
-        earlier = Marginals(self.left.device)
-        earlier.left = self.left.scatter_add(0, xs, -x_counts)
-        earlier.right = self.right.scatter_add(0, ys, -y_counts)
-        earlier._total = self._total - x_counts.sum()
+        earlier = copy.deepcopy(self)
+        for piece in records.pieces():
+            earlier.add(piece, sign=-1)
         return earlier
 
     def merge(self, other: "Marginals", new_ids: Tensor) -> None:
@@ -240,20 +227,12 @@ class Marginals:
         x, y = self.of(keys)
         return counts.clamp((x + y - self.total).clamp_(min=0), torch.minimum(x, y))
 
-    def score(self, measure: Measure, keys: Tensor, counts: Tensor) -> Tensor:
-        x, y = self.of(keys)
-        cells = counts.double(), x.double(), y.double()
-        return apply_measure(measure, PairCounts(*cells, float(self.total), self.right))
-
-    def to_state(self, words: int) -> State:
-        return {"left": self.left[:words], "right": self.right[:words]}
-
     def restore(self, state: State, words: int) -> None:
         left, right = (
             saved_vector(state, side, self.left.device, size=words, within=(0, MAX_PAIRS))
             for side in ("left", "right")
         )
-        require(max(left.double().sum(), right.double().sum()) < 2 * MAX_PAIRS, "marginals")
-        require(left.sum() == right.sum(), "marginals")
+        fits = max(left.double().sum(), right.double().sum()) < 2 * MAX_PAIRS
+        require(fits and left.sum() == right.sum(), "marginals")
         self.left, self.right, self._total = pad(left, (0, 1)), pad(right, (0, 1)), left.sum()
         self._promised = self.total

@@ -3,10 +3,12 @@
 import itertools
 import re
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+
+from phsic_streaming.word_table import Ints
 
 
 def _any_of(characters: str) -> bytes:
@@ -72,7 +74,7 @@ def split_sentences(texts: pa.Array) -> pa.Array:
     return as_texts(data, np.fromiter(_bounds(data, offsets.tolist()), np.int64))
 
 
-def text_bytes(texts: pa.Array) -> tuple[memoryview, NDArray[np.int64]]:
+def text_bytes(texts: pa.Array) -> tuple[memoryview, Ints]:
     """The UTF-8 bytes under an array of strings, and the bounds of each string in them."""
     texts = (texts.fill_null("") if texts.null_count else texts).cast(pa.large_string())
     _, bounds, data = texts.buffers()
@@ -80,7 +82,7 @@ def text_bytes(texts: pa.Array) -> tuple[memoryview, NDArray[np.int64]]:
     return memoryview(data or b"").cast("B"), offsets
 
 
-def as_texts(data: memoryview, offsets: NDArray[np.int64]) -> pa.Array:
+def as_texts(data: Any, offsets: Ints) -> pa.Array:
     """The inverse of `text_bytes`."""
     buffers = pa.py_buffer(offsets), pa.py_buffer(data)
     return pa.LargeStringArray.from_buffers(len(offsets) - 1, *buffers)
@@ -119,28 +121,21 @@ def _is_end(text: memoryview, found: re.Match[bytes]) -> bool:
 BLANK_LINE = re.compile(r"\n\s*\n")
 
 
-class Paragraphs:
-    """Joins lines up to each blank one. A text of several lines is cut at its own blank lines."""
+def paragraphs_of(batches: Iterable[list[Any]], are_lines: bool = True) -> Iterator[list[str]]:
+    """For each batch of texts, the paragraphs that it completes, and then any last one.
 
-    def __init__(self) -> None:
-        self._lines: list[str] = []
-
-    def add(self, texts: Iterable[str | None], are_lines: bool = True) -> list[str]:
-        """The paragraphs that these texts complete. Unless `are_lines`, each text ends one."""
+    Lines are joined up to each blank one. Any other text is cut at its own blank lines.
+    """
+    lines: list[str] = []
+    for texts in itertools.chain(batches, [[""]]):
         complete = []
-        for given in texts:
-            text = (given or "").rstrip()
+        for text in ((text or "").rstrip() for text in texts):
             if text and are_lines and "\n" not in text:
-                self._lines.append(text)
+                lines.append(text)
             else:
-                complete += self.finish()
-                complete += filter(None, BLANK_LINE.split(text))
-        return complete
-
-    def finish(self) -> list[str]:
-        """The paragraph in progress, if there is one."""
-        lines, self._lines = self._lines, []
-        return ["\n".join(lines)] if lines else []
+                complete += ["\n".join(lines), *BLANK_LINE.split(text)]
+                lines = []
+        yield list(filter(None, complete))
 
 
 def looks_wrapped(lines: list[str]) -> bool:

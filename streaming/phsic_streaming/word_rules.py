@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+_NEVER = "(?!)"
+
 
 class Tokenizer(NamedTuple):
     """Cuts the pieces of a text that lie between ASCII white space."""
@@ -20,7 +22,7 @@ class Tokenizer(NamedTuple):
     token: str  # a regular expression
     is_one_token: Callable[[pa.Array], pa.Array]  # a quick test that most pieces pass
     replacements: tuple[tuple[str, str], ...] = ()  # by regular expression, before cutting
-    gap: str = "(?!)"  # what is no word, but keeps its neighbours apart
+    gap: str = _NEVER  # what is no word, but keeps its neighbours apart
     safe_cut: bytes = rb"\s"  # where a long text may be cut if it has no white space
     ignored_ending: str = ""  # characters that the quick test strips from the end of a piece
 
@@ -64,9 +66,7 @@ def _first_words() -> Tokenizer:
     run = rf"{letter}[{letter}\p{{M}}\u200c\u200d]*"
     word = rf"{_ALONE}\p{{M}}*|{run}(?:(?:['-]|(?<=\d)[.,](?=\d)){run})*"
     replacements = ("’", "'"), (_UNPRINTED, "")
-    return Tokenizer(
-        word, pc.ascii_is_alnum, replacements, safe_cut=_PUNCTUATION, ignored_ending=_ENDING
-    )
+    return Tokenizer(word, pc.ascii_is_alnum, replacements, _NEVER, _PUNCTUATION, _ENDING)
 
 
 def _first_spelling(word: str, lowercase: bool) -> str:

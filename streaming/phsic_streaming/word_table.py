@@ -1,20 +1,20 @@
 """Numbered words in a few flat arrays, at a third of the memory of a list and a dict."""
 
-import itertools
 import sys
-from collections.abc import Iterator, Sequence
-from typing import Any, overload
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
+Word = str | int
 _FREE = -1
 _STEP = 2**16
 
 
-class WordTable(Sequence[str | int]):
+class WordTable:
     """Words by number, and numbers by word. Adding a word takes constant time on average.
 
     The words' bytes lie end to end. A word is known by its 128-bit hash, through an open-addressed
@@ -39,27 +39,13 @@ class WordTable(Sequence[str | int]):
     def __len__(self) -> int:
         return self._size
 
-    @overload
-    def __getitem__(self, index: int) -> str | int: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[str | int]: ...
-    def __getitem__(self, index: int | slice) -> str | int | list[str | int]:
-        chosen = range(self._size)[index]
-        if isinstance(chosen, range):
-            return self.at(chosen)
-        return _from_bytes(self._bytes[self._bounds.item(chosen) : self._bounds.item(chosen + 1)])
+    def __getitem__(self, numbers: slice) -> list[Word]:
+        return list(map(from_bytes, self.encoded(np.arange(*numbers.indices(self._size)))))
 
-    def __iter__(self) -> Iterator[str | int]:
-        for start in range(0, self._size, _STEP):
-            yield from self[start : start + _STEP]
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sequence) and list(self) == list(other)
-
-    def at(self, numbers: Any) -> list[str | int]:
+    def at(self, numbers: Any) -> list[Word]:
         """The words of many numbers. A word that comes twice is one object."""
         distinct, places = np.unique(np.asarray(numbers, np.int64), return_inverse=True)
-        words = list(map(_from_bytes, self.encoded(distinct)))
+        words = list(map(from_bytes, self.encoded(distinct)))
         return list(map(words.__getitem__, places.tolist()))
 
     def encoded(self, numbers: Ints) -> list[bytearray]:
@@ -67,11 +53,11 @@ class WordTable(Sequence[str | int]):
         starts, stops = self._bounds[numbers].tolist(), self._bounds[numbers + 1].tolist()
         return list(map(self._bytes.__getitem__, map(slice, starts, stops)))
 
-    def find(self, word: str | int) -> int:
+    def find(self, word: Word) -> int:
         """The number of a word, or -1."""
         return int(self._numbers(_hashed([_to_bytes(word)]))[0])
 
-    def add(self, words: Sequence[str | int]) -> Ints:
+    def add(self, words: Sequence[Word]) -> Ints:
         """The numbers of distinct words, the new ones taking the next numbers in order."""
         encoded = list(map(_to_bytes, words))
         hashes = _hashed(encoded)
@@ -104,14 +90,9 @@ class WordTable(Sequence[str | int]):
         self._hash_bytes[16 * start :] = hashes.tobytes()
         self._size = stop
         if 2 * stop > len(self._slots):
-            self._make_slots()
+            self.truncate(stop)  # which makes a larger table
         else:
             self._place(self._slots, start)
-
-    def _make_slots(self) -> None:
-        table = np.full(2 << self._size.bit_length(), _FREE, np.int32)
-        self._place(table, 0)
-        self._slots = table
 
     def _place(self, table: NDArray[np.int32], first: int) -> None:
         for start in range(first, self._size, _STEP):
@@ -126,15 +107,15 @@ class WordTable(Sequence[str | int]):
 
     def truncate(self, size: int) -> None:
         """Forget the words after the first `size`."""
-        self._size = size
-        self._make_slots()
+        self._size, table = size, np.full(max(2 << size.bit_length(), 16), _FREE, np.int32)
+        self._place(table, 0)
+        self._slots = table
 
     @property
     def nbytes(self) -> int:
         """The memory taken, spare room included."""
-        return self._slots.nbytes + sum(
-            map(sys.getsizeof, (self._bytes, self._bound_bytes, self._hash_bytes))
-        )
+        arrays = self._bytes, self._bound_bytes, self._hash_bytes
+        return self._slots.nbytes + sum(map(sys.getsizeof, arrays))
 
     def packed(self) -> tuple[NDArray[np.uint8], Ints]:
         """A copy of the words' bytes, and their lengths."""
@@ -142,23 +123,15 @@ class WordTable(Sequence[str | int]):
         return np.frombuffer(self._bytes[: bounds[-1]], np.uint8), np.diff(bounds)
 
 
-def unpacked(data: bytes, lengths: Ints) -> Iterator[list[str | int]]:
-    """The words that `WordTable.packed` gave, some thousands at a time."""
-    bounds = np.append(0, lengths.cumsum())
-    for at in range(0, len(lengths), _STEP):
-        spans = itertools.pairwise(bounds[at : at + _STEP + 1].tolist())
-        yield [_from_bytes(data[start:stop]) for start, stop in spans]
-
-
 def _hashed(encoded: list[bytes]) -> Ints:
     digests = b"".join(map(xxhash.xxh3_128_digest, encoded))
     return np.frombuffer(digests, np.int64).reshape(-1, 2)
 
 
-def _to_bytes(word: str | int) -> bytes:
+def _to_bytes(word: Word) -> bytes:
     # No UTF-8 text holds the byte 0xFF, so it marks an integer.
     return word.encode("utf-8", "surrogatepass") if isinstance(word, str) else b"\xff%d" % word
 
 
-def _from_bytes(data: bytes | bytearray) -> str | int:
+def from_bytes(data: bytes | bytearray) -> Word:
     return int(data[1:]) if data[0] == 0xFF else data.decode()

@@ -9,121 +9,51 @@ import itertools
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 import xxhash
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from phsic_streaming.backends import host_loops
+from phsic_streaming.backends import Backend
 from phsic_streaming.saved_state import State, require, saved_vector
 from phsic_streaming.sentences import as_texts, text_bytes
-from phsic_streaming.word_rules import LATEST_RULES, RULES, Tokenizer
-from phsic_streaming.word_table import WordTable, unpacked
+from phsic_streaming.word_rules import RULES, Tokenizer
+from phsic_streaming.word_table import Ints, Word, WordTable, from_bytes
 
-Ints = NDArray[np.int64]
-
-
-class Distinct(NamedTuple):
-    values: pa.Array  # in order of first appearance
-    places: Ints  # for each item, its place among the values
-    firsts: Ints  # for each value, the item at which it first appears
-
-
-def distinct_values(array: pa.Array) -> Distinct:
-    is_text = array.type in (pa.string(), pa.large_string())
-    if is_text and not array.null_count and (loops := host_loops(len(array))):
-        data, offsets = _text_buffers(array)
-        places, firsts = _number_spans(loops, data, offsets[:-1], offsets[1:])
-        return Distinct(array.take(firsts), places, firsts)
-    return _distinct_by_arrow(array)
-
-
-def _distinct_by_arrow(array: pa.Array) -> Distinct:
-    encoded = array.dictionary_encode(null_encoding="encode")
-    places = encoded.indices.to_numpy()
-    highest = np.maximum.accumulate(places)
-    firsts = np.flatnonzero(np.diff(highest, prepend=np.int32(-1)) != 0)
-    return Distinct(encoded.dictionary, places, firsts)
-
-
-def distinct_pieces(texts: pa.Array) -> tuple[pa.Array, Ints, Ints]:
-    """Split at ASCII white space: the distinct pieces, each piece's place, each text's bounds."""
-    texts = texts.fill_null("")
-    if loops := host_loops(texts.nbytes // 8):
-        data, offsets = _text_buffers(texts)
-        edges, bounds = loops.find_pieces(data, offsets)
-        places, firsts = _number_spans(loops, data, edges[::2], edges[1::2])
-        buffers = pa.py_buffer(edges), pa.py_buffer(data)
-        pieces_and_gaps = pa.LargeStringArray.from_buffers(max(len(edges) - 1, 0), *buffers)
-        return pieces_and_gaps.take(2 * firsts), places, bounds
-    pieces = pc.ascii_split_whitespace(texts)
-    values, places, _ = _distinct_by_arrow(pieces.flatten())
-    return values, places, pieces.offsets.to_numpy().astype(np.int64)
-
-
-def _text_buffers(array: pa.Array) -> tuple[NDArray[np.uint8], Ints]:
-    """The UTF-8 bytes followed by 16 zeros, and the bounds of each string in them."""
-    _, offset_buffer, data_buffer = array.buffers()
-    dtype = np.int64 if array.type == pa.large_string() else np.int32
-    offsets = np.frombuffer(offset_buffer, dtype, array.offset + len(array) + 1)[array.offset :]
-    data = np.frombuffer(data_buffer or b"", np.uint8)[offsets[0] : offsets[-1]]
-    return np.append(data, np.zeros(16, np.uint8)), np.subtract(offsets, offsets[0], dtype=np.int64)
-
-
-def _number_spans(loops: Any, data: Any, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
-    eights = np.ndarray(len(data) - 7, np.int64, data, strides=(1,))
-    # Try a table that suits a vocabulary first, then one with room for every span.
-    ample = len(starts).bit_length() + 1
-    places, firsts = loops.number_spans(eights, starts, stops, min(ample, 18))
-    if len(places) < len(starts):
-        places, firsts = loops.number_spans(eights, starts, stops, ample)
-    return places, firsts
-
-
-Word = str | int
 LEFT_OUT = -1
 _UNSEEN = -2
 _CPU = torch.device("cpu")
 _REMEMBERED_SPELLINGS = 2**16
 _WORDS_A_STEP = 2**15
 _SLICE_BYTES = 2**22
-TOKENIZERS = tuple(RULES[LATEST_RULES].tokenizers)
 
 
 class Vocabulary:
     """Missing words, empty strings and stop words get the id `LEFT_OUT`."""
 
-    def __init__(
-        self, lowercase: bool, stop_words: Iterable[str], seed: int, word_rules: int = LATEST_RULES
-    ) -> None:
+    def __init__(self, lowercase: bool, stop_words: Iterable[str], seed: int, rules: int) -> None:
         self.lowercase, self.seed = lowercase, seed
         self.words = WordTable()
-        self._given_stop_words = tuple(stop_words)
+        self._stop_list = tuple(stop_words)
         self._hashes, self._hashed = torch.zeros(0, dtype=torch.int64, device=_CPU), 0
         self._by_integer = np.zeros(0, np.int32)  # the ids of small integers that have been met
-        self.follow(word_rules)
+        self.follow(rules)
 
     def follow(self, word_rules: int) -> None:
         """Treat the words to come by this version of the rules."""
         self.word_rules = word_rules
         spelling = RULES[word_rules].spelling
-        self._stop_words = {spelling(word, False).lower() for word in self._given_stop_words}
-        if word_rules > 1:
-            self._stop_words = {spelling(word, True) for word in self._stop_words}
+        self._stop_words = {self._lowered(spelling(word, False)) for word in self._stop_list}
         # The first spellings to recur are mostly the frequent ones, and a dict finds them fastest.
         self._ids: dict[Word | None, int] = {None: LEFT_OUT, "": LEFT_OUT}
 
     def __len__(self) -> int:
         return len(self.words)
-
-    def normalize(self, word: Word) -> Word:
-        return self._normalized([word])[0]
 
     def _normalized(self, words: Sequence[Any]) -> list[Word]:
         spelling, lowercase = RULES[self.word_rules].spelling, self.lowercase
@@ -132,7 +62,7 @@ class Vocabulary:
     def find(self, word: Word) -> int:
         """The id of a word, or `LEFT_OUT` if it has none."""
         number = self._ids.get(word)
-        return self.words.find(self.normalize(word)) if number is None else number
+        return self.words.find(self._normalized([word])[0]) if number is None else number
 
     def add(self, spellings: Sequence[Word | None]) -> Ints:
         """The id of each spelling, numbering the new words."""
@@ -147,7 +77,7 @@ class Vocabulary:
         words = self._normalized(spellings)
         kept = list(dict.fromkeys(words))
         if self._stop_words:
-            kept = [word for word in kept if not self._is_stop_word(word)]
+            kept = [word for word in kept if self._lowered(word) not in self._stop_words]
         known = len(self)
         ids = self.words.add(kept)
         if len(kept) < len(words):
@@ -171,11 +101,11 @@ class Vocabulary:
         self._by_integer[places[unseen]] = np.where(is_small[unseen], ids[unseen], _UNSEEN)
         return ids
 
-    def _is_stop_word(self, word: Word) -> bool:
+    def _lowered(self, word: Word) -> Word:
+        """A word as it is looked for among the stop words."""
         if not isinstance(word, str):
-            return False
-        lowered = RULES[self.word_rules].spelling(word, True) if self.word_rules > 1 else word
-        return lowered.lower() in self._stop_words
+            return word
+        return RULES[self.word_rules].spelling(word, True) if self.word_rules > 1 else word.lower()
 
     def merge(self, other: "Vocabulary") -> Ints:
         """The id here of each of another vocabulary's words, which are taken as they are."""
@@ -218,20 +148,63 @@ class Vocabulary:
         data = saved_vector(state, "bytes", _CPU, torch.uint8).numpy().tobytes()
         lengths = saved_vector(state, "lengths", _CPU, torch.int32, within=(1, len(data))).long()
         require(int(lengths.sum()) == len(data), "vocabulary")
-        for words in unpacked(data, lengths.numpy()):
+        bounds = pad(lengths.cumsum(0), (1, 0))
+        for at in range(0, len(lengths), _WORDS_A_STEP):
+            spans = itertools.pairwise(bounds[at : at + _WORDS_A_STEP + 1].tolist())
+            words = [from_bytes(data[start:stop]) for start, stop in spans]
             require(self._normalized(words) == words, "vocabulary")
             self.words.add(list(dict.fromkeys(words)))
         require(len(self) == len(lengths), "vocabulary")
 
 
-def tokenize(
-    texts: pa.Array, tokenizer: str | Tokenizer, vocabulary: Vocabulary
-) -> tuple[Ints, Ints]:
-    """The ids of all tokens end to end, and the number of tokens in each text."""
-    named = RULES[vocabulary.word_rules].tokenizers
-    rules = named[tokenizer] if isinstance(tokenizer, str) else tokenizer
+def distinct_values(array: pa.Array, backend: Backend) -> tuple[pa.Array, Ints, Ints]:
+    """The values in order of first appearance, each item's place among them, and their firsts."""
+    is_text = array.type in (pa.string(), pa.large_string())
+    if is_text and not array.null_count and (loops := backend.host_loops(len(array))):
+        data, offsets = _padded_bytes(array)
+        places, firsts = _number_spans(loops, data, offsets[:-1], offsets[1:])
+        return array.take(firsts), places, firsts
+    encoded = array.dictionary_encode(null_encoding="encode")
+    places = encoded.indices.to_numpy()
+    rises = np.diff(np.maximum.accumulate(places), prepend=np.int32(-1))
+    return encoded.dictionary, places, np.flatnonzero(rises != 0)
+
+
+def _distinct_pieces(texts: pa.Array, backend: Backend) -> tuple[pa.Array, Ints, Ints]:
+    """Split at ASCII white space: the distinct pieces, each piece's place, each text's bounds."""
+    if loops := backend.host_loops(texts.nbytes // 8):
+        data, offsets = _padded_bytes(texts)
+        edges, bounds = loops.find_pieces(data, offsets)
+        places, firsts = _number_spans(loops, data, edges[::2], edges[1::2])
+        return as_texts(data, edges if len(edges) else bounds[:1]).take(2 * firsts), places, bounds
+    pieces = pc.ascii_split_whitespace(texts.fill_null(""))
+    encoded = pieces.flatten().dictionary_encode()
+    return encoded.dictionary, encoded.indices.to_numpy(), pieces.offsets.to_numpy().astype(int)
+
+
+def _padded_bytes(texts: pa.Array) -> tuple[Any, Ints]:
+    """The UTF-8 bytes followed by 16 zeros, and the bounds of each string in them."""
+    data, offsets = text_bytes(texts)
+    own = np.frombuffer(data[offsets[0] : offsets[-1]], np.uint8)
+    return np.append(own, np.zeros(16, np.uint8)), offsets - offsets[0]
+
+
+def _number_spans(loops: Any, data: Any, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
+    eights = np.ndarray(len(data) - 7, np.int64, data, strides=(1,))
+    # Try a table that suits a vocabulary first, then one with room for every span.
+    ample = len(starts).bit_length() + 1
+    places, firsts = loops.number_spans(eights, starts, stops, min(ample, 18))
+    if len(places) < len(starts):
+        places, firsts = loops.number_spans(eights, starts, stops, ample)
+    return places, firsts
+
+
+Tokens = tuple[Ints, Ints]  # the ids of all tokens end to end, and their number in each text
+
+
+def tokenize(texts: pa.Array, rules: Tokenizer, vocabulary: Vocabulary, backend: Backend) -> Tokens:
     if texts.nbytes <= 4 * _SLICE_BYTES:
-        return _tokenize(texts, rules, vocabulary)
+        return _tokenize(texts, rules, vocabulary, backend)
     # Tokenising takes many times a text's size, so a very long one goes a slice at a time.
     data, offsets = text_bytes(texts)
     cuts = [offsets.item(0), *_cuts(data, offsets, rules)]
@@ -239,7 +212,7 @@ def tokenize(
     for start, stop in itertools.pairwise(cuts):
         first, last = np.searchsorted(offsets, start, "right") - 1, np.searchsorted(offsets, stop)
         bounds = offsets[first : last + 1].clip(start, stop)
-        ids, sizes = _tokenize(as_texts(data, bounds), rules, vocabulary)
+        ids, sizes = _tokenize(as_texts(data, bounds), rules, vocabulary, backend)
         parts.append(ids.astype(np.int32))
         lengths[first:last] += sizes
     return np.concatenate([np.zeros(0, np.int64), *parts]), lengths
@@ -256,10 +229,10 @@ def _cuts(data: memoryview, offsets: Ints, tokenizer: Tokenizer) -> Iterator[int
         yield (at := found.start() if found else end)
 
 
-def _tokenize(texts: pa.Array, tokenizer: Tokenizer, vocabulary: Vocabulary) -> tuple[Ints, Ints]:
-    pieces, places, bounds = distinct_pieces(texts)
-    tokens, sizes = _split_pieces(pieces, tokenizer)
-    ids = vocabulary.add(tokens)
+def _tokenize(texts: pa.Array, rules: Tokenizer, words: Vocabulary, backend: Backend) -> Tokens:
+    pieces, places, bounds = _distinct_pieces(texts, backend)
+    tokens, sizes = _split_pieces(pieces, rules)
+    ids = words.add(tokens)
     if (sizes == 1).all():
         return ids.take(places), np.diff(bounds)
     # Arrow's gather of lists expands each piece into its tokens.

@@ -1,16 +1,14 @@
 import math
 
 import pytest
+import torch
 
-from phsic_streaming import backends
+from phsic_streaming.backends import Backend
 
 
-@pytest.fixture(params=["torch", "compiled", "gpu"])
-def path(request, monkeypatch):
-    """Force a CPU's library operations, its compiled loops, or the path that a GPU takes."""
-    items = -1 if request.param == "compiled" else math.inf
-    if request.param == "gpu":
-        monkeypatch.setattr(backends, "_cpu_as_gpu", True)
-        monkeypatch.setattr(backends, "GPU_KEYS", 128)
-    monkeypatch.setattr(backends, "_items_before_compiling", items)
-    return request.param
+@pytest.fixture(params=["torch", "compiled", pytest.param("cuda", marks=pytest.mark.cuda)])
+def backend(request):
+    """A CPU with library operations or with compiled loops, or a GPU."""
+    backend = Backend(torch.device("cuda" if request.param == "cuda" else "cpu"))
+    backend.items_before_compiling = -1 if request.param == "compiled" else math.inf
+    return backend

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from phsic_streaming.counters import COUNTERS, blocks
+from phsic_streaming.counters import COUNTERS
 from phsic_streaming.counters.count_min import CountMin
 from phsic_streaming.counters.tomb import BASE
 from phsic_streaming.keys import join, sum_by_key
@@ -24,8 +24,10 @@ def batches(device="cpu", count=12):
         yield sum_by_key(join(xs**3, ys**2), counts % 7 + 1)
 
 
-def filled(name, device="cpu", **options):
+def filled(name, device="cpu", backend=None, **options):
     counter, truth = make(name, device, **options), collections.Counter()
+    if backend:
+        counter.backend = backend
     for keys, counts in batches(device):
         counter.add(keys, counts)
         truth.update(dict(zip(keys.tolist(), counts.tolist(), strict=True)))
@@ -75,9 +77,9 @@ class TestEveryCounter:
         assert tried and not failed
 
 
-def test_a_table_lists_its_keys_across_blocks_and_runs(path, device, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_KEYS", 64)
-    counter, keys, truth = filled("exact", device)
+def test_a_table_lists_its_keys_across_blocks_and_runs(backend):
+    backend.block_keys = 64
+    counter, keys, truth = filled("exact", backend.device, backend)
     assert len(counter.runs) > 1 and len(counter.runs[0].blocks) > 1
     listed = [torch.cat(part).tolist() for part in zip(*counter.chunks(), strict=True)]
     assert listed == [keys.sort().values.tolist(), truth[keys.argsort()].tolist()]

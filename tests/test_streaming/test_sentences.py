@@ -4,7 +4,7 @@ import textwrap
 import pyarrow as pa
 import pytest
 
-from phsic_streaming.sentences import Paragraphs, looks_wrapped, split_sentences
+from phsic_streaming.sentences import looks_wrapped, paragraphs_of, split_sentences
 
 
 @pytest.mark.parametrize(
@@ -34,10 +34,9 @@ def test_sentences_spell_their_texts_again():
 
 
 def test_paragraphs_of_lines_and_of_whole_texts():
-    joiner = Paragraphs()
-    assert joiner.add(["a\n", "b", " ", "", "c"]) == ["a\nb"]
-    assert joiner.add(["d", "e\nf\r\n\r\ng", "h"]) == ["c\nd", "e\nf\r", "g"]
-    assert joiner.finish() == ["h"] and joiner.add(["i", "j"], are_lines=False) == ["i", "j"]
+    batches = ["a\n", "b", " ", "", "c"], ["d", "e\nf\r\n\r\ng", "h"]
+    assert list(paragraphs_of(batches)) == [["a\nb"], ["c\nd", "e\nf\r", "g"], ["h"]]
+    assert list(paragraphs_of([["i", "j"]], are_lines=False)) == [["i", "j"], []]
 
 
 def test_only_wrapped_prose_looks_wrapped():

@@ -6,13 +6,16 @@ import pytest
 
 from phsic_streaming import words
 from phsic_streaming.settings import format_size, parse_size
+from phsic_streaming.word_rules import RULES
 from phsic_streaming.words import Vocabulary, distinct_values, tokenize
 
 
-def tokens(texts, tokenizer="words", lowercase=False, stop_words=()):
-    vocabulary = Vocabulary(lowercase, stop_words, 0)
-    ids, lengths = tokenize(pa.array(texts, pa.string()), tokenizer, vocabulary)
-    found = iter(None if number < 0 else vocabulary.words[number] for number in ids)
+def tokens(backend, texts, tokenizer="words", lowercase=False, stop_words=()):
+    vocabulary = Vocabulary(lowercase, stop_words, 0, 2)
+    ids, lengths = tokenize(
+        pa.array(texts, pa.string()), RULES[2].tokenizers[tokenizer], vocabulary, backend
+    )
+    found = iter(None if number < 0 else vocabulary.words.at([number])[0] for number in ids)
     return [[next(found) for _ in range(length)] for length in lengths]
 
 
@@ -38,30 +41,30 @@ def tokens(texts, tokenizer="words", lowercase=False, stop_words=()):
         ("Amazon.com and/or 3.5/5 end.Next", "Amazon.com and or 3.5 5 end Next"),
     ],
 )
-def test_the_words_tokenizer(path, text, expected):
-    assert tokens([text, "", None, text]) == [expected.split(), [], [], expected.split()]
+def test_the_words_tokenizer(backend, text, expected):
+    assert tokens(backend, [text, "", None, text]) == [expected.split(), [], [], expected.split()]
 
 
 @pytest.mark.parametrize(
     "address",
     ["https://a.org/b?c=d-e#f", "(www.a.de)", "<a.b+c@d.co.uk>", "t.co/Ab1", "ftp://1.2.3.4/é."],
 )
-def test_an_address_is_a_gap(address):
-    assert tokens([f"see {address} now"]) == [["see", None, "now"]]
+def test_an_address_is_a_gap(backend, address):
+    assert tokens(backend, [f"see {address} now"]) == [["see", None, "now"]]
 
 
 @pytest.mark.parametrize("lowercase", [False, True])
 def test_a_usual_spelling_is_its_own(lowercase):
-    draw, vocabulary = random.Random(0), Vocabulary(lowercase, (), 0)
+    draw, spelling = random.Random(0), RULES[2].spelling
     alphabet = "iIİa\u0307\u0323\u0345ΣſﬁĿŉʼ’ｶﾞＩ\ufb1f\u2011"
     for _ in range(3000):
-        word = vocabulary.normalize("".join(draw.choices(alphabet, k=4)))
-        assert vocabulary.normalize(word) == word
+        word = spelling("".join(draw.choices(alphabet, k=4)), lowercase)
+        assert spelling(word, lowercase) == word
 
 
 def test_the_vocabulary_agrees_with_a_dict(monkeypatch):
     monkeypatch.setattr(words, "_REMEMBERED_SPELLINGS", 20)
-    draw, vocabulary, ids = random.Random(0), Vocabulary(True, (), 0), {}
+    draw, vocabulary, ids = random.Random(0), Vocabulary(True, (), 0, 2), {}
     for _ in range(150):
         numbers = draw.choices(range(5000), k=draw.choice([0, 1, 5, 200]))
         batch = [draw.choice([n, f"{n}", f"É{n}", f"é{n}"]) for n in numbers]
@@ -74,32 +77,32 @@ def test_the_vocabulary_agrees_with_a_dict(monkeypatch):
         if draw.random() < 0.1:
             ids = dict(list(ids.items())[:-30])
             vocabulary.truncate(len(ids))
-    assert list(vocabulary.words) == list(ids) and vocabulary.find("absent") == -1
-    restored = Vocabulary(True, (), 0)
+    assert vocabulary.words[:] == list(ids) and vocabulary.find("absent") == -1
+    restored = Vocabulary(True, (), 0, 2)
     restored.restore(vocabulary.to_state())
     assert [restored.find(word) for word in ids] == list(ids.values())
     assert restored.hashes("cpu").equal(vocabulary.hashes("cpu"))
 
 
-def test_the_whitespace_tokenizer_agrees_with_str_split(path):
+def test_the_whitespace_tokenizer_agrees_with_str_split(backend):
     draw = random.Random(0)
     alphabet = "aaaaaaaab.\0é字  \t\r\n\x0c\u00a0\u2028\u3000"
     texts = ["".join(draw.choices(alphabet, k=draw.randrange(40))) for _ in range(500)]
-    assert tokens(texts, "whitespace") == [text.split() for text in texts]
-    assert tokens(["", " "], "whitespace") == [[], []]
+    assert tokens(backend, texts, "whitespace") == [text.split() for text in texts]
+    assert tokens(backend, ["", " "], "whitespace") == [[], []]
 
 
-def test_stop_words_hold_their_place_in_any_case(path):
-    assert tokens(["The Cat of ÉTÉ"], lowercase=True, stop_words=["the", "OF"]) == [
+def test_stop_words_hold_their_place_in_any_case(backend):
+    assert tokens(backend, ["The Cat of ÉTÉ"], lowercase=True, stop_words=["the", "OF"]) == [
         [None, "cat", None, "été"]
     ]
 
 
 @pytest.mark.parametrize("distinct", [1, 40, 150_000])
-def test_distinct_values_are_numbered_by_first_appearance(path, distinct):
+def test_distinct_values_are_numbered_by_first_appearance(backend, distinct):
     words = ["", *("\0" * (n % 3) + "x" * (n % 19) + str(n // 57) for n in range(distinct))]
     items = [*random.Random(0).choices(words, k=300), *words]
-    values, places, firsts = distinct_values(pa.array(["sliced off", *items])[1:])
+    values, places, firsts = distinct_values(pa.array(["sliced off", *items])[1:], backend)
     values = values.to_pylist()
     assert values == list(dict.fromkeys(items)) == [items[at] for at in firsts]
     assert [values[place] for place in places] == items

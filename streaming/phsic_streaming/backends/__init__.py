@@ -1,54 +1,55 @@
 """The two ways to work: a CPU's small steps and compiled loops, or a GPU's few large operations."""
 
-import functools
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from importlib import import_module
-from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+
+from phsic_kernels.devices import is_cpu, upload
 
 Item = TypeVar("Item")
 
-# Starting numba takes about as long as this many items take without it, so small jobs never do.
-_items_before_compiling = 4_000_000
-
-# The keys in a GPU's buffer, in a block of its tables and in a step of its work.
-GPU_KEYS = 2**24
-_cpu_as_gpu = False
-
-
-def is_gpu(device: torch.device) -> bool:
-    """Whether work on this device takes a GPU's path."""
-    return _cpu_as_gpu or device.type != "cpu"
+# Up to this size torch works in the calling thread. Waking its pool for each small step gains
+# nothing, and is ten times slower when other programs keep the cores busy.
+BLOCK_KEYS = 2**15
+BUFFER_PAIRS = 2**21
+STEP = 2**19  # keys per step of counting
+GPU_KEYS = 2**24  # each of those three on a GPU
+_LOOPS = "phsic_streaming.backends.loops"
 
 
-@contextmanager
-def gpu_path() -> Iterator[None]:
-    """Make the CPU take a GPU's path and sizes in every thread, for tests and benchmarks."""
-    global _cpu_as_gpu
-    before, _cpu_as_gpu = _cpu_as_gpu, True
-    try:
-        yield
-    finally:
-        _cpu_as_gpu = before
+class Backend:
+    """How one job works: its device, the sizes that suit it, and whether it runs compiled loops."""
 
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        sizes = (BLOCK_KEYS, BUFFER_PAIRS, STEP) if is_cpu(device) else (GPU_KEYS,) * 3
+        self.block_keys, self.buffer_pairs, self.step = sizes
+        # Starting numba takes about as long as this many items take without it, so small jobs
+        # never do. The results are the same either way.
+        self.items_before_compiling: float = 0 if _LOOPS in sys.modules else 4_000_000
 
-def sized(usual: int, large: bool) -> int:
-    """A number of keys: the `usual` one, which suits a CPU, or a GPU's."""
-    return GPU_KEYS if large else usual
+    def upload(self, array: np.ndarray) -> torch.Tensor:
+        return upload(torch.from_numpy(array), self.device)
 
+    def host_loops(self, items: int) -> Any:
+        """The compiled loops if they should handle this many items more, or None."""
+        self.items_before_compiling -= items
+        if self.items_before_compiling >= 0:
+            return None
+        try:  # the loops use numba's own instructions, so they cannot run as plain Python
+            return None if import_module("numba").config.DISABLE_JIT else import_module(_LOOPS)
+        except ImportError:  # as when NumPy is newer than numba allows
+            self.items_before_compiling = np.inf
+            return None
 
-def uploaded(array: np.ndarray, device: torch.device) -> Tensor:
-    """The array on the device, without waiting for the work that is queued there."""
-    tensor = torch.from_numpy(array)
-    if device.type == "cuda":
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)
+    def loops(self, items: int) -> Any:
+        """As `host_loops`, for items that are on the device."""
+        return self.host_loops(items) if is_cpu(self.device) else None
 
 
 def ahead(items: Iterator[Item]) -> Iterator[Item]:
@@ -58,48 +59,3 @@ def ahead(items: Iterator[Item]) -> Iterator[Item]:
         while (item := coming.result()) is not None:
             coming = worker.submit(next, items, None)
             yield item
-
-
-def host_loops(items: int) -> Any:
-    """The compiled loops if they should handle this many items more, or None."""
-    global _items_before_compiling
-    _items_before_compiling -= items
-    return _loops() if _items_before_compiling < 0 else None
-
-
-def compiled_loops(tensor: Tensor, items: int | None = None) -> Any:
-    """As `host_loops`, for a tensor that may be on another device."""
-    if is_gpu(tensor.device):
-        return None
-    return host_loops(len(tensor) if items is None else items)
-
-
-@functools.cache
-def _loops() -> Any:
-    try:
-        if import_module("numba").config.DISABLE_JIT:  # the loops use numba's own instructions
-            return None
-        return _Loops(import_module("phsic_streaming.backends.loops"))
-    except ImportError:  # as when NumPy is newer than numba allows
-        return None
-
-
-class _Loops:
-    """The functions of a module, which are compiled afresh if their cache on disk is damaged."""
-
-    def __init__(self, module: ModuleType) -> None:
-        self._module = module
-
-    def __getattr__(self, name: str) -> Any:
-        return functools.partial(self._run, getattr(self._module, name))
-
-    def _run(self, loop: Any, *arguments: Any) -> Any:
-        try:
-            return loop(*arguments)
-        except MemoryError:
-            raise
-        except Exception:  # unpickling a damaged file can raise anything; other faults come again
-            for other in vars(self._module).values():
-                if hasattr(other, "py_func") and (other is loop or not other.signatures):
-                    other.recompile()  # empties its cache
-            return loop(*arguments)

@@ -2,14 +2,13 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from phsic_streaming.keys import KeyChunk
-from phsic_streaming.saved_state import State, require
+from phsic_streaming.saved_state import State
 
 # From keys to the exact counts of their left words and of their right words.
 WordCounts = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -23,7 +22,7 @@ class Counter(ABC):
     """
 
     name: ClassVar[str]  # what users give as `counter=`
-    keeps_keys: ClassVar[bool]  # whether `chunks` works; if not, keys are hashes of the words
+    keeps_keys: ClassVar[bool]  # whether it is a table; if not, keys are hashes of the words
     bounded: ClassVar[bool] = True  # whether it stays within `memory`
     saturated = False  # whether some count has stopped at the most that a cell holds
 
@@ -53,18 +52,6 @@ class Counter(ABC):
     def restore(self, state: State) -> None:
         """Take the contents of a saved counter with the same settings."""
 
-    @classmethod  # noqa: B027 - most counters have nothing to check
-    def check_saved_size(cls, state: State, memory: int) -> None:
-        """Refuse a saved counter that claims more memory than it holds, before any is taken."""
-
-    def chunks(self) -> Iterator[KeyChunk]:
-        """Every key once, in ascending order, with its count. Only if it `keeps_keys`."""
-        raise TypeError(f"a {self.name} counter cannot list its keys")
-
-    def emptied(self) -> Self:
-        """A counter with no keys, to take this one's place."""
-        return type(self)(self.memory, self.seed, self.device)
-
     def fork(self) -> Self:
         """A copy that can go on counting while this one stays as it is."""
         return copy.deepcopy(self)
@@ -88,9 +75,9 @@ class Counter(ABC):
         """
 
     @property
-    @abstractmethod
     def is_exact(self) -> bool:
         """Whether every count so far is certain to be true."""
+        return self.keeps_keys
 
     @abstractmethod
     def memory_needed(self, distinct_keys: int, table_bytes: int) -> int:
@@ -107,15 +94,6 @@ class Sketch(Counter):
     keeps_keys = False
     # Bytes per distinct key at which collisions stop spoiling lists: docs/benchmarks-counting.md.
     ample_bytes_per_key: ClassVar[int]
-
-    @classmethod
-    def check_saved_size(cls, state: State, memory: int) -> None:
-        cells = state["cells"]
-        require(isinstance(cells, Tensor) and memory < cells.nbytes + 16, "cells")
-
-    @property
-    def is_exact(self) -> bool:
-        return False
 
     def memory_needed(self, distinct_keys: int, table_bytes: int) -> int:
         return distinct_keys * self.ample_bytes_per_key

@@ -7,6 +7,7 @@ v, the number v + 2^k has some width w below its leading bit. "Stops" hold w - k
 Packed int64 words: the number of values, the number of stop words, a byte per order, stops, tails.
 """
 
+import copy
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -14,18 +15,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from phsic_streaming.backends import compiled_loops, is_gpu, sized
-from phsic_streaming.keys import KeyChunk, add_sorted, as_chunk, gathered, select, split, widen
-from phsic_streaming.saved_state import require
+from phsic_streaming.backends import BLOCK_KEYS, GPU_KEYS, Backend
+from phsic_streaming.keys import KeyChunk, add_sorted, gathered, select, split, widen
+from phsic_streaming.saved_state import State, require, saved_vector
 
-# Up to this size torch works in the calling thread. Waking its pool for each small step gains
-# nothing, and is ten times slower when other programs keep the cores busy.
-BLOCK_KEYS = 2**15
-
-
-def block_keys(device: torch.device) -> int:
-    """The most keys in a block that is packed on this device."""
-    return sized(BLOCK_KEYS, is_gpu(device))
+GROUP = 64
+_MAX_WIDTH = 62
+Chunks = Iterator[KeyChunk]
 
 
 class Block(NamedTuple):
@@ -46,10 +42,9 @@ class Block(NamedTuple):
 class BlockRun:
     """Blocks in ascending order."""
 
-    def __init__(self, device: torch.device, chunks: Iterable[KeyChunk] = ()) -> None:
-        self.device = device
+    def __init__(self, backend: Backend, chunks: Iterable[KeyChunk] = ()) -> None:
+        self.backend, self.nbytes = backend, 0
         self.blocks: list[Block] = []
-        self.nbytes = 0
         self.extend(chunks)
 
     def append(self, block: Block) -> None:
@@ -57,49 +52,70 @@ class BlockRun:
         self.nbytes += block.nbytes
 
     def extend(self, chunks: Iterable[KeyChunk]) -> None:
-        most = block_keys(self.device)
-        for keys, counts in gathered(chunks, most // 2):
-            pieces = -(-len(keys) // most)
+        for keys, counts in gathered(chunks, self.backend.block_keys // 2):
+            pieces = -(-len(keys) // self.backend.block_keys)
             for piece in zip(keys.tensor_split(pieces), counts.tensor_split(pieces), strict=True):
-                self.append(_encode(*piece))
+                self.append(self._encode(*piece))
 
     def fork(self) -> "BlockRun":
-        fork = BlockRun(self.device)
-        fork.blocks, fork.nbytes = list(self.blocks), self.nbytes
+        fork = copy.copy(self)
+        fork.blocks = list(self.blocks)
         return fork
 
-    def drain(self) -> Iterator[KeyChunk]:
+    def drain(self) -> Chunks:
         """Decode the run while destroying it, so that rewriting a table never holds two copies."""
         self.blocks.reverse()
         while self.blocks:
-            yield decode(self.blocks.pop())
+            yield self.decode(self.blocks.pop())
+
+    def _encode(self, keys: Tensor, counts: Tensor) -> Block:
+        xs, ys = split(keys)
+        first, last, largest_y = torch.stack([keys[0], keys[-1], ys.max()]).tolist()
+        narrow = ys.add_(xs, alpha=1 << largest_y.bit_length())
+        gaps = narrow.diff(prepend=narrow[:1] - 1).sub_(1)
+        packed = pack(gaps, self.backend), pack(counts - 1, self.backend)
+        return Block(first, last, largest_y.bit_length(), len(keys), *packed)
+
+    def decode(self, block: Block) -> KeyChunk:
+        gaps, counts = (unpack(words, self.backend).add_(1) for words in (block.gaps, block.counts))
+        gaps[:1].fill_((block.first >> 32 << block.y_bits) + (block.first & 0xFFFFFFFF))
+        return widen(gaps.cumsum(0), block.y_bits), counts
+
+    def decode_row(self, block: Block, x: int) -> KeyChunk:
+        """The keys of a block whose left word is x."""
+        if loops := self.backend.loops(BLOCK_KEYS):
+            packed = block.gaps.numpy(), block.counts.numpy()
+            row = loops.unpack_row(*packed, block.first, block.y_bits, x, GROUP)
+            return torch.from_numpy(row[0]), torch.from_numpy(row[1])
+        chunk = self.decode(block)
+        return select(chunk, chunk[0] >> 32 == x)
+
+    def to_state(self) -> State:
+        words = torch.cat([part for block in self.blocks for part in (block.gaps, block.counts)])
+        index = [(b.first, b.last, b.y_bits, len(b.gaps), len(b.counts)) for b in self.blocks]
+        return {"index": words.new_tensor(index).view(-1), "words": words}
+
+    def restore(self, state: State) -> "BlockRun":
+        index = saved_vector(state, "index", self.backend.device, within=(0, 2**62)).view(-1, 5)
+        require(len(index) and index[:, 2].max() <= 31, "block index")
+        require(index[:, 3:].max() <= 3 * GPU_KEYS, "block index")
+        words = saved_vector(state, "words", index.device)
+        packed = torch.split(words, index[:, 3:].flatten().tolist())
+        for bounds, gaps, counts in zip(index.tolist(), packed[::2], packed[1::2], strict=True):
+            require(checked_size(gaps) == (size := checked_size(counts)), "block sizes")
+            block = Block(bounds[0], bounds[1], bounds[2], size, gaps.clone(), counts.clone())
+            keys, values = self.decode(block)
+            require(keys[0] == block.first and keys[-1] == block.last, "block bounds")
+            require(keys.min() >= 0 and (keys.diff() > 0).all() and (values > 0).all(), "blocks")
+            require(not self.blocks or self.blocks[-1].last < block.first, "block order")
+            if size > self.backend.block_keys:  # it was packed on a GPU
+                self.extend([(keys, values)])
+            else:
+                self.append(block)
+        return self
 
 
-def _encode(keys: Tensor, counts: Tensor) -> Block:
-    xs, ys = split(keys)
-    first, last, largest_y = torch.stack([keys[0], keys[-1], ys.max()]).tolist()
-    y_bits = largest_y.bit_length()
-    narrow = ys.add_(xs, alpha=1 << y_bits)
-    gaps = narrow.diff(prepend=narrow[:1] - 1)
-    return Block(first, last, y_bits, len(keys), pack(gaps.sub_(1)), pack(counts - 1))
-
-
-def decode(block: Block) -> KeyChunk:
-    gaps = unpack(block.gaps).add_(1)
-    gaps[:1].fill_((block.first >> 32 << block.y_bits) + (block.first & 0xFFFFFFFF))
-    return widen(gaps.cumsum(0), block.y_bits), unpack(block.counts).add_(1)
-
-
-def decode_row(block: Block, x: int) -> KeyChunk:
-    """The keys of a block whose left word is x."""
-    if loops := compiled_loops(block.gaps, BLOCK_KEYS):
-        packed = block.gaps.numpy(), block.counts.numpy()
-        return as_chunk(loops.unpack_row(*packed, block.first, block.y_bits, x, GROUP))
-    keys, counts = decode(block)
-    return select((keys, counts), keys >> 32 == x)
-
-
-def add_streams(first: Iterator[KeyChunk], second: Iterator[KeyChunk]) -> Iterator[KeyChunk]:
+def add_streams(backend: Backend, first: Chunks, second: Chunks) -> Chunks:
     """The sum of two ascending streams of chunks."""
     ahead, behind = next(first, None), next(second, None)
     while ahead and behind:
@@ -107,7 +123,7 @@ def add_streams(first: Iterator[KeyChunk], second: Iterator[KeyChunk]) -> Iterat
             ahead, behind, first, second = behind, ahead, second, first
         keys, counts = ahead
         cut = int(torch.searchsorted(keys, behind[0][-1], right=True))
-        yield add_sorted(behind, (keys[:cut], counts[:cut])) if cut else behind
+        yield add_sorted(backend, behind, (keys[:cut], counts[:cut])) if cut else behind
         ahead = (keys[cut:], counts[cut:]) if cut < len(keys) else next(first, None)
         behind = next(second, None)
     for chunk, rest in ((ahead, first), (behind, second)):
@@ -116,13 +132,9 @@ def add_streams(first: Iterator[KeyChunk], second: Iterator[KeyChunk]) -> Iterat
             yield from rest
 
 
-GROUP = 64
-_MAX_WIDTH = 62
-
-
-def pack(values: Tensor) -> Tensor:
+def pack(values: Tensor, backend: Backend) -> Tensor:
     """Pack at least one int64 value, each below 2^61."""
-    if loops := compiled_loops(values):
+    if loops := backend.loops(len(values)):
         orders, stops, tails = map(torch.from_numpy, loops.pack(values.numpy(), GROUP))
     else:
         orders, stops, tails = _golomb_code(values)
@@ -131,9 +143,9 @@ def pack(values: Tensor) -> Tensor:
     return torch.cat([header, pad(orders, (0, -len(orders) % 8)).view(torch.int64), stops, tails])
 
 
-def unpack(words: Tensor) -> Tensor:
+def unpack(words: Tensor, backend: Backend) -> Tensor:
     size, orders, stops, tails = _sections(words)
-    if loops := compiled_loops(words, size):
+    if loops := backend.loops(size):
         arrays = orders.numpy(), stops.numpy(), tails.numpy()
         return torch.from_numpy(loops.unpack(*arrays, size, GROUP))
     order = _per_value(orders, size)
@@ -146,18 +158,15 @@ def unpack(words: Tensor) -> Tensor:
     return ((low | high) & ((1 << widths) - 1)) + (1 << widths) - (1 << order)
 
 
-def check_packed(words: Tensor) -> None:
-    """Refuse words that `pack` cannot have written, so that `unpack` may trust them."""
+def checked_size(words: Tensor) -> int:
+    """How many values are packed. Words that `unpack` could not trust are refused."""
     require(len(words) >= 5, "packed counts")
-    size, stop_words = words[:2].tolist()
-    require(0 < size <= 64 * stop_words, "packed counts")
-    require(2 + -(-size // (8 * GROUP)) + stop_words < len(words), "packed counts")
-    _, orders, stops, tails = _sections(words)
-    extra_widths = _unary_values(stops)
-    require(len(extra_widths) == size, "packed counts")
+    require(0 < int(words[0]) <= 64 * int(words[1]) < 64 * len(words), "packed counts")
+    size, orders, stops, tails = _sections(words)
+    require(len(tails) and len(extra_widths := _unary_values(stops)) == size, "packed counts")
     widths = extra_widths + _per_value(orders, size)
-    fits = int(widths.max()) <= _MAX_WIDTH and int(widths.sum()) // 64 + 1 == len(tails)
-    require(fits, "packed counts")
+    require(widths.max() <= _MAX_WIDTH and widths.sum() // 64 + 1 == len(tails), "packed counts")
+    return size
 
 
 def _sections(words: Tensor) -> tuple[int, Tensor, Tensor, Tensor]:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from phsic_streaming.counters.base import WordCounts
-from phsic_streaming.counters.blocks import decode
 from phsic_streaming.counters.exact import FULL, ExactCounter
 from phsic_streaming.keys import mix
 from phsic_streaming.saved_state import State, saved_int
@@ -72,8 +71,7 @@ class CompactCounter(ExactCounter):
 
         cut = self._cut(by_count, room)
         if not reserve:
-            self.retain(lambda *chunk: by_count(*chunk) > cut)
-            return
+            return self.retain(lambda *chunk: by_count(*chunk) > cut)
         bar = self._cut(lambda *chunk: by_loyalty(*chunk) * (by_count(*chunk) <= cut), reserve)
         self.retain(lambda *chunk: (by_count(*chunk) > cut) | (by_loyalty(*chunk) > bar))
 
@@ -86,16 +84,11 @@ class CompactCounter(ExactCounter):
         """The lowest grade above which the keys fit in `room`, each at its block's mean size."""
         histogram = torch.zeros(_GRADES, dtype=torch.int64, device=self.device)
         for block in self.runs[0].blocks:
-            chunk = decode(block)
+            chunk = self.runs[0].decode(block)
             cost = _PARTS_OF_A_BYTE * block.nbytes // block.size
             histogram.index_add_(0, grades(*chunk), torch.full_like(chunk[0], cost))
         at_most = histogram.cumsum(0)
         return int((at_most[-1] - at_most > int(_PARTS_OF_A_BYTE * room)).sum())
-
-    def emptied(self) -> Self:
-        empty = super().emptied()
-        empty.prunings = self.prunings
-        return empty
 
     def merge(self, other: Self, recount: Callable[[Tensor, Tensor], None]) -> None:
         super().merge(other, recount)

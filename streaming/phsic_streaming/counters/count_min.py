@@ -8,7 +8,7 @@ from torch import Tensor
 
 from phsic_streaming.counters.base import Sketch
 from phsic_streaming.keys import cell_indices
-from phsic_streaming.saved_state import State, saved_vector
+from phsic_streaming.saved_state import State, require, saved_vector
 
 ROWS = 4
 _CELL_MAX = 2**31 - 1
@@ -65,8 +65,6 @@ class CountMin(Sketch):
         return {"cells": self.cells}
 
     def restore(self, state: State) -> None:
-        size, within = len(self.cells), (0, _CELL_MAX)
-        self.cells = saved_vector(
-            state, "cells", self.device, torch.int32, size=size, within=within
-        )
+        self.cells = saved_vector(state, "cells", self.device, torch.int32, size=len(self.cells))
+        require(self.cells.min() >= 0, "cells")
         self.saturated = int(self.cells.max()) == _CELL_MAX

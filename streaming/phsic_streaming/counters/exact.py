@@ -4,25 +4,17 @@ import bisect
 import copy
 import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Self
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from phsic_streaming.backends import GPU_KEYS, is_gpu, sized
+from phsic_streaming.backends import GPU_KEYS, Backend
 from phsic_streaming.counters.base import Counter
-from phsic_streaming.counters.blocks import (
-    Block,
-    BlockRun,
-    add_streams,
-    block_keys,
-    check_packed,
-    decode,
-    decode_row,
-)
-from phsic_streaming.keys import STEP, KeyChunk, gathered, select
-from phsic_streaming.saved_state import State, require, saved_vector
+from phsic_streaming.counters.blocks import BlockRun, Chunks, add_streams
+from phsic_streaming.keys import KeyChunk, gathered, select
+from phsic_streaming.saved_state import State, require
 
 # The share of a budget at which a table counts as full. The room above it takes new runs.
 FULL = 7 / 8
@@ -45,8 +37,9 @@ class ExactCounter(Counter):
     keeps_keys = True
     bounded = False
 
-    def __init__(self, memory: int, seed: int, device: torch.device) -> None:
+    def __init__(self, memory: int, seed: int, device: torch.device, backend: Any = None) -> None:
         super().__init__(memory, seed, device)
+        self.backend: Backend = backend or Backend(device)
         self.runs: list[BlockRun] = []
 
     def add(self, keys: Tensor, counts: Tensor) -> None:
@@ -54,10 +47,10 @@ class ExactCounter(Counter):
             return
         # A run goes on only after a well filled block. Merging runs repacks the small ones.
         last = self.runs[-1].blocks[-1] if self.runs else None
-        if last is None or last.size < block_keys(self.device) // 8 or int(keys[0]) <= last.last:
+        if last is None or last.size < self.backend.block_keys // 8 or int(keys[0]) <= last.last:
             while len(self.runs) > 1 and self.runs[-2].nbytes <= 2 * self.runs[-1].nbytes:
                 self._merge_last_runs()
-            self.runs.append(BlockRun(self.device))
+            self.runs.append(BlockRun(self.backend))
         self.runs[-1].extend([(keys, counts)])
 
     def get(self, keys: Tensor) -> Tensor:
@@ -68,15 +61,15 @@ class ExactCounter(Counter):
             spans = torch.searchsorted(wanted, bounds).tolist()
             for block, (start, stop) in zip(run.blocks, spans, strict=True):
                 if start < stop:
-                    stored, counts = decode(block)
+                    stored, counts = run.decode(block)
                     at = torch.searchsorted(stored, wanted[start:stop])
                     totals[start:stop] += counts[at] * (stored[at] == wanted[start:stop])
         return totals if order is None else torch.empty_like(totals).scatter_(0, order, totals)
 
-    def chunks(self) -> Iterator[KeyChunk]:
+    def chunks(self) -> Chunks:
         """Every key once, in ascending order, with its count."""
-        streams: list[Iterator[KeyChunk]] = [map(decode, run.blocks) for run in reversed(self.runs)]
-        return functools.reduce(add_streams, streams, iter(()))
+        streams: list[Chunks] = [map(run.decode, run.blocks) for run in reversed(self.runs)]
+        return functools.reduce(functools.partial(add_streams, self.backend), streams, iter(()))
 
     def row(self, x: int) -> list[KeyChunk]:
         """The keys whose left word is x, in pieces that may repeat a key."""
@@ -84,7 +77,7 @@ class ExactCounter(Counter):
         for run in self.runs:
             start = bisect.bisect_left(run.blocks, x, key=lambda block: block.last >> 32)
             stop = bisect.bisect_right(run.blocks, x, key=lambda block: block.first >> 32)
-            pieces += [decode_row(block, x) for block in run.blocks[start:stop]]
+            pieces += [run.decode_row(block, x) for block in run.blocks[start:stop]]
         return pieces
 
     def fork(self) -> Self:
@@ -92,6 +85,12 @@ class ExactCounter(Counter):
         fork = copy.copy(self)
         fork.runs = [run.fork() for run in self.runs]
         return fork
+
+    def emptied(self) -> Self:
+        """A table with no keys, to take this one's place."""
+        empty = copy.copy(self)
+        empty.runs = []
+        return empty
 
     def merge_runs(self) -> None:
         """Store each key once, which is the least room that the counts can take."""
@@ -103,7 +102,7 @@ class ExactCounter(Counter):
         self.merge_runs()
         if self.runs:
             kept = (select(chunk, keep(*chunk)) for chunk in self.runs.pop().drain())
-            self.runs = [run] if (run := BlockRun(self.device, kept)).blocks else []
+            self.runs = [run] if (run := BlockRun(self.backend, kept)).blocks else []
 
     def stored_keys(self) -> int:
         """A key that is in several runs counts once for each."""
@@ -120,55 +119,19 @@ class ExactCounter(Counter):
         return 0.0
 
     def merge(self, other: Self, recount: Callable[[Tensor, Tensor], None]) -> None:
-        for chunk in gathered(other.chunks(), sized(2 * STEP, is_gpu(self.device))):
+        for chunk in gathered(other.chunks(), min(2 * self.backend.step, GPU_KEYS)):
             recount(*chunk)
-
-    @property
-    def is_exact(self) -> bool:
-        return True
 
     def memory_needed(self, distinct_keys: int, table_bytes: int) -> int:
         return math.ceil(self.nbytes / FULL)
 
     def _merge_last_runs(self) -> None:
-        merged = add_streams(self.runs.pop().drain(), self.runs.pop().drain())
-        self.runs.append(BlockRun(self.device, merged))
+        merged = add_streams(self.backend, self.runs.pop().drain(), self.runs.pop().drain())
+        self.runs.append(BlockRun(self.backend, merged))
 
     def to_state(self) -> State:
-        return {"runs": [_run_state(run) for run in self.runs]}
+        return {"runs": [run.to_state() for run in self.runs]}
 
     def restore(self, state: State) -> None:
         require(len(state["runs"]) <= _MAX_RUNS, "runs")
-        self.runs = [_restore_run(run, self.device) for run in state["runs"]]
-
-
-def _run_state(run: BlockRun) -> State:
-    words = torch.cat([part for block in run.blocks for part in (block.gaps, block.counts)])
-    index = [(b.first, b.last, b.y_bits, len(b.gaps), len(b.counts)) for b in run.blocks]
-    return {"index": words.new_tensor(index).view(-1), "words": words}
-
-
-def _restore_run(state: State, device: torch.device) -> BlockRun:
-    index = saved_vector(state, "index", device, within=(0, 2**62))
-    words = saved_vector(state, "words", device)
-    require(len(index) and len(index) % 5 == 0, "block index")
-    run = BlockRun(device)
-    at = 0
-    for first, last, y_bits, gap_words, count_words in index.view(-1, 5).tolist():
-        require(y_bits <= 31 and at + gap_words + count_words <= len(words), "block index")
-        require(max(gap_words, count_words) <= 3 * GPU_KEYS, "block index")
-        gaps, counts = words[at:][:gap_words], words[at + gap_words :][:count_words]
-        at += gap_words + count_words
-        check_packed(gaps)
-        check_packed(counts)
-        require(gaps[0] == counts[0], "block sizes")
-        block = Block(first, last, y_bits, int(counts[0]), gaps.clone(), counts.clone())
-        keys, values = decode(block)
-        require(keys[0] == first and keys[-1] == last and keys.min() >= 0, "block bounds")
-        require((keys.diff() > 0).all() and (values > 0).all(), "blocks")
-        require(not run.blocks or run.blocks[-1].last < first, "block order")
-        if block.size > block_keys(device):  # it was packed on a GPU
-            run.extend([(keys, values)])
-        else:
-            run.append(block)
-    return run
+        self.runs = [BlockRun(self.backend).restore(run) for run in state["runs"]]

@@ -133,7 +133,8 @@ def test_a_cold_start_imports_no_more_than_counting_needs(write):
         import gc, sys
         from phsic_torch.cli.app import app
         app(["pmi", sys.argv[1], "--min-count", "1"], standalone_mode=False)
-        assert not {"pandas", "phsic_torch.api"} & set(sys.modules)
+        unneeded = {"pandas", "numba", "phsic_torch.api", "phsic_kernels.encoders"}
+        assert not unneeded & set(sys.modules)
         assert gc.isenabled()
     """
     command = [sys.executable, "-c", program, write("a.txt", "hot tea\n")]

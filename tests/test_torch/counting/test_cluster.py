@@ -44,6 +44,14 @@ def test_skipped_rows_are_reported_to_the_client(cluster, tmp_path):
     assert model.count("a", "b") == 20
 
 
+def test_a_counted_file_inside_a_new_one_is_reported_to_the_client(cluster, text, tmp_path):
+    model = StreamingPMI().update_files(text, 1)
+    with pytest.warns(UserWarning, match="holds the last records counted from text.txt"):
+        model.update_files(
+            write(tmp_path / "b.txt", ["a b\n", text.read_text()]), 1, client=cluster
+        )
+
+
 def test_candidate_lists_are_refused(cluster, text):
     with pytest.raises(ValueError, match="under the threshold in every shard"):
         StreamingPMI(memory="1KB", counter="count-min").update_files(text, client=cluster)
@@ -84,7 +92,7 @@ def test_workers_that_keep_dying_get_our_message(cluster, text, monkeypatch):
     model = StreamingPMI()
     with pytest.raises(OSError, match="workers keep dying while counting"):
         model.update_files(text, client=cluster)
-    assert model._summary()["pairs"] == 0
+    assert model.summary()["pairs"] == 0
 
 
 def test_paragraphs_beside_an_empty_file(cluster, tmp_path):

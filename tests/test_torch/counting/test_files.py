@@ -11,7 +11,7 @@ import pytest
 from phsic_streaming.counters import COUNTERS
 from phsic_streaming.counts import StreamCounts
 from phsic_torch import InputError, StreamingPMI, load, save
-from phsic_torch.counting import ingest
+from phsic_torch.counting import inputs
 from tests.test_streaming import oracle
 from tests.test_torch.counting.test_inputs import counts_of
 
@@ -34,7 +34,7 @@ def test_ctrl_c_in_mid_count_saves_and_the_rerun_matches_an_unbroken_one(
     options = {"memory": "600B", "counter": counter, "buffer": 70}
     StreamingPMI(**options).update_files(files, 2, checkpoint=tmp_path / "whole")
 
-    monkeypatch.setattr(ingest, "_TEXTS_PER_BATCH", 33)
+    monkeypatch.setattr(inputs, "_TEXTS_PER_BATCH", 33)
     store, calls = StreamCounts.store, []
 
     def store_and_interrupt(*arguments):
@@ -49,7 +49,7 @@ def test_ctrl_c_in_mid_count_saves_and_the_rerun_matches_an_unbroken_one(
         StreamingPMI(**options).update_files(files, 2, checkpoint=tmp_path / "part")
     signal.signal(signal.SIGINT, earlier)
     model = load(tmp_path / "part")
-    assert [mark.records for mark in model._ledger.bookmarks] == [150, 66]
+    assert [mark.records for mark in model.ledger.bookmarks] == [150, 66]
     model.update_files(files, 2, checkpoint=tmp_path / "part")
     assert (tmp_path / "part").read_bytes() == (tmp_path / "whole").read_bytes()
 

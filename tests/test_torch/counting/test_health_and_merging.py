@@ -26,7 +26,8 @@ def counted(counter, memory, documents=DOCUMENTS, **options):
 def test_estimates_from_a_sample_are_near_the_truth(monkeypatch, counter, memory):
     monkeypatch.setattr(audit, "AUDIT_BYTES", 2**15)
     model = counted(counter, memory)
-    health, stream = model.health(), model._ledger._reader.whole()
+    with model.ledger.reading() as stream:
+        health = model.health()
     assert (
         stream.audit.halvings > 0
         and not health.exact
@@ -97,7 +98,7 @@ def test_health_stays_true_when_a_pruned_and_an_exact_count_merge(cut):
     ("options", "message"),
     [
         ({"seed": 1}, r"seed \(0 against 1\)"),
-        ({"memory": "2KB"}, r"memory \(1024 against 2048\)"),
+        ({"memory": "2KB"}, r"memory \(1KB against 2KB\)"),
         ({"counter": "exact"}, r"counter \(count-min against exact\)"),
         ({"stop_words": ["a"]}, "stop_words"),
         ({"measure": "npmi"}, r"measure \(pmi against npmi\)"),

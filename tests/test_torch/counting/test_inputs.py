@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from phsic_streaming.counters import COUNTERS
-from phsic_streaming.pairing import MAX_DISTINCT_WORDS
+from phsic_streaming.records import MAX_DISTINCT_WORDS
 from phsic_torch import StreamingPMI, save
 from phsic_torch.counting import batching
 from tests.test_streaming import oracle
@@ -80,6 +80,12 @@ def test_pairs_with_a_missing_side_or_no_weight_are_left_out():
     assert counts_of(model) == {("a", "b"): 2} and model.pmi("a", "b") == 0
 
 
+@pytest.mark.parametrize("column", [list, tuple, iter, pl.Series, pa.array])
+def test_a_missing_id_is_left_out_too(column):
+    with pytest.warns(UserWarning, match="left out 1 pair with"):
+        assert counts_of(StreamingPMI().update(column([0, None]), column([2, 3]))) == {(0, 2): 1}
+
+
 def test_weights_past_32_bits_stay_exact():
     model = StreamingPMI(buffer=1).update(["a"] * 3, ["b"] * 3, [2**32, 2**55, 1])
     assert model.count("a", "b") == 2**32 + 2**55 + 1
@@ -117,9 +123,9 @@ def test_degenerate_streams_and_tiny_budgets(counter):
         (lambda m: m.update(["n"], ["m"], [math.nan]), "pair 1 has nan"),
         (lambda m: m.update(["n"] * 9, ["m"] * 9, [2**59] * 9), r"past 2\^60"),
         (lambda m: m.update(["n", "n", "n", 1.5], ["m"] * 4), "xs must be"),
-        (lambda m: m.update(["n", 1], ["m", "m"]), "xs must be all"),
+        (lambda m: m.update(["n", 1], ["m", "m"]), "xs must be one column"),
         (lambda m: m.update(np.ones((2, 2), int), [1, 2]), "one column"),
-        (lambda m: m.update_documents(["n m"], 0), "window must be at least 1"),
+        (lambda m: m.update_documents(["n m"], 0), "window must be a whole number from 1"),
         (lambda m: m.update_documents(["n m"], two_sided=True), "needs a window"),
         (lambda m: m.update_documents(["n m", ["n"]]), "all texts or all lists"),
         (lambda m: m.update_documents([3]), "a text or a list of tokens"),
@@ -141,13 +147,13 @@ def test_a_failed_call_explains_itself_and_changes_nothing(monkeypatch, tmp_path
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"top_k": 0}, "top_k must be at least 1"),
+        ({"top_k": 0}, "top_k must be a whole number of at least 1"),
         ({"min_count": 1.5}, "min_count must be a whole number"),
         ({"memory": 32}, "give it a unit"),
         ({"memory": "900TB"}, "smaller budget"),
-        ({"counter": "bloom"}, "one of compact, exact, count-min, tomb"),
+        ({"counter": "bloom"}, "one of 'compact', 'exact', 'count-min', 'tomb'"),
         ({"measure": "chi"}, "measure must be one of"),
-        ({"candidates": 3}, "candidates must be at least 10"),
+        ({"candidates": 3}, "candidates must be a whole number of at least 10"),
         ({"stop_words": "english"}, "list of words"),
         ({"device": "cuda:99"}, "not available"),
     ],

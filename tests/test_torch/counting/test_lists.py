@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from nltk.metrics import BigramAssocMeasures
 
-from phsic_streaming import backends
 from phsic_streaming.counters import COUNTERS
 from phsic_streaming.measures import MEASURES
 from phsic_torch import StreamingPMI, load, save
@@ -68,10 +67,10 @@ def test_lists_match_the_definition(device, counter, window, two_sided):
 
 @pytest.mark.filterwarnings("ignore:the lists are unreliable")
 @pytest.mark.parametrize("counter", COUNTERS)
-def test_approximate_counts_are_the_same_on_every_path_and_device(monkeypatch, device, counter):
+def test_approximate_counts_are_the_same_on_every_path_and_device(device, counter):
     def lists(device, items_before_compiling):
-        monkeypatch.setattr(backends, "_items_before_compiling", items_before_compiling)
         model = StreamingPMI(3, 2, "2KB", counter=counter, buffer=150, device=device)
+        model.ledger.stream.backend.items_before_compiling = items_before_compiling
         rows = model.update_documents(map(" ".join, DOCUMENTS)).lists()
         return [(x, y, count) for x, y, _, count in rows]
 

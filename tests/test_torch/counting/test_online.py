@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from phsic_streaming import backends, reader
-from phsic_streaming.counters import COUNTERS, blocks, compact
+from phsic_streaming import backends, fork
+from phsic_streaming.counters import COUNTERS, compact
 from phsic_streaming.counters.exact import ExactCounter
 from phsic_torch import StreamingPMI, save
 from tests.test_streaming import oracle
@@ -18,11 +18,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:the lists")
 @pytest.mark.parametrize("items", [float("inf"), -1], ids=["torch", "compiled"])
 @pytest.mark.filterwarnings("ignore:this word has not been counted")
 def test_a_list_read_after_each_update_is_that_of_the_counts_so_far(monkeypatch, pairing, items):
-    monkeypatch.setattr(backends, "_items_before_compiling", items)
-    monkeypatch.setattr(blocks, "BLOCK_KEYS", 64)
-    monkeypatch.setattr(reader, "_RECENT_KEYS", 100)
+    monkeypatch.setattr(backends, "BLOCK_KEYS", 64)
+    monkeypatch.setattr(fork, "_RECENT_KEYS", 100)
     window, two_sided = pairing
     model = StreamingPMI(3, 2, "64KB", buffer=25)
+    model.ledger.stream.backend.items_before_compiling = items
     for seen, document in enumerate(DOCUMENTS[:40], 1):
         model.update_documents([document], window, two_sided=two_sided)
         counts = oracle.pair_counts(DOCUMENTS[:seen], window, two_sided)
@@ -46,7 +46,7 @@ def test_reading_changes_neither_the_count_nor_later_reads(tmp_path, counter, me
         last = read.update_documents(batch, window).top("w30")
         assert read.count("w0", "w1")
     assert read.health().exact == (counter == "exact")
-    assert read.health().counter_bytes <= read._ledger.stream.settings.memory or counter == "exact"
+    assert read.health().counter_bytes <= read.ledger.stream.settings.memory or counter == "exact"
     save(read, tmp_path / "read")
     save(unread, tmp_path / "unread")
     assert (tmp_path / "read").read_bytes() == (tmp_path / "unread").read_bytes()

@@ -51,4 +51,4 @@ def test_what_is_not_pairs_is_refused(pairs, message):
     model = StreamingPMI()
     with pytest.raises((TypeError, ValueError), match=message):
         model.update(pairs)
-    assert model._summary()["pairs"] == 0
+    assert model.summary()["pairs"] == 0

@@ -90,7 +90,7 @@ def test_saved_phrases_are_the_same(tmp_path):
     ("call", "message"),
     [
         (lambda m: Phrases(threshold=10), "from -1 to 1"),
-        (lambda m: Phrases(max_words=6), "at most 5"),
+        (lambda m: Phrases(max_words=6), "from 2 to 5"),
         (lambda m: Phrases(connectors="of"), "list of words"),
         (lambda m: Phrases().merge("a"), "not been fitted"),
         (lambda m: m.fit(["", "..."]), "no words"),
@@ -122,7 +122,10 @@ def test_the_command_lists_merges_and_saves(write, tmp_path):
         run_cli("phrases", "-", "--model", saved, "-o", "-", stdin="New York").out == "New_York\n"
     )
     assert "both an input and an output" in run_cli("phrases", path, "-o", path).err
-    assert "--max-words must be at most 5" in run_cli("phrases", path, "--max-words", 9).err
+    assert (
+        "--max-words must be a whole number from 2 to 5"
+        in run_cli("phrases", path, "--max-words", 9).err
+    )
 
 
 def test_the_command_reads_the_words_of_conllu(write):

@@ -8,7 +8,7 @@ import warnings
 import pytest
 
 from phsic_torch import InputError, StreamingPMI, load, save
-from phsic_torch.counting import ingest, resume
+from phsic_torch.counting import inputs, resume
 from phsic_torch.counting.checkpoints import sole_writer
 from tests.run_cli import run_cli
 from tests.test_streaming import oracle
@@ -25,8 +25,9 @@ def true_counts(*texts, window=1, two_sided=False):
 
 def reloaded(model, path, as_released=False):
     if as_released:
-        for mark in model._ledger.bookmarks:
+        for mark in model.ledger.bookmarks:
             mark.milestones, mark.tail, mark.last = [], [], []
+            mark.tail_sizes, mark.folder = [], ""
     save(model, path)
     return load(path)
 
@@ -84,7 +85,7 @@ class Log:
 @pytest.mark.parametrize("seed", range(16))
 def test_random_histories_of_logs_count_each_record_once(tmp_path, monkeypatch, seed):
     draw = random.Random(seed)
-    monkeypatch.setattr(ingest, "_TEXTS_PER_BATCH", draw.choice([23, 1000]))
+    monkeypatch.setattr(inputs, "_TEXTS_PER_BATCH", draw.choice([23, 1000]))
     banner = draw.choice([[], BANNER, BANNER, BANNER[:3], BANNER * 4])
     window, two_sided = draw.choice([(1, False), (2, True), (None, False)])
     (tmp_path / "logs").mkdir()
@@ -168,6 +169,62 @@ def test_a_small_copy_beside_its_original_counts_with_a_warning(tmp_path):
     assert counts_of(model) == true_counts(LINES[:20] * 2)
 
 
+@pytest.mark.parametrize("start", [["ok now\n"] * 3, BANNER, LINES[:3]])
+def test_a_namesake_on_another_host_that_starts_alike(tmp_path, start):
+    first = write(tmp_path / "host1" / "a.log", start)
+    second = write(tmp_path / "host2" / "a.log", [*start, "ok now\n", "ok now\n"])
+    with pytest.warns(UserWarning, match="taken as new"):
+        model = StreamingPMI().update_files(first, 1).update_files(second, 1)
+    assert counts_of(model) == true_counts(start, second.read_text())
+
+    model = StreamingPMI().update_files(first, 1)
+    first.unlink()  # so it may have moved
+    with pytest.warns(UserWarning, match=f"its first {len(start)} records went uncounted"):
+        assert counts_of(model.update_files(second, 1)) == true_counts(second.read_text())
+
+
+def test_a_log_of_like_lines_cannot_be_told_from_its_successor(tmp_path):
+    model = StreamingPMI().update_files(write(tmp_path / "a.log", ["ok now\n"] * 3), 1)
+    with pytest.warns(UserWarning, match="If it is another log"):
+        model.update_files(write(tmp_path / "a.log", ["ok now\n"] * 5), 1)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_copied_folder_goes_on_in_silence(tmp_path):
+    model = StreamingPMI().update_files(write(tmp_path / "here" / "a.log", LINES[:70]), 1)
+    model.update_files(write(tmp_path / "there" / "a.log", LINES[:99]), 1)
+    assert counts_of(model) == true_counts(LINES[:99])
+
+
+A, B = LINES[:100], LINES[100:200]
+
+
+@pytest.mark.parametrize("batch", [3, 1000])
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [("b.log", B + A), ("both", B + A), ("a.log", A + A), ("end", A[-10:] + LINES[300:400])],
+    ids=["appended", "joined", "doubled", "tail"],
+)
+def test_counted_records_that_turn_up_inside_an_input_are_told(
+    tmp_path, monkeypatch, batch, name, lines
+):
+    monkeypatch.setattr(inputs, "_TEXTS_PER_BATCH", batch)
+    files = [write(tmp_path / "a.log", A), write(tmp_path / "b.log", B)]
+    model = reloaded(StreamingPMI().update_files(files, 1), tmp_path / "saved")
+    files[1].unlink()
+    with pytest.warns(UserWarning, match="holds the last records counted from a.log"):
+        model.update_files(write(tmp_path / name, lines), 1)
+
+
+@pytest.mark.filterwarnings("error")
+def test_lines_that_merely_recur_are_not(tmp_path):
+    beats = ["still alive\n"] * 20
+    model = StreamingPMI().update_files(write(tmp_path / "a.log", A + beats), 1)
+    model.update_files(write(tmp_path / "b.log", B + beats + A[::-1] + B[:5]), 1)
+    model.update_files(write(tmp_path / "c.log", LINES[300:400] + B[:5]), 1)
+    assert counts_of(model) == true_counts(A, A, B, beats * 2, B[:5] * 2, LINES[300:400])
+
+
 @pytest.mark.parametrize("kept", [LINES[:100], [*LINES[:20], *LINES[21:200]]])
 def test_a_shortened_file_is_refused(tmp_path, kept):
     model = StreamingPMI().update_files(write(tmp_path / "a.txt", LINES[:200]), 1)
@@ -177,7 +234,7 @@ def test_a_shortened_file_is_refused(tmp_path, kept):
 
 
 def test_pipes_that_share_a_banner(tmp_path, monkeypatch):
-    monkeypatch.setattr(ingest, "_TEXTS_PER_BATCH", 7)
+    monkeypatch.setattr(inputs, "_TEXTS_PER_BATCH", 7)
     texts = "".join(BANNER + LINES[:50]), "".join(BANNER + LINES[50:99])
     resumed = "pmi", "-", "--resume", tmp_path / "saved", "--save", tmp_path / "saved"
     run_cli("pmi", "-", "--window", 1, "--save", tmp_path / "saved", stdin=texts[0])

@@ -1,6 +1,6 @@
 import copy
+import math
 import random
-import warnings
 from pathlib import Path
 
 import pytest
@@ -9,6 +9,8 @@ import torch
 from phsic_streaming.counters import COUNTERS
 from phsic_torch import InputError, StreamingPMI, load, save
 from tests.test_streaming import oracle
+from tests.test_torch.counting.test_files import conllu
+from tests.test_torch.counting.test_inputs import counts_of
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 TEXT = "strong tea is hot\nstrong tea\nheavy rain is cold\nheavy rain\nhot tea\n"
@@ -24,7 +26,7 @@ def test_version_1_files_open_and_go_on_counting(tmp_path, device, counter):
     (tmp_path / "tea.txt").write_text(TEXT + "cold rain\n")
     model.update_files(tmp_path / "tea.txt", 2)
     counts = oracle.pair_counts(map(str.split, (TEXT + "cold rain").splitlines()), 2)
-    assert model._summary()["counter"] == counter and model._summary()["pairs"] == counts.total()
+    assert model.summary()["counter"] == counter and model.summary()["pairs"] == counts.total()
     found = {(x, y): count for x, y, _, count in model.lists()}
     assert found == pytest.approx(dict(counts), abs=int(counter == "tomb"))
     assert model.pmi("is", "hot") == pytest.approx(oracle.pmi_table(counts)["is", "hot"])
@@ -74,25 +76,43 @@ def damage(state, draw):
         holder[key] = draw.choice([None, -1, 0, 1, 2**40, 2**70, "window", [], {}, True])
 
 
-def check_damaged_states(counter, window, seeds, path):
+@pytest.mark.parametrize("counter", COUNTERS)
+def test_a_damaged_state_is_refused_or_still_a_count(tmp_path, counter):
+    """What is let through, such as another seed, must keep the laws that any count keeps."""
     model = StreamingPMI(3, 2, "600B", counter=counter, buffer=25)
-    state = model.update_documents(DOCUMENTS[:60], window)._to_state()
-    refused = 0
-    for seed in seeds:
-        damaged = copy.deepcopy(state)
-        damage(damaged, random.Random(seed))
+    state, refused = model.update_documents(DOCUMENTS[:60], 2)._to_state(), 0
+    for seed in range(50):
+        damage(damaged := copy.deepcopy(state), random.Random(seed))
         holder = type("Holder", (StreamingPMI,), {"_to_state": lambda _, held=damaged: held})
-        save(holder(), path)
+        save(holder(), tmp_path / "saved")
         try:
-            model = load(path)
+            loaded = load(tmp_path / "saved")
         except InputError:
             refused += 1
             continue
-        with warnings.catch_warnings(action="ignore"):
-            model.lists(), model.health(), model.best_pairs(), model.mutual_information()
-    return refused
+        words = {word: sides for word, *sides in loaded.frequencies()}
+        assert list(words.values()) == [sides for _, *sides in model.frequencies()]
+        for x, y, score, count in [*loaded.lists(), *loaded.best_pairs()]:
+            left, right = words[x][0], words[y][1]
+            assert 0 < count <= min(left, right)
+            assert score == pytest.approx(
+                math.log2(count * loaded.summary()["pairs"] / left / right)
+            )
+        assert not loaded.health().exact or counter == "exact"
+        assert math.isfinite(loaded.mutual_information().bits)
+    assert refused > 20
 
 
-@pytest.mark.parametrize("counter", COUNTERS)
-def test_a_damaged_state_is_refused_or_harmless(tmp_path, counter):
-    assert check_damaged_states(counter, 2, range(50), tmp_path / "saved") > 25
+def test_a_released_count_goes_on_with_its_pairings_and_bookmarks(write):
+    """It holds these two files, the second still in its buffer, with pairings as descriptions."""
+    model = load(Path(__file__).with_name("pairings.2275d32.phsic"))
+    tags = write("tags.conllu", "".join(conllu("ran/run/VERB dogs/dog/NOUN")))
+    book = write("book.txt", "We won the\nwar. The end.\n\nHot tea.\n\nWet\nrain. So\n")
+    with pytest.raises(ValueError, match="counted as documents of NOUN,VERB as lemmas, not"):
+        model.update_files(tags, pos="VERB", sentences=False, paragraphs=False)
+    model.update_files(book, 2, two_sided=True)
+    model.update_files(tags, pos="VERB,NOUN", lemmas=True, sentences=False, paragraphs=False)
+    sentences = map(str.split, ["run dog", "We won the war", "The end", "Hot tea", "Wet rain"])
+    assert counts_of(model) == oracle.pair_counts(sentences, 2, two_sided=True)
+    described = "documents, two-sided window 2 in sentences of paragraphs"
+    assert model.summary()["pairing"] == described

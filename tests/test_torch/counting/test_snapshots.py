@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from phsic_streaming.counters import COUNTERS
-from phsic_torch import StreamingPMI, load, save
+from phsic_torch import Phrases, StreamingPMI, load, save
 from tests.test_streaming import oracle
 from tests.test_torch.counting.test_inputs import counts_of
 
@@ -38,7 +38,7 @@ def test_snapshots_of_a_count_that_threads_update(tmp_path):
     for snapshot in [*snapshots, model]:
         counts = counts_of(snapshot)
         assert (
-            sum(counts.values()) == snapshot._summary()["pairs"] == 2 * snapshot.count("hot", "tea")
+            sum(counts.values()) == snapshot.summary()["pairs"] == 2 * snapshot.count("hot", "tea")
         )
     assert model.count("hot", "tea") == 200
 
@@ -59,11 +59,41 @@ def default_dtype(dtype):
         torch.set_default_dtype(torch.float32)
 
 
+MODES = {
+    "inference": torch.inference_mode,
+    "autocast": lambda: torch.autocast("cpu"),
+    "device": lambda: torch.device("meta"),
+    "dtype": lambda: default_dtype(torch.bfloat16),
+}
+
+
+@pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+def test_the_callers_torch_settings_change_no_other_job(mode):
+    def answers():
+        model = StreamingPMI(min_count=2, measure=lambda c: c.joint / c.x)
+        vectors = model.update_documents(DOCUMENTS).word_vectors(4)
+        pruned = StreamingPMI(memory="600B").update_documents(DOCUMENTS)
+        return (
+            (
+                vectors.vectors.tolist(),
+                vectors.most_similar("w1"),
+                Phrases(2).fit(DOCUMENTS).lists(),
+            ),
+            (model.frequencies(), model.coherence(["w0", "w1"]), model.compare(model, "w1")),
+            (model.to_sparse("ppmi")[0].toarray().tolist(), model.top_for_cues(["w1", "w2"])),
+            (model.mutual_information(), pruned.mutual_information(), pruned.health()),
+        )
+
+    with mode():
+        found = answers()
+    assert found == answers()
+
+
 @pytest.mark.parametrize("counter", COUNTERS)
 @pytest.mark.parametrize(
     "mode",
-    [torch.inference_mode, lambda: torch.device("meta"), lambda: default_dtype(torch.bfloat16)],
-    ids=["inference", "device", "dtype"],
+    MODES.values(),
+    ids=MODES,
 )
 def test_the_callers_torch_settings_change_no_count(tmp_path, counter, mode):
     def run(inside):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-from phsic_streaming import pairing, words
+from phsic_streaming import backends, words
 from phsic_torch import StreamingPMI, load, save
 from tests.run_cli import run_cli
 from tests.test_streaming import oracle
@@ -48,11 +48,9 @@ def test_a_released_count_keeps_its_word_rules(tmp_path):
 @pytest.mark.parametrize("order", [1, -1])
 def test_merging_other_word_rules_warns_and_loses_nothing(tmp_path, order):
     old = load(RELEASED).update_documents(["ﬁne day"], 2)
-    new = StreamingPMI(memory=old._ledger.stream.settings.memory)
-    new._ledger = type(new._ledger).from_state(
-        new._to_state() | {"settings": old._to_state()["settings"] | {"word_rules": 2}},
-        old._ledger.stream.device,
-    )
+    settings = old._to_state()["settings"] | {"word_rules": 2}
+    state = StreamingPMI()._to_state() | {"settings": settings}
+    new = StreamingPMI._from_state(state, old.ledger.stream.device)
     first, second = [old, new.update_documents(["ﬁne U.S."], 2)][::order]
     with pytest.warns(UserWarning, match="older word rules"):
         save(first.merge(second), tmp_path / "saved")
@@ -82,7 +80,7 @@ def test_polars_categories(kind):
 @pytest.mark.parametrize(("window", "between"), [(1, " "), (3, "、"), (50, " ")])
 def test_a_long_line_goes_in_pieces_with_the_same_counts(monkeypatch, two_sided, window, between):
     monkeypatch.setattr(words, "_SLICE_BYTES", 100)
-    monkeypatch.setattr(pairing, "BUFFER_PAIRS", 64)
+    monkeypatch.setattr(backends, "BUFFER_PAIRS", 64)
     documents = [[], SENTENCES[0], [w for s in SENTENCES[:60] for w in s], [], SENTENCES[1], []]
     texts = map(between.join, documents)
     model = StreamingPMI(min_count=1).update_documents(texts, window, two_sided=two_sided)

@@ -14,85 +14,17 @@ import functools
 
 import torch
 
+from phsic_streaming.backends import STEP
 from phsic_streaming.buffer import Buffer
 from phsic_streaming.counters.exact import ExactCounter
 from phsic_streaming.counts import StreamCounts
-from phsic_streaming.keys import (
-    STEP,
-    KeyChunk,
-    add_sorted,
-    both_orders,
-    gathered,
-    join,
-    select,
-    split,
-    sum_by_key,
-)
+from phsic_streaming.keys import KeyChunk, add_sorted, gathered, join, select, split, sum_by_key
 from phsic_streaming.lists import Ranked
-from phsic_streaming.pairing import Documents, Records
-from phsic_streaming.queries import check_measure_at_hand, word_lists
-from phsic_streaming.words import Ints
+from phsic_streaming.records import Documents, Records
+from phsic_streaming.word_table import Ints
 
 _RECENT_KEYS = 4096
 _SCANS_BEFORE_MIRROR = 2
-
-
-class CountReader:
-    """Every read of one count. Call `changed` whenever the count or its settings change."""
-
-    def __init__(self, stream: StreamCounts) -> None:
-        self._stream = stream
-        self._fork: _Fork | None = None
-        self._lists: Ranked | None = None
-        self._rows_read = 0
-
-    def changed(self) -> None:
-        self._lists, self._rows_read = None, 0
-        if self._fork and self._fork.origin != _origin(self._stream):
-            self._fork = None
-
-    def whole(self) -> StreamCounts:
-        """The count with every waiting record counted. It must not be changed."""
-        return self._followed(fold=True).stream
-
-    def lists(self) -> Ranked:
-        """Every word's list, kept until the next change."""
-        if self._lists is None:
-            self._lists = word_lists(self.whole())
-        return self._lists
-
-    def top(self, x: int) -> Ranked:
-        """The list of the word with this id; empty for a negative id."""
-        check_measure_at_hand(self._stream)
-        if x < 0:
-            return Ranked.empty(self._stream.device)
-        if self._lists is None and not self._stream.candidates:
-            fork = self._followed(fold=False)
-            self._rows_read += 1
-            # A row costs about one block, so past this many rows all the lists are cheaper.
-            if self._rows_read <= 4 + fork.table.stored_blocks():
-                return fork.top(x)
-        lists = self.lists()
-        # Keys are in order of x alone, which is all that these two searches compare.
-        bounds = torch.searchsorted(lists.keys, lists.keys.new_tensor([x << 32, x + 1 << 32]))
-        return lists.at(slice(*bounds.tolist()))
-
-    def check_is_due(self) -> bool:
-        """Whether the lists are approximate, and have not been checked since they could worsen."""
-        fork = self._followed(fold=False)
-        due = fork.stream.audit is not None and fork.checked is not self._stream.settings
-        fork.checked = self._stream.settings
-        return due
-
-    def _followed(self, fold: bool) -> "_Fork":
-        fork, self._fork = self._fork, None  # one that is interrupted is not used again
-        if fork and not (fork.origin == _origin(self._stream) and fork.follow(self._stream)):
-            fork = None  # free it before the next is made
-        fork = fork or _Fork(self._stream)
-        if fold:
-            fork.fold()
-        self._fork = fork
-        return fork
 
 
 def _origin(stream: StreamCounts) -> tuple[object, ...]:
@@ -108,29 +40,19 @@ def _tail_limit(stream: StreamCounts) -> int:
 
 def _most_keys(records: Records) -> Ints | range:
     """A bound on the distinct pairs up to each record, which rises by at least 1 with each."""
-    if isinstance(records, Documents):
-        return (records.host_lengths**2 + 1).cumsum()
+    if isinstance(records, Documents) and records.pairing.whole_documents:
+        return (records.lengths**2 + 1).cumsum()
     return records.running_costs()
 
 
-def _last_records(buffer: Buffer, wanted: int) -> Records:
-    parts: list[Records] = []
-    for part in reversed(buffer.parts):
-        parts.insert(0, part if len(part) <= wanted else part.part(len(part) - wanted, len(part)))
-        wanted -= len(parts[0])
-        if not wanted:
-            break
-    return parts[0].followed_by(parts[1:]) if len(parts) > 1 else parts[0]
-
-
-class _Fork:
+class Fork:
     """A count that has counted the buffer of another, but for a few `recent` keys."""
 
     def __init__(self, origin: StreamCounts) -> None:
-        self.origin = _origin(origin)
+        self._origin = _origin(origin)
         self.checked: object = None  # the settings under which its health was last judged
         self.stream = stream = copy.copy(origin)
-        stream.buffer = Buffer(origin.settings.buffer, origin.large_steps)
+        stream.buffer = Buffer(origin.settings.buffer, origin.backend)
         self._records, self._keys = origin.buffer.records, 0
         self._recent: KeyChunk | None = None
         # Where each unordered pair is stored once, a word's row is also a column of the table.
@@ -141,10 +63,9 @@ class _Fork:
             self._count_head_and_tail(origin, waiting)
         self._share(origin)
 
-    @property
-    def table(self) -> ExactCounter:
-        assert isinstance(self.stream.counter, ExactCounter)
-        return self.stream.counter
+    def is_of(self, origin: StreamCounts) -> bool:
+        """Whether it can still follow this count, whose counter may have changed."""
+        return self._origin == _origin(origin)
 
     def _share(self, origin: StreamCounts) -> None:
         stream = self.stream
@@ -155,7 +76,7 @@ class _Fork:
         stream, limit = self.stream, _tail_limit(origin)
         stream.counter, self._is_own = origin.counter.fork(), True
         stream.audit = origin.audit and origin.audit.fork()
-        stream.candidates = origin.candidates and origin.candidates.fork()
+        stream.candidates = copy.copy(origin.candidates)
         ends = _most_keys(waiting)
         self._keys = int(ends[-1])
         marked = self._keys // limit * limit
@@ -177,7 +98,7 @@ class _Fork:
         self._share(origin)
         if origin.buffer.records == self._records:
             return True
-        fresh = _last_records(origin.buffer, origin.buffer.records - self._records)
+        fresh = origin.buffer.last(origin.buffer.records - self._records)
         keys, limit = self._keys + int(_most_keys(fresh)[-1]), _tail_limit(origin)
         longer_head = keys // limit > self._keys // limit
         if not self._is_own or (longer_head and not self._is_roomy()):
@@ -193,12 +114,13 @@ class _Fork:
         return self.stream.audit is None and is_small
 
     def _add(self, records: Records) -> None:
-        for chunk in records.chunks(self.stream.large_steps):
-            if records.symmetric and not self.stream.symmetric:
-                chunk = sum_by_key(*both_orders(*chunk))
-            self._recent = add_sorted(self._recent, chunk) if self._recent else chunk
+        for chunk in self.stream.keyed(records):
+            self._recent = self._sum([self._recent, chunk]) if self._recent else chunk
             if len(self._recent[0]) > _RECENT_KEYS:
                 self.fold()
+
+    def _sum(self, chunks: list[KeyChunk]) -> KeyChunk:
+        return functools.reduce(functools.partial(add_sorted, self.stream.backend), chunks)
 
     def fold(self) -> None:
         if self._recent:
@@ -209,7 +131,7 @@ class _Fork:
 
     def top(self, x: int) -> Ranked:
         stream = self.stream
-        pieces = self.table.row(x) + (self._column(x) if stream.symmetric else [])
+        pieces = stream.table.row(x) + (self._column(x) if stream.symmetric else [])
         if self._recent:
             keys, counts = self._recent
             start, stop = torch.searchsorted(keys, keys.new_tensor([x << 32, x + 1 << 32])).tolist()
@@ -217,7 +139,7 @@ class _Fork:
         pieces = [piece for piece in pieces if len(piece[0])]
         if not pieces:
             return Ranked.empty(stream.device)
-        row = functools.reduce(add_sorted, pieces)
+        row = self._sum(pieces)
         keys, counts = select(row, row[1] >= stream.settings.min_count)
         if not stream.counter.is_exact:
             counts = stream.marginals.clamp(keys, counts)
@@ -235,10 +157,10 @@ class _Fork:
         recent = [column_of(self._recent)] if self._recent else []
         self._column_scans += 1
         if self._column_scans <= _SCANS_BEFORE_MIRROR:
-            return [*map(column_of, self.table.chunks()), *recent]
+            return [*map(column_of, self.stream.table.chunks()), *recent]
         if self._mirror is None:
-            mirror = ExactCounter(0, 0, self.stream.device)
-            for chunk in gathered(self.table.chunks(), 4 * STEP):
+            mirror = ExactCounter(0, 0, self.stream.device, self.stream.backend)
+            for chunk in gathered(self.stream.table.chunks(), 4 * STEP):
                 mirror.add(*_mirrored(chunk))
             mirror.merge_runs()
             self._mirror = mirror
