@@ -10,7 +10,7 @@ from benchmarks.dialogue import cached_encoder, held_out_pairs, training_pairs
 from benchmarks.language_model import RnnPmi
 from phsic_torch import PHSIC, KernelPMI, SentenceEncoder
 from phsic_torch.data.pairs import as_pairs
-from phsic_torch.questions import drawn_questions, measure
+from phsic_torch.questions import drawn_questions, metrics
 
 CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
@@ -35,7 +35,7 @@ def recall_at_1(score):
     questions = drawn_questions(as_pairs(*held_out_pairs("selfdialogue")), 10, seed=0)
     xs = [context for context in questions.contexts.values for _ in range(10)]
     ys = [questions.responses.values[row] for row in questions.candidates.flatten().tolist()]
-    return measure(score(xs, ys).cpu().view(-1, 10), questions.present)["recall_at_1"].value
+    return metrics(score(xs, ys).cpu().view(-1, 10), questions.present)["recall_at_1"].value
 
 
 def compare(count, device):

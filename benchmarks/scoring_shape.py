@@ -30,7 +30,7 @@ def rows(device):
     models = {"linear PHSIC": PHSIC(Linear(), device=device), "KernelPMI": KernelPMI(device=device)}
     for name, model in models.items():
         with as_on_a_gpu():
-            size = model.fit(*vectors(2500))._form().space.batch_rows()
+            size = model.fit(*vectors(2500)).fitted().form.space.batch_rows()
             xs, ys = vectors(2 * size)
             # The pass that `fit` makes, without the solve, whose cost depends on the values.
             fit = further_batch(

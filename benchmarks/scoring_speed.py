@@ -112,7 +112,9 @@ def nystroem(device):
         model = PHSIC(Gaussian(bandwidth=1.0, rank=rank), device=device)
         ours = timed(lambda m=model: m.fit(xs, ys), 2)[0]
         theirs, (peer_map, _) = timed(lambda r=rank: peer(r), 2)
-        features = model._form().space.maps["x"](Inputs(torch.from_numpy(held), "x", model.device))
+        features = model.fitted().form.space.maps["x"](
+            Inputs(torch.from_numpy(held), "x", model.device)
+        )
         print_row(
             rank, ours, theirs, error(features.cpu().numpy()), error(peer_map.transform(held))
         )

@@ -36,7 +36,7 @@ def compact(device):
         xs, ys = (side[:300] for side in read_columns(f"dialogue/{name}.test2k.tsv.gz"))
         exact, found = (m.score_matrix(xs, ys).cpu() for m in (model, load(path)))
         error = float((found - exact).abs().max() / exact.std())
-        print_row(name, model._summary()["rank"], path.stat().st_size / 1e6, error)
+        print_row(name, model.summary()["rank"], path.stat().st_size / 1e6, error)
 
 
 def requests(pool=None):

@@ -7,9 +7,8 @@ from phsic_kernels.encoders.word_vectors import WordVectors
 from phsic_kernels.kernels.base import Kernel
 from phsic_kernels.kernels.custom import CustomKernel
 from phsic_kernels.kernels.delta import Delta
-from phsic_kernels.kernels.gaussian import Gaussian
-from phsic_kernels.kernels.laplacian import Laplacian
 from phsic_kernels.kernels.linear import Cosine, Linear
+from phsic_kernels.kernels.stationary import Gaussian, Laplacian
 from phsic_streaming.exploring import Contrast, WordFrequency
 from phsic_streaming.health import CountHealth
 from phsic_streaming.measures import PairCounts

@@ -9,25 +9,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from phsic_kernels.checks import warn, whole_number
 from phsic_kernels.devices import DeviceLike, in_plain_mode, resolve_device
 from phsic_kernels.encoders.base import Encoder, Side
 from phsic_kernels.encoders.sentence import SentenceEncoder, default_encoder
-from phsic_kernels.inputs import Inputs
+from phsic_kernels.features import Inputs
 from phsic_kernels.kernels.base import EncoderLike, as_encoder
-from phsic_torch.data.columns import (
-    Column,
-    Texts,
-    Vectors,
-)
-from phsic_torch.data.contexts import as_contexts, as_replies
+from phsic_torch.data.columns import Column, Texts, Vectors
 from phsic_torch.data.pairs import Pairs, as_conversations, as_pairs
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.io import CandidateFile, ConversationFile
 from phsic_torch.judging.replies.reranker import Reranker
-from phsic_torch.judging.replies.teaching import TooFewPairsError
 from phsic_torch.judging.replies.terms import Bags, Rarity, overlap
+from phsic_torch.judging.replies.training import TooFewPairsError
 from phsic_torch.questions import (
     Estimate,
     Questions,
@@ -35,7 +31,7 @@ from phsic_torch.questions import (
     drawn_questions,
     given_questions,
     has_turns,
-    measure,
+    metrics,
 )
 from phsic_torch.results import Table
 from phsic_torch.scoring.kernel_pmi import KernelPMI
@@ -45,7 +41,6 @@ from phsic_torch.scoring.space import Tally
 
 _BATCH_ROWS = 2048
 _HARMLESS_LEAK = 0.05  # greetings and the like recur in any chat
-Embedded = tuple[Tensor, Tensor]  # vectors, and which of them are usable
 
 
 @in_plain_mode
@@ -112,12 +107,12 @@ def evaluate(
     def add_row(name: str, scores: Tensor, seconds: float = 0.0) -> None:
         scores, width = scores.cpu(), questions.candidates.shape[1]
         beats_echo = float((scores[:, 0] > scores[:, -1]).double().mean()) if all(is_text) else None
-        rows.append(_row(name, measure(scores[:, :width], questions.present), seconds, beats_echo))
+        rows.append(_row(name, metrics(scores[:, :width], questions.present), seconds, beats_echo))
 
     contexts = _unit_vectors(asked.contexts, shared, "x", resolved)
     responses = _unit_vectors(asked.responses, shared, "y", resolved)
-    if contexts[0].shape[1] == responses[0].shape[1]:
-        add_row("cosine", _products(asked, contexts, responses))
+    if contexts.shape[1] == responses.shape[1]:
+        add_row("cosine", _products(contexts, responses, asked.candidates))
     for name, model in models.items():
         start = time.perf_counter()
         try:
@@ -157,12 +152,11 @@ def _with_echoes(questions: Questions) -> Questions:
 def _scores(model: Scorer | Reranker, questions: Questions) -> Tensor:
     tally = Tally()
     if isinstance(model, Reranker):
-        sides = as_contexts(questions.contexts), as_replies(questions.responses)
-        scores = model._ready().logits(*sides, questions.candidates, tally)
+        scores = model.fitted().logits(*questions[:3], tally)
     else:
-        contexts = model._form().column_vectors(questions.contexts, "x", tally)
-        responses = model._form().column_vectors(questions.responses, "y", tally)
-        scores = _products(questions, contexts, responses)
+        form, (contexts, responses, *_) = model.fitted().form, questions
+        a, b = form.encoded(contexts, "x", tally), form.encoded(responses, "y", tally)
+        scores = _products(a, b, questions.candidates)
     tally.warn("they rank last in the test")
     return scores
 
@@ -214,18 +208,14 @@ def _encode_ahead(pairs: Pairs, encoder: Encoder, device: torch.device) -> None:
     Passes(pairs).each("encoding", encode)
 
 
-def _unit_vectors(
-    column: Column, encoder: Encoder | None, side: Side, device: torch.device
-) -> Embedded:
-    vectors = Inputs(column.values, side, device).vectors(encoder)
-    return torch.nn.functional.normalize(vectors, dim=1), vectors.any(dim=1)
+def _unit_vectors(rows: Column, encoder: Encoder | None, side: Side, device: Any) -> Tensor:
+    """With NaN for those that are unscorable."""
+    vectors = Inputs(rows.values, side, device).vectors(encoder)
+    return normalize(vectors, dim=1).where(vectors.any(dim=1, keepdim=True), math.nan)
 
 
-def _products(questions: Questions, contexts: Embedded, responses: Embedded) -> Tensor:
-    (a, usable_a), (b, usable_b) = contexts, responses
-    candidates = questions.candidates.to(a.device)
-    scores = torch.stack([(a * b[column]).sum(dim=1) for column in candidates.T], dim=1)
-    return scores.masked_fill(~(usable_a[:, None] & usable_b[candidates]), math.nan)
+def _products(a: Tensor, b: Tensor, candidates: Tensor) -> Tensor:
+    return torch.stack([(a * b[column]).sum(dim=1) for column in candidates.to(a.device).T], dim=1)
 
 
 def _row(

@@ -1,8 +1,10 @@
 """`filter_pairs`: keeping the pairs of a noisy corpus that fit the rest of it."""
 
+import copy
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,23 +17,16 @@ from phsic_kernels.encoders.base import Encoder
 from phsic_kernels.encoders.hashed import HashedNgrams
 from phsic_kernels.kernels.base import EncoderLike, as_encoder
 from phsic_torch.data.pairs import Pairs, as_pairs
-from phsic_torch.data.passes import Passes, Shard
+from phsic_torch.data.passes import Passes
 from phsic_torch.errors import import_extra
 from phsic_torch.io import PairFile, write_selected
-from phsic_torch.judging.cuts import Cut, best
-from phsic_torch.judging.translations.scorer import (
-    FAULTS,
-    OUTRIGHT_FAULTS,
-    TranslationScorer,
-    as_texts,
-)
+from phsic_torch.judging.translations.scorer import FAULTS, OUTRIGHT_FAULTS, TranslationScorer
 from phsic_torch.judging.translations.training import learn_translations
 from phsic_torch.results import Table, html_table
+from phsic_torch.scoring.folds import CrossFit, fingerprints, held_out_scores, shuffled_within
 from phsic_torch.scoring.form import Form, as_float32, best_first
 from phsic_torch.scoring.kernel_pmi import KernelPMI
 from phsic_torch.scoring.scorer import Scorer
-from phsic_torch.scoring.space import Tally
-from phsic_torch.scoring.training import CrossFit
 
 _REASONS = (*FAULTS, "duplicate", "unscorable")
 _LOW_SCORE, _DUPLICATE, _UNSCORABLE = map(_REASONS.index, ("low score", "duplicate", "unscorable"))
@@ -41,6 +36,9 @@ _EXAMPLES, _SHUFFLED, _SHUFFLED_TO_ESTIMATE = 3, 1000, 5000
 # The refit drops what would be rejected, within these shares: enough to shed the noise under a
 # lenient cut, and not so much that a strict one starves the model.
 _LEAST_DROPPED, _MOST_DROPPED = 0.1, 0.5
+
+_LEVELS = np.geomspace(0.02, 0.9, 24)
+_STANDARD_ERRORS = 3  # wide, or the least of many levels would be one that is low by chance
 
 
 class FilteredPair(NamedTuple):
@@ -81,7 +79,8 @@ class FilterResult:
     _file: PairFile | None = None
     bad_share: float | None = None
     model: Any = None
-    _codes: NDArray[np.uint8] | None = None  # places in _REASONS, where a score is not the only one
+    # Places in _REASONS, where a score is not the only reason.
+    _codes: NDArray[np.uint8] | None = None
 
     @property
     def counts(self) -> dict[str, int]:
@@ -90,11 +89,8 @@ class FilterResult:
         A key is the reason with an underscore for each space.
         """
         counts = np.bincount(self._reason_codes(), minlength=_KEPT + 1).tolist()
-        others = [code for code in range(_KEPT) if counts[code]]
-        rejected = {
-            _REASONS[c].replace(" ", "_"): counts[c] for c in (_LOW_SCORE, _UNSCORABLE, *others)
-        }
-        return {"kept": counts[_KEPT], **rejected}
+        shown = [_LOW_SCORE, _UNSCORABLE, *(code for code in range(_KEPT) if counts[code])]
+        return {"kept": counts[_KEPT]} | {_REASONS[c].replace(" ", "_"): counts[c] for c in shown}
 
     @cached_property
     def reasons(self) -> list[str | None]:
@@ -103,11 +99,8 @@ class FilterResult:
         return reasons
 
     def _reason_codes(self) -> NDArray[np.uint8]:
-        codes = (
-            np.where(self.scores.isnan(), _UNSCORABLE, _LOW_SCORE)
-            if self._codes is None
-            else self._codes
-        )
+        by_score = np.where(self.scores.isnan(), _UNSCORABLE, _LOW_SCORE)
+        codes = by_score if self._codes is None else self._codes
         return np.where(self.kept.numpy(), _KEPT, codes).astype(np.uint8)
 
     def write(self, kept: Any, rejected: Any = ()) -> None:
@@ -155,6 +148,7 @@ def filter_pairs(
     translations: bool = False,
     encoder: EncoderLike | None = None,
     drop_duplicates: bool = False,
+    device: DeviceLike = None,
 ) -> FilterResult:
     """Choose the pairs of a noisy corpus that fit the rest of it best.
 
@@ -174,6 +168,7 @@ def filter_pairs(
         encoder: For translations, a multilingual sentence model or its name. Its cosine becomes
             one more signal.
         drop_duplicates: Whether to reject each pair that is the same as an earlier one.
+        device: "cpu" or "cuda". By default the CPU, or wherever a given `model` is.
 
     Returns:
         A `FilterResult`.
@@ -185,19 +180,21 @@ def filter_pairs(
         >>> result.counts["kept"]
         101
     """
-    cut = Cut(keep, threshold)
+    cut = _Cut(keep, threshold)
     model, cosine_encoder = _checked_model(model, translations, encoder)
+    if device is not None:
+        model = copy.copy(model).to(device)
     pairs = as_pairs(xs, ys).rereadable()
     pairs.first()
     passes = Passes(pairs, client)
     if translations and not model.n_pairs:
         model = learn_translations(passes, model, cosine_encoder)
-    scored = _scored(model, pairs, passes, client, cut)
+    scores, shuffled, codes = _scored(model, passes, pairs, client, cut)
 
-    scores, codes = scored.scores, scored.faults
     if drop_duplicates:
         codes = np.full(len(scores), _LOW_SCORE, np.uint8) if codes is None else codes
-        codes[_duplicates(passes)] = _DUPLICATE
+        firsts = np.unique(fingerprints(passes), return_index=True)[1]
+        codes[np.isin(np.arange(len(codes)), firsts, invert=True)] = _DUPLICATE
     eligible = ranked = scores
     if codes is not None:
         codes[scores.isnan().numpy()] = _UNSCORABLE
@@ -205,16 +202,16 @@ def filter_pairs(
         if threshold is None:  # boilerplate may score well, and still goes before any other pair
             ranked = eligible.double() - 2 * torch.from_numpy(codes < OUTRIGHT_FAULTS)
     if cut.is_open and isinstance(model, TranslationScorer):
-        count = Cut(threshold=model._even_odds(eligible)).count(ranked)
+        count = _Cut(threshold=model.even_odds(eligible)).count(ranked)
     else:
-        count = cut.settled(ranked, scored.shuffled).count(ranked)
-    kept, judged = best(ranked, count), int((~ranked.isnan()).sum())
+        count = cut.count(ranked, shuffled)
+    kept, judged = _best(ranked, count), int((~ranked.isnan()).sum())
     return FilterResult(
         scores,
         kept,
         float(scores[kept].min()) if count else math.inf,
         _near(passes, scores.masked_fill(ranked != scores, math.nan), kept),
-        scored.shuffled[:: -(-len(scored.shuffled) // _SHUFFLED) or 1],
+        shuffled[:: -(-len(shuffled) // _SHUFFLED) or 1],
         xs if isinstance(xs, PairFile) else None,
         (1 - count / judged if judged else 0.0) if cut.is_open else None,
         model if model.n_pairs else None,
@@ -251,41 +248,93 @@ def _checked_model(model: Any, translations: bool, encoder: Any) -> tuple[Any, E
     return model, None if isinstance(encoder, HashedNgrams) else encoder
 
 
-class _Scored(NamedTuple):
-    scores: Tensor
-    shuffled: Tensor
-    faults: NDArray[np.uint8] | None = None
+@dataclass(frozen=True)
+class _Cut:
+    """A share to keep, or the lowest score to keep, or neither."""
+
+    keep: float | None = None
+    threshold: float | None = None
+
+    def __post_init__(self) -> None:
+        keep, threshold = self.keep, self.threshold
+        if keep is not None and threshold is not None:
+            raise ValueError("give either `keep=` (a fraction) or `threshold=` (a score), not both")
+        if keep is not None and not (isinstance(keep, Real) and 0 <= keep <= 1):
+            raise ValueError(f"keep must be a fraction from 0 to 1, got {keep!r}")
+        if threshold is not None and (not isinstance(threshold, Real) or math.isnan(threshold)):
+            raise ValueError(f"threshold must be a number, got {threshold!r}")
+
+    @property
+    def is_open(self) -> bool:
+        return self.keep is None and self.threshold is None
+
+    def count(self, scores: Tensor, shuffled: Tensor | None = None) -> int:
+        """How many pairs to keep. NaN marks those that cannot be kept.
+
+        An open cut drops the share that seems mismatched, by the scores of `shuffled` pairs.
+        """
+        usable, least = scores[~scores.isnan()].double(), float(self.threshold or 0)
+        if self.keep is not None:
+            return min(round(self.keep * len(scores)), len(usable))
+        if self.is_open and shuffled is not None:
+            dropped = round(mismatched_share(usable, shuffled[~shuffled.isnan()]) * len(usable))
+            least = float(usable.sort().values[dropped]) if dropped < len(usable) else math.inf
+        return int((usable >= least).sum())
 
 
-def _scored(model: Any, pairs: Pairs, passes: Passes, client: Any, cut: Cut) -> _Scored:
+def mismatched_share(scores: Tensor, shuffled: Tensor) -> float:
+    """Storey's estimate: if 6% of the pairs score below 20% of shuffled ones, 30% are mismatched.
+
+    Good pairs down there make that too high, the more so at a higher level; at a lower one few
+    pairs are counted. So it takes the level at which the estimate's upper bound is least.
+    """
+    if not len(scores) or not len(shuffled):
+        return 0.0
+    marks = np.quantile(shuffled.double().numpy(), _LEVELS)
+    counts = np.searchsorted(np.sort(scores.double().numpy()), marks)
+    shares = counts / len(scores) / _LEVELS
+    own = (counts + 1) / (len(scores) * _LEVELS) ** 2
+    errors = np.sqrt(own + shares**2 * (1 - _LEVELS) / (_LEVELS * len(shuffled)))
+    return min(1.0, float(shares[np.argmin(shares + _STANDARD_ERRORS * errors)]))
+
+
+def _best(scores: Tensor, count: int) -> Tensor:
+    """Which pairs are among the `count` highest. Of tied ones, the first are."""
+    chosen = torch.zeros_like(scores, dtype=torch.bool)
+    return chosen.index_fill_(0, best_first(scores)[:count], True)
+
+
+def _scored(
+    model: Any, passes: Passes, pairs: Pairs, client: Any, cut: _Cut
+) -> tuple[Tensor, Tensor, NDArray[np.uint8] | None]:
+    """The scores of the pairs and of some shuffled ones, and any faults that the model names."""
     if isinstance(model, TranslationScorer):
-        scores, faults = model._findings(passes)
-        rows = _drawn(scores, _SHUFFLED)
-        sample = map(as_texts, passes.rows_at(rows))
-        return _Scored(scores, model._shuffled_scores(*sample) if len(rows) else scores[:0], faults)
+        scores, faults = model.findings(passes)
+        if not len(rows := _drawn(scores, _SHUFFLED)):
+            return scores, scores[:0], faults
+        return scores, model.shuffled_scores(*passes.rows_at(rows)), faults
     size = _SHUFFLED_TO_ESTIMATE if cut.is_open else _SHUFFLED
     if model.n_pairs:
         scores = as_float32(model.score(pairs, client=client)).cpu()
         if not len(rows := _drawn(scores, size)):
-            return _Scored(scores, scores[:0])
+            return scores, scores[:0], None
         xs, ys = passes.rows_at(rows)
-        return _Scored(scores, model.score(xs, ys[np.roll(np.arange(len(ys)), 1)]).float().cpu())
-    cross_fit = CrossFit.prepare(model._training(passes))
+        return scores, model.score(xs, ys[np.roll(np.arange(len(ys)), 1)]).float().cpu(), None
+    cross_fit = CrossFit.of(model, passes)
     forms = cross_fit.forms(_trusted(cross_fit, cut))
     scores = cross_fit.scores(forms)[0]
-    return _Scored(scores, _shuffled(cross_fit, forms, _drawn(scores, size)))
+    return scores, _shuffled(cross_fit, forms, _drawn(scores, size)), None
 
 
-def _trusted(cross_fit: CrossFit, cut: Cut) -> Any:
+def _trusted(cross_fit: CrossFit, cut: _Cut) -> Any:
     """The pairs to refit on: those that a first round of cross-fitting scores best."""
     forms = cross_fit.forms()
     scores, tally = cross_fit.scores(forms)
     tally.warn(None)
-    if cut.is_open:
-        cut = cut.settled(scores, _shuffled(cross_fit, forms, _drawn(scores, _SHUFFLED)))
+    shuffled = _shuffled(cross_fit, forms, _drawn(scores, _SHUFFLED)) if cut.is_open else None
     usable = tally.rows - tally.unscorable
     least, most = (math.ceil(usable * (1 - share)) for share in (_MOST_DROPPED, _LEAST_DROPPED))
-    return best(scores, min(max(cut.count(scores), least), most)).numpy()
+    return _best(scores, min(max(cut.count(scores, shuffled), least), most)).numpy()
 
 
 def _drawn(scores: Tensor, size: int) -> Any:
@@ -295,24 +344,8 @@ def _drawn(scores: Tensor, size: int) -> Any:
 
 
 def _shuffled(cross_fit: CrossFit, forms: list[Form], rows: Any) -> Tensor:
-    (xs, ys), scores = cross_fit.training.passes.rows_at(rows), [torch.zeros(0)]
-    for fold, form in enumerate(forms):
-        if len(places := np.flatnonzero(cross_fit.folds[rows] == fold)):
-            shuffled = xs[places], ys[np.roll(places, 1)]
-            scores.append(form.score(rows[places].tolist(), *shuffled, Tally()).float().cpu())
-    return torch.cat(scores)
-
-
-def _duplicates(passes: Passes) -> NDArray[np.bool_]:
-    shards = passes.each("finding duplicates", _fingerprints_of)
-    prints = np.concatenate([batch for shard in shards for batch in shard])
-    is_repeat = np.ones(len(prints), bool)
-    is_repeat[np.unique(prints, return_index=True)[1]] = False
-    return is_repeat
-
-
-def _fingerprints_of(shard: Shard) -> list[Any]:
-    return [ys.fingerprints(xs.fingerprints()) for _, xs, ys in shard.batches(8192)]
+    (xs, ys), folds = cross_fit.passes.rows_at(rows), cross_fit.folds[rows]
+    return held_out_scores(forms, folds, xs, ys[shuffled_within(folds)])
 
 
 def _near(passes: Passes, scores: Tensor, kept: Tensor) -> Table[FilteredPair]:

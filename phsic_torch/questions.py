@@ -8,14 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phsic_torch.data.columns import (
-    Column,
-    Positions,
-    joined,
-    whole_column,
-)
+from phsic_torch.data.columns import Column, Positions, joined, whole_column
 from phsic_torch.data.contexts import Contexts, as_contexts
 from phsic_torch.data.pairs import Pairs
+from phsic_torch.judging.replies.fitted import padded_places
 
 
 class Questions(NamedTuple):
@@ -77,16 +73,13 @@ def given_questions(questions: Iterable[Any]) -> Questions:
                 f"question {number} needs two or more candidates and the index of one of them, "
                 f"got {len(candidates)} and {answer}"
             )
-        ordered = [candidates[answer], *candidates[:answer], *candidates[answer + 1 :]]
         contexts.append(context)
-        rows.append([places.setdefault(text, len(places)) for text in ordered])
+        rows.append([candidates[answer], *candidates[:answer], *candidates[answer + 1 :]])
     if not rows:
         raise ValueError("there are no test questions")
-    most = max(map(len, rows))
-    padded = torch.tensor([row + [-1] * (most - len(row)) for row in rows], device="cpu")
-    return Questions(
-        _contexts_column(contexts), whole_column(list(places)), padded.clamp(min=0), padded >= 0
-    )
+    padded = padded_places(rows, places, "cpu")
+    column = as_contexts(contexts) if has_turns(contexts) else whole_column(contexts)
+    return Questions(column, whole_column(list(places)), padded.clamp(min=0), padded >= 0)
 
 
 def has_turns(contexts: Any) -> bool:
@@ -95,10 +88,6 @@ def has_turns(contexts: Any) -> bool:
         isinstance(row, list | tuple) and row and isinstance(row[0], str | Mapping)
         for row in contexts
     )
-
-
-def _contexts_column(contexts: list[Any]) -> Column:
-    return as_contexts(contexts) if has_turns(contexts) else whole_column(contexts)
 
 
 METRICS = ("recall_at_1", "recall_at_2", "mrr", "roc_auc")
@@ -111,7 +100,7 @@ class Estimate(NamedTuple):
     high: float
 
 
-def measure(scores: Tensor, present: Tensor) -> dict[str, Estimate]:
+def metrics(scores: Tensor, present: Tensor) -> dict[str, Estimate]:
     """From (questions, candidates) scores with the right one first; `present` marks real ones.
 
     An unscorable candidate ranks last.

@@ -57,12 +57,12 @@ def save(model: Any, path: PathLike, *, compact: bool = False) -> None:
         >>> save(model, "model.phsic")
     """
     kind = kind_of(model)
-    if compact and not hasattr(model, "_to_compact_state"):
+    if compact and kind not in ("phsic", "kernel-pmi", "reranker"):
         raise ValueError(
             f"only a scorer has a compact form: save this {type(model).__name__} "
             "without `compact=True`"
         )
-    state = model._to_compact_state() if compact else model._to_state()
+    state = model.to_state(compact=True) if compact else model.to_state()
     data = _serialised(_COMPACT + kind if compact or "compacted" in state else kind, state)
     start, end = _checksum_span(data)
     with atomic_write(path, compress=False) as file:
@@ -105,11 +105,9 @@ def load(
     name = "standard input" if os.fspath(path) == "-" else os.fspath(path)
     kind, state = read_state(path)
     module, class_name = KINDS[kind.removeprefix(_COMPACT)]
-    restore = getattr(import_module(module), class_name)._from_state
-    given = {"encoder": encoder, "similarity": similarity, "cache": cache}
-    options = {} if kind == "streaming-pmi" else given
+    restore = getattr(import_module(module), class_name).from_state
     try:
-        return restore(state, resolved, **options)
+        return restore(state, resolved, encoder=encoder, similarity=similarity, cache=cache)
     except Exception as error:  # whatever a state makes go wrong is a fault of the file
         worded = isinstance(error, ValueError | ImportError | OSError)
         problem = str(error) if worded else f"{type(error).__name__}: {error}"
@@ -160,6 +158,8 @@ def read_state(path: PathLike) -> tuple[str, dict[str, Any]]:
             # An empty tensor takes no bytes, whatever its other dimensions claim.
             if math.prod(filter(None, tensor.shape)) > max(len(data), _MAX_EMPTY_EXTENT):
                 raise InputError(f"{name} is damaged: {key} has shape {tuple(tensor.shape)}")
+            if not tensor.numel():  # safetensors puts it on the caller's default device
+                tensors[key] = tensor.new_empty(tensor.shape, device="cpu")
         return description["kind"], _with_tensors(description["state"], tensors)
     except InputError:
         raise

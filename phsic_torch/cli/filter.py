@@ -95,7 +95,7 @@ def filter_records(
         [*kept, *rejected, scores, reasons, save], [*data.paths, *options.input_files, model]
     )
     scoring = _scoring(model, translations, run, options, data)
-    if scoring["model"]._measure == "reranker":
+    if scoring["model"].kind == "reranker":
         data = reading.conversations(pairs, y_file)
     with connect(scheduler) as client:
         result = phsic.filter_pairs(

@@ -116,7 +116,7 @@ class RunOptions:
         if kind_of(loaded) not in kinds:
             hint = ": make one with phsic index" if kinds == INDEX_KINDS else ""
             raise ValueError(f"{path} is of kind {kind_of(loaded)}, not {' or '.join(kinds)}{hint}")
-        say(f"measure: {loaded._measure}")
+        say(f"measure: {loaded.kind}")
         return loaded
 
     def scorer(self, path: str) -> "Scorer | phsic.Reranker":
@@ -179,7 +179,7 @@ class FitOptions:
     def scorer(self, run: RunOptions, pairs: "phsic.PairFile") -> "Scorer | phsic.Reranker":
         """An unfitted model of the chosen measure."""
         model = self.scorer_of(self.measure or "kernel-pmi", self.encoders(run, pairs), run)
-        say(f"measure: {model._measure}")
+        say(f"measure: {model.kind}")
         return model
 
     def scorer_of(

@@ -51,7 +51,7 @@ def rerank(
         records = [c if isinstance(c, dict) else {"text": c} for c in candidates]
         names = (reading.field,) if reading.field else _TEXT_NAMES
         texts = [as_input(field_of(record, names)) for record in records]
-        hits = scorer.rank(_as_query(context, scorer._measure), texts, request.get("top_k", top_k))
+        hits = scorer.rank(_as_query(context, scorer.kind), texts, request.get("top_k", top_k))
         return [_with_fields(hit, records[hit["corpus_id"]]) for hit in hits]
 
     answer_requests(file, reading, answer, "for a plain list of candidates, pass --query")
@@ -124,7 +124,7 @@ def search(
 
     def answer(request: dict[str, Any]) -> list[dict[str, Any]]:
         query = _as_query(
-            field_of(request, (reading.x,) if reading.x else QUERY_NAMES), loaded._measure
+            field_of(request, (reading.x,) if reading.x else QUERY_NAMES), loaded.kind
         )
         return loaded.search([query], request.get("top_k", top_k), effort=effort)[0]
 

@@ -19,7 +19,7 @@ def info(
     from phsic_torch.saving import kind_of
 
     model = phsic.load(file)
-    facts = {"kind": kind_of(model), **model._summary()}
+    facts = {"kind": kind_of(model), **model.summary()}
     if as_json:
         unknown = [k for k, v in facts.items() if isinstance(v, float) and not math.isfinite(v)]
         print(json.dumps({**facts, **dict.fromkeys(unknown)}))

@@ -89,20 +89,17 @@ def score(
 ) -> None:
     """Write each record with its score."""
     from phsic_torch.io import check_outputs, write_scored
-    from phsic_torch.scoring.scorer import Scorer
-    from phsic_torch.scoring.stream import ScoreStream
+    from phsic_torch.scoring.scorer import Scorer, batch_scorer
 
     scorer = run.scorer(model)
-    data = _opened(reading, scorer._measure)(pairs, y_file)
+    data = _opened(reading, scorer.kind)(pairs, y_file)
     check_outputs([output], [model, *data.paths])
     with connect(scheduler) as client, ExitStack() as stack:
         if client is None and isinstance(scorer, Scorer):
-            scores_of: Callable[[PairBatch], Tensor] = stack.enter_context(
-                ScoreStream(scorer)
-            ).score
+            scores_of = stack.enter_context(batch_scorer(scorer))
         else:
             scores_of = _in_turn(scorer.score(data, client=client))
-        convert = scorer._percentiles if percentile else lambda scores: scores
+        convert = scorer.percentiles if percentile else lambda scores: scores
         write_scored(
             data,
             lambda batch: convert(scores_of(batch)),
@@ -146,7 +143,7 @@ def evaluate(
     models = {measure: options.scorer_of(measure, encoders, run) for measure in measures}
     models |= {"saved": run.scorer(model)} if model else {}
     # The last model decides, so that a saved kernel scorer is tested as it was fitted.
-    has_turns = [*models.values()][-1]._measure == "reranker"
+    has_turns = [*models.values()][-1].kind == "reranker"
     rows = phsic.evaluate(
         reading.conversations(train, train_y) if has_turns else pairs,
         reading.test_file(test, test_y, conversations=has_turns),

@@ -198,7 +198,8 @@ class Phrases:
             raise ValueError("this Phrases has not been fitted: call fit(documents) first")
         return self._found
 
-    def _to_state(self) -> dict[str, Any]:
+    def to_state(self) -> dict[str, Any]:
+        """Give what `save` writes."""
         found = self._fitted()
         return {
             "settings": self._settings(),
@@ -210,7 +211,14 @@ class Phrases:
         }
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any], device: torch.device, **given: Any) -> Self:
+    def from_state(cls, state: dict[str, Any], device: torch.device, **given: Any) -> Self:
+        """Rebuild it from what `load` has read.
+
+        Args:
+            state: What `to_state` gave.
+            device: Where it is to live.
+            **given: The other options of `load`, which it does not need.
+        """
         model = cls(**state["settings"], device=device)
         columns = state["phrases"], state["scores"].tolist(), state["counts"].tolist()
         if state["word_rules"] not in RULES:

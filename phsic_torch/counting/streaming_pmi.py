@@ -563,14 +563,21 @@ class StreamingPMI:
         return None if key < 0 else torch.tensor([key], device=stream.device)
 
     @in_plain_mode
-    def _to_state(self) -> dict[str, Any]:
+    def to_state(self) -> dict[str, Any]:
         """A snapshot, which later counting does not change."""
         with self.ledger.lock:
             state: dict[str, Any] = copy.deepcopy(on_device(self.ledger.stream.to_state(), "cpu"))
             return state | {"bookmarks": list(map(asdict, self.ledger.bookmarks))}
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any], device: torch.device, **given: Any) -> Self:
+    def from_state(cls, state: dict[str, Any], device: torch.device, **given: Any) -> Self:
+        """Rebuild it from what `load` has read.
+
+        Args:
+            state: What `to_state` gave.
+            device: Where it is to live.
+            **given: The other options of `load`, which it does not need.
+        """
         model, marks = cls.__new__(cls), list(map(Bookmark.from_state, state["bookmarks"]))
         model.ledger = Ledger(StreamCounts.from_state(state, device), marks)
         return model

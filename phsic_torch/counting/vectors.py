@@ -124,11 +124,19 @@ class CountedVectors(StoredVectors):
     def __len__(self) -> int:
         return len(self.words)
 
-    def _to_state(self) -> dict[str, Any]:
+    def to_state(self) -> dict[str, Any]:
+        """Give what `save` writes."""
         return self.to_state()
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any], device: torch.device, **given: Any) -> Self:  # type: ignore[override]
+    def from_state(cls, state: dict[str, Any], device: torch.device, **given: Any) -> Self:  # type: ignore[override]
+        """Rebuild it from what `load` has read.
+
+        Args:
+            state: What `to_state` gave.
+            device: Where it is to live.
+            **given: The other options of `load`, which it does not need.
+        """
         return cls(state["words"], state["vectors"].to(device))
 
     def summary(self) -> dict[str, str | int | float]:

@@ -13,11 +13,9 @@ from phsic_kernels.devices import in_plain_mode
 from phsic_torch.data.columns import Texts
 from phsic_torch.data.contexts import Contexts, Turns, as_turns
 from phsic_torch.saving import load
-from phsic_torch.scoring.form import Form, best_first
+from phsic_torch.scoring.form import best_first
 from phsic_torch.scoring.index import Index
 from phsic_torch.scoring.space import Tally
-
-_SAMPLED_RESPONSES = 512
 
 
 class RankRequest(NamedTuple):
@@ -47,17 +45,10 @@ class Relevance:
                 "model must be a fitted PHSIC, KernelPMI or Reranker, or the path of a saved one, "
                 f"got {type(model).__name__}"
             )
-        self.model = model
-        self._form: Form | None = None
-        if model._measure == "reranker":
-            return
-        if isinstance(model, Index):
-            assert isinstance(model._form, Form)
-            vectors = model._responses.vectors
-            sample = vectors[:: max(1, len(vectors) // _SAMPLED_RESPONSES)]
-            self._form, mismatched = model._form, (model._probes @ sample.T).flatten()
-        else:
-            self._form, mismatched = model._form(), model._mismatched()
+        self.model, self._is_reranker = model, model.kind == "reranker"
+        fit: Any = model if isinstance(model, Index) else model.fitted()
+        self._scorer = fit.scorer if fit is model else fit if self._is_reranker else fit.form
+        mismatched = fit.mismatched
         is_spread = len(mismatched) > 1 and bool(mismatched.std() > 0)
         self._median = float(mismatched.median()) if is_spread else 0.0
         self._deviation = float(mismatched.std()) if is_spread else 1.0
@@ -70,7 +61,7 @@ class Relevance:
     def of_score(self, score: float) -> float:
         if math.isnan(score):
             return 0.0
-        if self._form is None:
+        if self._is_reranker:
             return score
         return math.atan2(self._deviation, self._median - score) / math.pi
 
@@ -92,22 +83,21 @@ class Relevance:
     def search_all(self, searches: Sequence[tuple[Turns, int]]) -> list[list[dict[str, Any]]]:
         """For each context and number, that many of the index's best hits."""
         contexts, counts = zip(*searches, strict=True)
-        queries = list(contexts) if self._form is None else list(map(_last, contexts))
+        queries = list(contexts) if self._is_reranker else list(map(_last, contexts))
         found = self.model.search(queries, max(counts))
         return list(map(list, map(itertools.islice, found, counts)))
 
     def _scores(self, contexts: list[Turns], documents: list[str]) -> Tensor:
-        if self._form is None:
-            is_index = isinstance(self.model, Index)
-            verdicts = self.model._rows.verdicts if is_index else self.model._ready()
-            scores: Tensor = verdicts.scores(Contexts.of(contexts), Texts(documents), Tally())
+        if self._is_reranker:
+            batch = range(len(documents)), Contexts.of(contexts), Texts(documents)
+            scores: Tensor = self._scorer.score(batch, Tally())
             return scores
-        queries, query_rows = Texts(list(map(_last, contexts))).distinct()
-        replies, reply_rows = Texts(documents).distinct()
-        a, usable_x = self._form.column_vectors(queries, "x", Tally())
-        b, usable_y = self._form.column_vectors(replies, "y", Tally())
-        usable = usable_x[query_rows] & usable_y[reply_rows]
-        return (a[query_rows] * b[reply_rows]).sum(dim=1).masked_fill(~usable, math.nan)
+        sides = Texts(list(map(_last, contexts))).distinct(), Texts(documents).distinct()
+        a, b = (
+            self._scorer.encoded(texts, side, Tally())[rows]
+            for side, (texts, rows) in zip("xy", sides, strict=True)
+        )
+        return torch.sum(a * b, dim=1)
 
     def _ranked(self, scores: Tensor) -> list[RankedText]:
         order = best_first(scores)

@@ -57,7 +57,7 @@ class Service:
         self.app.add_route("/search", _answering(self._search), ["POST"])
 
     async def _health(self, request: Request) -> Response:
-        return _json({"status": "ok", "measure": self._relevance.model._measure})
+        return _json({"status": "ok", "measure": self._relevance.model.kind})
 
     async def _rerank(self, request: Request) -> Any:
         form: Any = TeiQuery if request.url.path == "/rerank" else RerankQuery

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,8 +11,10 @@ from torch.nn.functional import linear, silu, softplus
 
 from phsic_kernels.checks import saved_floats
 
+Groups = tuple[Tensor, Tensor]  # the signals and the weights that `Judge.fit` takes
+
 _GROUPS_PER_STEP, _LEARNING_RATE, _TUNING_STEPS = 128, 0.02, 300
-_LEARNT = ("direct", "hidden", "offsets", "output", "bias")
+_LEARNT = ("direct", "hidden", "output", "offsets", "bias")  # a prior pulls on the first three
 _CONSTANT = 1e30  # the spread of a signal that never varied, and so says nothing
 _WIDEST = 8.0  # standard deviations; beyond what it has seen, a signal says no more
 _PATH_POINTS = 64
@@ -59,15 +61,12 @@ class Judge:
             prior: How strongly the weights are pulled to zero, which counts most with few groups.
             steps: Of gradient descent.
         """
-        generator = torch.Generator().manual_seed(seed)
-        hidden = torch.randn(
-            units, len(names), generator=generator, dtype=signals.dtype, device="cpu"
-        )
+        generator, zeros = torch.Generator().manual_seed(seed), signals.new_zeros
+        hidden = zeros(units, len(names), device="cpu").normal_(generator=generator)
         hidden = hidden.to(signals.device) / math.sqrt(len(names))
-        zeros = signals.new_zeros
         learnt = [zeros(len(names)), hidden, zeros(units), zeros(units), zeros(())]
         judge = cls(tuple(names), *_centre_and_spread(signals[weights > 0]), *learnt)
-        return judge._descended(signals, weights, generator, prior, steps, towards=0.0)
+        return judge._descended((signals, weights), generator, prior, steps, 0)
 
     def tuned(self, signals: Tensor, weights: Tensor, *, seed: int, prior: float) -> "Judge":
         """This judge after learning from other groups too, given as `fit` takes them.
@@ -85,35 +84,37 @@ class Judge:
             bias=self.bias - (weights[:, 1:].sum() / weights[:, 0].sum().clamp(min=1)).log(),
         )
         generator = torch.Generator().manual_seed(seed)
-        return judge._descended(signals, weights, generator, prior, _TUNING_STEPS, judge._weights())
+        return judge._descended((signals, weights), generator, prior, _TUNING_STEPS, 1)
 
     def _descended(
-        self,
-        signals: Tensor,
-        weights: Tensor,
-        generator: torch.Generator,
-        prior: float,
-        steps: int,
-        towards: Tensor | float,
+        self, groups: Groups, generator: torch.Generator, prior: float, steps: int, anchor: int
     ) -> "Judge":
-        learnt = {name: getattr(self, name).clone().requires_grad_() for name in _LEARNT}
-        judge, standard = replace(self, **learnt), self._standardised(signals)
-        draws = torch.randint(
-            len(signals), (steps, _GROUPS_PER_STEP), generator=generator, device="cpu"
-        )
-        optimiser = torch.optim.Adam(learnt.values())
-        with torch.enable_grad():
-            for step, rows in enumerate(draws.to(signals.device)):
-                optimiser.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / steps)
-                loss = _loss(judge._logits(standard[rows]), weights[rows])
-                distance = (judge._weights() - towards).square().sum()
-                optimiser.zero_grad()
-                torch.autograd.backward(loss + prior * distance / len(signals))
-                optimiser.step()
-        return replace(self, **{name: tensor.detach() for name, tensor in learnt.items()})
+        """By Adam. The prior pulls the weights towards `anchor` times what they are now.
 
-    def _weights(self) -> Tensor:
-        return torch.cat([self.direct, self.hidden.flatten(), self.output])
+        torch's own Adam would follow the caller's default device, and takes a second to import.
+        """
+        start = {name: getattr(self, name) for name in _LEARNT}
+        values = torch.cat([tensor.flatten() for tensor in start.values()])
+        sizes = [tensor.numel() for tensor in start.values()]
+
+        def judge_of(values: Tensor) -> "Judge":
+            parts = zip(start.items(), torch.split(values, sizes), strict=True)
+            return replace(self, **{name: part.view_as(old) for (name, old), part in parts})
+
+        standard, weights, pulled = self._standardised(groups[0]), groups[1], sum(sizes[:3])
+        shape, towards = (steps, _GROUPS_PER_STEP), anchor * values[:pulled]
+        draws = torch.randint(len(weights), shape, generator=generator, device="cpu")
+        mean, square = values.new_zeros(2, len(values))
+        for step, rows in enumerate(draws.to(values.device), 1):
+            with torch.enable_grad():
+                logits = judge_of(values.requires_grad_())._logits(standard[rows])
+                loss = _loss(logits, weights[rows])
+            (slope,), values = torch.autograd.grad(loss, values), values.detach()
+            slope[:pulled] += 2 * prior / len(weights) * (values[:pulled] - towards)
+            rate = _LEARNING_RATE * (1 - (step - 1) / steps) / (1 - 0.9**step)
+            size = (square.lerp_(slope.square(), 0.001) / (1 - 0.999**step)).sqrt() + 1e-8
+            values = values - rate * mean.lerp_(slope, 0.1) / size
+        return judge_of(values)
 
     def calibrated(self, true: Tensor, wrong: Tensor) -> "Judge":
         """This judge, shifted and scaled to give the odds of two equally likely kinds of pair.
@@ -134,7 +135,7 @@ class Judge:
         A signal's effect is its gradient, summed along the line from an average pair to this one.
         """
         standard = self._standardised(signals)
-        shares = (torch.arange(_PATH_POINTS).to(standard) + 0.5) / _PATH_POINTS
+        shares = (torch.arange(_PATH_POINTS, device=standard.device).float() + 0.5) / _PATH_POINTS
         inner = linear(standard, self.hidden)[..., None] * shares + self.offsets[:, None]
         slopes = (inner.sigmoid() * (1 + inner * (-inner).sigmoid())).mean(dim=-1)
         gradient = self.direct + (slopes * self.output) @ self.hidden
@@ -148,17 +149,13 @@ class Judge:
         return standard @ self.direct + units @ self.output + self.bias
 
     def to_state(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return dict(vars(self))
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Judge":
         count, units = len(state["names"]), len(state["output"])
-        shapes = {
-            **dict.fromkeys(("centre", "spread", "direct"), (count,)),
-            **dict.fromkeys(("offsets", "output"), (units,)),
-            "hidden": (units, count),
-            "bias": (),
-        }
+        shapes = {name: [count] for name in ("centre", "spread", "direct")}
+        shapes |= {"hidden": [units, count], "offsets": [units], "output": [units], "bias": []}
         tensors = {n: saved_floats(n, state[n], *shape).float() for n, shape in shapes.items()}
         return cls(tuple(map(str, state["names"])), **tensors)
 

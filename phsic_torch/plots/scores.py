@@ -8,9 +8,7 @@ from torch import Tensor
 
 from phsic_kernels.checks import one_of, whole_number
 from phsic_kernels.encoders.base import Side
-from phsic_torch.data.columns import (
-    Column,
-)
+from phsic_torch.data.columns import Column
 from phsic_torch.data.contexts import as_contexts, as_replies
 from phsic_torch.judging.replies.reranker import Reranker
 from phsic_torch.plots.canvas import NEGATIVE, NEUTRAL, POSITIVE, axes_or_new, label, text_style
@@ -47,7 +45,7 @@ def plot_heatmap(model: Scorer | Reranker, xs: Any, ys: Any, *, ax: "Axes | None
     if isinstance(model, Reranker):
         sides: tuple[Column, Column] = as_contexts(xs), as_replies(ys)
     else:
-        sides = model._column(xs, "x"), model._column(ys, "y")
+        sides = model.fitted().form.as_column(xs, "x"), model.fitted().form.as_column(ys, "y")
     scores = model.score_matrix(*sides).cpu().numpy()
     if not scores.size:
         raise ValueError("there is nothing to plot: xs or ys is empty")
@@ -140,7 +138,8 @@ def plot_spectrum(
     one_of("side", side, ("x", "y"))
     if not isinstance(model, Scorer):
         raise TypeError(f"model must be a PHSIC or a KernelPMI, got {type(model).__name__}")
-    form, values = model._form(), model._column(texts, side)
+    form = model.fitted().form
+    values = form.as_column(texts, side)
     name, strengths, coordinates = _spectrum(form)
     strengths = strengths[: whole_number("count", count)]
     vectors, usable = form.column_vectors(values, side, Tally())

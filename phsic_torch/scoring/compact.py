@@ -1,5 +1,6 @@
 """A scorer without its training statistics: small to store, and good only for scoring."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,11 +9,11 @@ from torch import Tensor
 
 from phsic_kernels.checks import positive_number, saved_floats, whole_number
 from phsic_kernels.features import FeatureMap
-from phsic_kernels.kernels.base import Kernel
-from phsic_kernels.kernels.landmarks import LandmarkMap
-from phsic_kernels.restoring import Restorer
+from phsic_kernels.kernels.base import Kernel, LandmarkMap
+from phsic_kernels.restoring import VECTOR_KERNELS
 from phsic_torch.saving import rounded, unrounded
-from phsic_torch.scoring.form import Form
+from phsic_torch.scoring.fitted import Fitted
+from phsic_torch.scoring.form import Form, quantiles
 from phsic_torch.scoring.space import SIDES, Space
 
 _QUANTILES = 16_384
@@ -39,23 +40,18 @@ class Compacted:
         mismatched, probes = self.mismatched.to(device), self.probes.to(device)
         return replace(self, form=form, mismatched=mismatched, probes=probes)
 
-    def to_state(self, sample: dict[str, Tensor] | None = None) -> dict[str, Any]:
-        """`sample` holds the features of some training pairs, on which rounding is tried."""
-        count = min(len(self.mismatched), _QUANTILES)
-        middles = (torch.arange(count, dtype=torch.float64) + 0.5) * len(self.mismatched) / count
-        return {
-            "count": self.count,
-            "hsic": self.hsic,
-            "mismatched": self.mismatched.cpu()[middles.long()],
-            "probes": rounded(self.probes),
-            **compact_state(self.form, sample),
-        }
+    @classmethod
+    def state_of(cls, fitted: "Fitted | Compacted") -> dict[str, Any]:
+        """A whole fit's sample of features is where rounding is tried."""
+        sample = None if isinstance(fitted, Compacted) else fitted.reference.features
+        mismatched = quantiles(fitted.mismatched, min(len(fitted.mismatched), _QUANTILES))
+        state = {"count": fitted.count, "hsic": fitted.hsic, "probes": rounded(fitted.probes)}
+        return state | {"mismatched": mismatched} | compact_state(fitted.form, sample)
 
     @classmethod
-    def from_state(
-        cls, state: dict[str, Any], restorer: Restorer, device: torch.device
-    ) -> "Compacted":
-        form = restored_form(state, restorer, device)
+    def from_state(cls, state: dict[str, Any], space: Space) -> "Compacted":
+        matrices = restored_matrices(state["form"]["matrices"], space)
+        form = Form.from_state(state["form"] | {"matrices": matrices}, space)
         return cls(
             form,
             whole_number("count", state["count"], 2, 2**62),
@@ -78,8 +74,8 @@ def compact_state(form: Form, sample: dict[str, Tensor] | None) -> dict[str, Any
         means, blocks = [], []
         for at, kernel in enumerate(form.space.recipes[side].learnt):
             columns = stacked.columns_of(at)
-            mean = form.means[side][columns]
-            block: Any = None if matrix is None else matrix[columns]
+            mean = form.means[side][columns].double()
+            block: Any = None if matrix is None else matrix[columns].double()
             parts = space[side]["map"]["parts"]
             if _can_fold(kernel, stacked.parts[at]):
                 parts[at] = _folded(stacked.parts[at], block)
@@ -95,28 +91,20 @@ def compact_state(form: Form, sample: dict[str, Tensor] | None) -> dict[str, Any
     return {"space": space, "form": state}
 
 
-def restored_form(state: dict[str, Any], restorer: Restorer, device: torch.device) -> Form:
-    """The form whose `compact_state` this is."""
-    space = Space.from_state(state["space"], restorer, device)
-    matrices = restored_matrices(state["form"]["matrices"], space)
-    return Form.from_state(state["form"] | {"matrices": matrices}, space)
-
-
 def restored_matrices(blocks: dict[str, Any], space: Space) -> dict[str, Tensor | None]:
     """Each side's matrix, from the blocks that `compact_state` made of it."""
     matrices: dict[str, Tensor | None] = {}
-    for side in SIDES:
-        whole = [
-            torch.eye(part.width, device=space.device) if block is None else block
-            for part, block in zip(space.maps[side].parts, blocks[side] or (), strict=False)
-        ]
+    for side, stacked in space.maps.items():
+        eye = functools.partial(torch.eye, dtype=torch.float32, device=space.device)
+        saved = zip(stacked.parts, blocks[side] or (), strict=False)
+        whole = [eye(part.width) if block is None else block for part, block in saved]
         matrices[side] = torch.cat(whole) if whole else None
     return matrices
 
 
 def _can_fold(kernel: Kernel, part: FeatureMap) -> bool:
     # A user's kernel keeps its true whitening, by which loading tells that its code has changed.
-    return type(part) is LandmarkMap and kernel._if_changed() is None
+    return type(part) is LandmarkMap and type(kernel) in VECTOR_KERNELS.values()
 
 
 def _folded(part: Any, block: Tensor | None) -> dict[str, Any]:

@@ -1,6 +1,5 @@
-"""What a score is worth against mismatched pairs, and which training pairs gave it."""
+"""Whether the sides depend on each other at all, and which training pairs gave a score."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,38 +9,9 @@ from torch import Tensor
 from phsic_kernels.checks import warn
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.results import Table, html_table
-from phsic_torch.scoring.form import Form, Solve
-from phsic_torch.scoring.space import SIDES, Space, Tally
-from phsic_torch.scoring.statistics import Moments, Statistics
-
-_LEAST_TO_HOLD_OUT = 100
-
-
-def mismatched_scores(space: Space, statistics: Statistics, solve: Solve) -> Tensor:
-    """The sorted scores of each sampled x with every other sampled y.
-
-    The sample is first taken out of the moments: a model scores the texts that it has seen
-    differently, even in other pairs.
-    """
-    moments, features = statistics.moments, statistics.reference.features
-    if moments.count >= _LEAST_TO_HOLD_OUT:
-        features = {side: rows[: moments.count // 4] for side, rows in features.items()}
-        held = Moments.empty(space.widths, tuple(moments.comoments), space.device)
-        held.absorb(features, torch.float64)
-        moments = moments - held
-    form = solve(space, moments)
-    a, b = (form.vectors_of_features(features[side], side) for side in SIDES)
-    return (a @ b.T)[~torch.eye(len(a), dtype=torch.bool, device=a.device)].sort().values
-
-
-def percentiles(scores: Tensor, mismatched: Tensor) -> Tensor:
-    """From 0 to 100. Ties, within float32 rounding, count as half."""
-    values = scores.detach().double()
-    slack = 1e-5 * mismatched.std()
-    below = torch.searchsorted(mismatched, values - slack)
-    not_above = torch.searchsorted(mismatched, values + slack, right=True)
-    shares = (below + not_above).to(scores.dtype) * (50 / len(mismatched))
-    return shares.masked_fill(scores.isnan(), math.nan)
+from phsic_torch.scoring.fitted import Fitted
+from phsic_torch.scoring.form import NO_SCORE
+from phsic_torch.scoring.space import Rows, Tally
 
 
 def permutation_p_value(fx: Tensor, fy: Tensor, permutations: int, seed: int) -> float:
@@ -109,17 +79,18 @@ class Explanation:
         return html_table(Influence._fields, [*self.raising, *self.lowering], caption)
 
 
-@torch.no_grad()
-def explain(
-    form: Form, directions: dict[str, Tensor], count: int, passes: Passes, score: float, top_k: int
-) -> Explanation:
-    """Pair i's term is (f(x_i) - mean) . directions[x] times the same for y, over `count`."""
-    space, tally = form.space, Tally()
+def explain(fitted: Fitted, pair: Rows, passes: Passes, top_k: int) -> Explanation:
+    """Pair i's term is (f(x_i) - mean) . directions[x] times the same for y, over their number."""
+    form, space, count, tally = fitted.form, fitted.space, fitted.count, Tally()
+    features, usable = space.features(pair, Tally())
+    if not usable.all():
+        raise ValueError(NO_SCORE)
+    score, directions = float(form.score(pair, Tally())), fitted.solver.directions(form, features)
 
     def terms_of(shard: Shard) -> Tensor:
         parts = []
         for batch in shard.batches(space.batch_rows()):
-            features, usable = space.features(*space.inputs(*batch), tally)
+            features, usable = space.features(batch, tally)
             left, right = (
                 (features[side][:, : len(mean)].double() - mean) @ directions[side]
                 for side, mean in form.means.items()

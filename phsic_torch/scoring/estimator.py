@@ -1,22 +1,27 @@
-"""What scikit-learn, torch and `CrossEncoder`'s callers expect of any model of pairs."""
+"""What every model of pairs has: a fit that is replaced whole, and what other libraries expect."""
 
 import functools
 import inspect
+import math
 import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Self, TypeVar, cast
+from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from phsic_kernels.checks import whole_number
 from phsic_kernels.devices import DeviceLike, in_plain_mode, resolve_device
 from phsic_kernels.subclasses import Pluggable
+from phsic_torch.data.columns import Column
+from phsic_torch.results import Hits, as_hits, html_table
 
 Score = TypeVar("Score", bound=Callable[..., Tensor])
+Fit = TypeVar("Fit", bound=Any)  # it has `count`, `mismatched` and `to(device)`
 
 _RIVALS = 100  # about as many held-out pairs are compared with each other
 _SKLEARN_SCORERS = ("sklearn.metrics._scorer", "sklearn.pipeline")
@@ -37,11 +42,14 @@ class Guarded:
         return {name: value for name, value in vars(self).copy().items() if name != "_lock"}
 
 
-class Estimator(Guarded, ABC):
+class Estimator(Guarded, ABC, Generic[Fit]):
     """A model of pairs that remembers the arguments that it was made with."""
 
+    kind: ClassVar[str]  # as saved files and the command line name it
     _arguments: dict[str, Any]
     _device: torch.device
+    # Replaced whole and never changed, so whoever reads it once has a snapshot.
+    _fitted: Fit | None = None
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         model, defaults = super().__new__(cls), _defaults(cls)
@@ -56,19 +64,32 @@ class Estimator(Guarded, ABC):
     def score_matrix(self, xs: Any, ys: Any, /) -> Tensor:
         """Score every x with every y."""
 
-    @property
     @abstractmethod
+    def summary(self) -> dict[str, str | int | float]:
+        """The facts that `phsic info` and Jupyter show."""
+
+    @property
     def n_pairs(self) -> int:
         """The number of pairs fitted so far."""
-
-    @abstractmethod
-    def _move(self, device: torch.device) -> None:
-        """Put what has been fitted, if anything, on `device`."""
+        return self._fitted.count if self._fitted else 0
 
     @property
     def device(self) -> torch.device:
         """The torch device that holds the model and its scores."""
         return self._device
+
+    def fitted(self, least: int = 2) -> Fit:
+        """Give a snapshot of what has been learnt, for the library's other jobs.
+
+        Args:
+            least: With fewer pairs than this, the model counts as not fitted.
+        """
+        fitted = self._fitted
+        if fitted is None or fitted.count < least:
+            raise ValueError(
+                f"this {type(self).__name__} is not fitted yet: call fit, or load a saved model"
+            )
+        return fitted
 
     @in_plain_mode
     def to(self, device: DeviceLike) -> Self:
@@ -83,8 +104,7 @@ class Estimator(Guarded, ABC):
         resolved = resolve_device(device)
         with self._lock:
             if resolved != self._device:
-                self._move(resolved)
-                self._device = resolved
+                self._fitted, self._device = self._fitted and self._fitted.to(resolved), resolved
                 if "device" in self._arguments:
                     self._arguments = self._arguments | {"device": device}
         return self
@@ -150,6 +170,9 @@ class Estimator(Guarded, ABC):
                 self.__dict__ = vars(type(self)(**arguments)) | {"_lock": self._lock}
         return self
 
+    def _repr_html_(self) -> str:
+        return html_table([], self.summary().items(), type(self).__name__)
+
     def __sklearn_clone__(self) -> Self:
         # Fitting changes no kernel or encoder, so clones share them and one loaded sentence model.
         return type(self)(**self._arguments)
@@ -162,6 +185,23 @@ class Estimator(Guarded, ABC):
 
         inputs = InputTags(one_d_array=True, string=True)
         return Tags(None, TargetTags(required=False, multi_output=True), input_tags=inputs)
+
+
+def ranked(scores: Tensor, order: Tensor, top_k: int | None, documents: Column | None) -> Hits:
+    """The first hits in this order, with their texts if the `documents` are given."""
+    order = order[: None if top_k is None else whole_number("top_k", top_k, 0)]
+    text = None if documents is None else documents.values.__getitem__
+    return as_hits(order.tolist(), scores[order].tolist(), text)
+
+
+def percentiles(scores: Tensor, mismatched: Tensor) -> Tensor:
+    """From 0 to 100. Ties, within float32 rounding, count as half."""
+    values = scores.detach().double()
+    slack = 1e-5 * mismatched.std()
+    below = torch.searchsorted(mismatched, values - slack)
+    not_above = torch.searchsorted(mismatched, values + slack, right=True)
+    shares = (below + not_above).to(scores.dtype) * (50 / len(mismatched))
+    return shares.masked_fill(scores.isnan(), math.nan)
 
 
 def one_number_for_sklearn(score: Score) -> Score:
@@ -183,8 +223,9 @@ def one_number_for_sklearn(score: Score) -> Score:
 @torch.no_grad()
 def _share_outscored(model: Estimator, xs: Any, ys: Any = None) -> float:
     """How often an x scores its own y above another's: 0.5 by chance, 1 at best. Ties are half."""
-    from sklearn.utils import _safe_indexing as rows_of
+    from sklearn import utils
 
+    rows_of = utils._safe_indexing  # documented, despite its name
     if ys is None:
         xs, ys = (rows_of(xs, at, axis=1) for at in (0, 1)) if hasattr(xs, "shape") else _sides(xs)
     order = np.random.default_rng(0).permutation(len(xs))

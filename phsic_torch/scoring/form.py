@@ -1,7 +1,8 @@
 """A fitted score as an inner product: one vector for x, one for y."""
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,18 +13,17 @@ from torch import Tensor
 from phsic_kernels.checks import positive_number, require_memory, saved_floats
 from phsic_kernels.devices import on_device
 from phsic_kernels.encoders.base import Side
-from phsic_kernels.features import Projection
-from phsic_kernels.inputs import Inputs
+from phsic_kernels.features import Inputs, Projection
 from phsic_kernels.products import inner_products
-from phsic_torch.data.columns import (
-    Column,
-    as_one_row_if_flat,
-    column_batches,
-)
+from phsic_torch.data.columns import Column, as_one_row_if_flat, column_batches, whole_column
+from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.results import progress_bar
-from phsic_torch.scoring.few_pairs import FewPairs
-from phsic_torch.scoring.space import SIDES, Space, Tally
-from phsic_torch.scoring.statistics import Moments
+from phsic_torch.scoring.space import SCORED_NAN, SIDES, Rows, Space, Tally
+
+Batches = Iterator[tuple[Column, Tensor, Tensor]]  # rows, their vectors, and which are usable
+
+TOO_LARGE = "the vectors are too large to multiply: scale them down, or use float64"
+NO_SCORE = "the pair has a blank text or no known word, so it has no score"
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,15 @@ class Form:
     chosen: dict[str, float] = field(default_factory=dict)  # the settings used, for display
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).copy().items() if name != "_projections"}
+        return {name: value for name, value in vars(self).copy().items() if name != "projections"}
 
     @cached_property
-    def _projections(self) -> dict[Side, Projection]:
-        return {s: self.space.maps[s].projection(self.means[s], self.matrices[s]) for s in SIDES}
+    def projections(self) -> dict[Side, Projection]:
+        """For each side, the function from its inputs to a or b."""
+        matrices = {s: None if m is None else m.double() for s, m in self.matrices.items()}
+        return {
+            s: self.space.maps[s].projection(self.means[s].double(), matrices[s]) for s in SIDES
+        }
 
     @property
     def width(self) -> int:
@@ -58,18 +62,23 @@ class Form:
         return width + (0 if self.gains is None else 2 + plain.stop - plain.start)
 
     @property
+    def pmi_terms(self) -> tuple[Tensor, Tensor]:
+        """KernelPMI's gains and penalties."""
+        assert self.gains is not None and self.penalties is not None
+        return self.gains, self.penalties
+
+    @property
     def correlations(self) -> Tensor:
         """KernelPMI's canonical correlations."""
-        assert self.gains is not None and self.penalties is not None
-        return (-2 * self.penalties / self.gains).nan_to_num()
+        return (-2 * self.pmi_terms[1] / self.pmi_terms[0]).nan_to_num()
 
     def vectors(self, inputs: Inputs) -> Tensor:
         """Rows for unscorable inputs are arbitrary: see `inputs.usable` afterwards."""
-        projected = self._projections[inputs.side](inputs)
+        side, projected = inputs.side, self.projections[inputs.side](inputs)
         if not self.cosine_weight:
-            return self._completed(projected, projected[:, :0], inputs.side)
-        plain_map = self.space.part(inputs.side, "cosine")
-        return self._completed(projected, plain_map(inputs).to(inputs.dtype), inputs.side)
+            return self._completed(projected, projected[:, :0], side)
+        plain_map = self.space.maps[side].parts[self.space.recipes[side].places["cosine"]]
+        return self._completed(projected, plain_map(inputs).to(inputs.dtype), side)
 
     def vectors_of_features(self, features: Tensor, side: Side) -> Tensor:
         plain = features[:, self._plain_columns(side)].double()
@@ -94,9 +103,9 @@ class Form:
         gained = projected * self.gains.to(projected.dtype)
         return torch.cat([gained, own_term + self.constant, one, plain * self.cosine_weight], dim=1)
 
-    def score(self, rows: Sequence[int], xs: Column, ys: Column, tally: Tally) -> Tensor:
+    def score(self, batch: Rows, tally: Tally) -> Tensor:
         """The scores of one batch of pairs, with NaN for the unscorable."""
-        x, y = self.space.inputs(rows, xs, ys, tally.check)
+        x, y = self.space.inputs(batch, tally.check)
         a, b = self.vectors(x), self.vectors(y)
         is_spare = a.dtype == b.dtype and not (a.requires_grad or b.requires_grad)
         scores = (a.mul_(b) if is_spare else a * b).sum(dim=1)
@@ -115,21 +124,19 @@ class Form:
         return scores.masked_fill_(~usable_x[:, None], math.nan).masked_fill_(~usable_y, math.nan)
 
     def _require_room(self, rows: int, columns: int, dtype: torch.dtype) -> None:
-        require_memory(
-            rows * columns * dtype.itemsize,
-            self.space.device,
-            f"a matrix of {rows:,} x {columns:,} scores",
-            "score it in blocks of rows, or find the best with index(ys).search(xs)",
-        )
+        what = f"a matrix of {rows:,} x {columns:,} scores"
+        remedy = "score it in blocks of rows, or find the best with index(ys).search(xs)"
+        require_memory(rows * columns * dtype.itemsize, self.space.device, what, remedy)
 
     def as_rows(self, column: Any, side: Side) -> Any:
         """A bare text, number or vector as a column of one row. Any other column as it is."""
         rows = as_one_row_if_flat(column, self.space.maps[side].input_width)
         return [rows] if isinstance(rows, str | int | float) else rows
 
-    def batch_vectors(
-        self, column: Any, side: Side, tally: Tally
-    ) -> Iterator[tuple[Column, Tensor, Tensor]]:
+    def as_column(self, column: Any, side: Side) -> Column:
+        return whole_column(self.as_rows(column, side))
+
+    def batch_vectors(self, column: Any, side: Side, tally: Tally) -> Batches:
         """For each batch of one side: its rows, their vectors, and which of them are usable."""
         column = self.as_rows(column, side)
         start = 0
@@ -147,17 +154,13 @@ class Form:
         """The vectors of a whole column, and which of them are usable."""
         with tally.put_off(self.space.device):
             batches = [batch[1:] for batch in self.batch_vectors(column, side, tally)]
-        if not batches:
-            none = torch.zeros(0, self.width, device=self.space.device)
-            return none, none[:, 0].bool()
-        vectors, usable = zip(*batches, strict=True)
+        none = torch.zeros(0, self.width, dtype=torch.float32, device=self.space.device)
+        vectors, usable = zip(*batches or [(none, none[:, 0].bool())], strict=True)
         return torch.cat(vectors), torch.cat(usable)
 
-    def encoded(self, column: Any, side: Side) -> Tensor:
-        """The vectors of a whole column for a user, with NaN in the rows that are unscorable."""
-        tally = Tally()
+    def encoded(self, column: Any, side: Side, tally: Tally) -> Tensor:
+        """The vectors of a whole column, with NaN in the rows that are unscorable."""
         vectors, usable = self.column_vectors(column, side, tally)
-        tally.warn("their vectors are nan")
         return vectors.masked_fill(~usable[:, None], math.nan)
 
     def within(self, space: Space) -> "Form":
@@ -169,9 +172,7 @@ class Form:
 
     @classmethod
     def from_state(cls, state: dict[str, Any], space: Space) -> "Form":
-        means: dict[Side, Tensor] = {}
-        matrices: dict[Side, Tensor | None] = {}
-        ranks = set()
+        means, matrices, ranks = {}, {}, set()
         for side in SIDES:
             width, matrix = space.kernel_width(side), state["matrices"][side]
             means[side] = saved_floats("a mean", state["means"][side], width).double()
@@ -189,6 +190,33 @@ class Form:
         chosen = {str(name): value + 0 for name, value in state["chosen"].items()}
         constant = float(state["constant"])
         return cls(space, means, matrices, gains, penalties, weight, constant, chosen)
+
+
+def score_pairs(scorer: Any, passes: Passes) -> Tensor:
+    """All the pairs' scores, by a `Form` or anything else with its `space` and `score`."""
+    parts, tallies = zip(
+        *passes.each("scoring", functools.partial(_scores_of, scorer)), strict=True
+    )
+    scores, tally = torch.cat(parts).to(scorer.space.device), sum(tallies, Tally())
+    if int((~scores.isfinite()).sum()) > tally.unscorable:
+        raise ValueError(TOO_LARGE)
+    tally.warn(SCORED_NAN)
+    return scores
+
+
+def _scores_of(scorer: Any, shard: Shard) -> tuple[Tensor, Tally]:
+    """Into one tensor: small ones, kept between a batch's large ones, would fragment the heap."""
+    tally, space = Tally(), scorer.space
+    scores = torch.empty(shard.pairs.known_count() or 0, dtype=torch.float32, device=space.device)
+    with tally.put_off(space.device):
+        for batch in shard.batches(space.batch_rows()):
+            start, part = tally.rows, scorer.score(batch, tally)
+            if part.dtype == torch.float64:
+                scores = scores.double()
+            if tally.rows > len(scores):
+                scores = torch.cat([scores, scores.new_empty(tally.rows)])
+            scores[start : tally.rows] = part
+    return scores[: tally.rows], tally
 
 
 def require_float32(size: float, what: str) -> None:
@@ -211,11 +239,13 @@ def as_float32(values: Tensor, what: str = "the scores") -> Tensor:
     return values.float()
 
 
+def quantiles(ordered: Tensor, count: int) -> Tensor:
+    """So many evenly spaced ones of the sorted values."""
+    middles = torch.arange(1, 2 * count, 2, device=ordered.device)
+    return ordered[middles * len(ordered) // (2 * count)]
+
+
 def best_first(scores: Tensor) -> Tensor:
     """Positions by falling score. Ties keep their order, and NaN comes last."""
     lowest = scores.masked_fill(scores.isnan(), -math.inf)
     return lowest.argsort(descending=True, stable=True)
-
-
-Solve = Callable[[Space, Moments], Form]
-SolveFew = Callable[[FewPairs, Tensor], Form]  # from the pairs at those places

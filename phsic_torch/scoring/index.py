@@ -1,51 +1,35 @@
 """`Index`: responses projected once, so that a query is one inner-product search."""
 
 import itertools
-from collections.abc import Iterator
-from typing import Any, Protocol, Self
+import math
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
 
 from phsic_kernels.checks import one_of, positive_number, saved_floats, whole_number
 from phsic_kernels.devices import in_plain_mode, on_device
-from phsic_kernels.encoders.base import Side
 from phsic_kernels.products import inner_products
 from phsic_kernels.restoring import Restorer
-from phsic_torch.data.columns import (
-    Column,
-    Texts,
-)
 from phsic_torch.results import Hits, as_hits, html_table
 from phsic_torch.scoring.estimator import Guarded
-from phsic_torch.scoring.form import Form, as_float32, largest, require_float32
+from phsic_torch.scoring.form import Batches, Form, as_float32, largest, require_float32
 from phsic_torch.scoring.ivf import InvertedFile
 from phsic_torch.scoring.space import Space, Tally
 
+Found = tuple[list[int], list[float]]  # a query's best rows, and their scores
+
 _UNSCORABLE = -1
-
-
-class Projector(Protocol):
-    """What an index needs of a `Form`: vectors whose inner products are scores."""
-
-    @property
-    def space(self) -> Space: ...
-
-    @property
-    def width(self) -> int: ...
-
-    def batch_vectors(
-        self, column: Any, side: Side, tally: Tally
-    ) -> Iterator[tuple[Column, Tensor, Tensor]]: ...
-
-    def to_state(self) -> dict[str, Any]: ...
+_SPARE_ROWS = 32  # looked at beyond k, so that rounding and ties cannot cost a hit its place
+_FEW_ROWS = 512  # scanned whole, since cells fitted on half of them could miss the rest
+_SCORES_AT_ONCE = 2**26
 
 
 class Responses:
     """An id counts every response added. Copies of a text share a row, and so tie exactly."""
 
     def __init__(self, width: int, device: torch.device) -> None:
-        self._buffer = torch.zeros(0, width, device=device)
+        self._buffer = torch.zeros(0, width, dtype=torch.float32, device=device)
         self.count = 0
         self.ids: list[list[int]] = []  # for each row
         self.texts: list[str | None] = []  # for each row; None for a given vector
@@ -55,27 +39,23 @@ class Responses:
     def vectors(self) -> Tensor:
         return self._buffer[: len(self.ids)]
 
-    def extend(self, column: Any, form: Projector, tally: Tally) -> None:
-        """Add all of the column, or on an error none of it."""
-        added: list[str | None] = []
-        usable: list[bool] = []
-        new_texts: set[str] = set()
+    def extend(self, batches: Batches) -> None:
+        """Add all of the batches, or on an error none of them."""
+        added: list[tuple[str | None, bool]] = []
+        new_texts: set[str | None] = set()
         filled = len(self.ids)
-        for values, vectors, is_usable in form.batch_vectors(column, "y", tally):
-            texts, flags = _texts_of(values), is_usable.tolist()
+        for column, vectors, usable in batches:
+            texts = column.values if isinstance(column.values, list) else [None] * len(column)
             fresh = []
-            for place, (text, flag) in enumerate(zip(texts, flags, strict=True)):
-                if flag and text not in self._rows and text not in new_texts:
+            for place, (text, flag) in enumerate(zip(texts, usable.tolist(), strict=True)):
+                added.append((text, flag))
+                if flag and (text is None or not (text in self._rows or text in new_texts)):
                     fresh.append(place)
-                    new_texts.update([] if text is None else [text])
+                    new_texts.add(text)
             self._write(filled, as_float32(vectors[fresh], "the responses' vectors"))
             filled += len(fresh)
-            added += texts
-            usable += flags
-        for text, flag in zip(added, usable, strict=True):
-            if flag:
-                self._enter(text)
-            self.count += 1
+        for text, flag in added:
+            self._enter(text, flag)
 
     def _write(self, start: int, vectors: Tensor) -> None:
         stop = start + len(vectors)
@@ -85,13 +65,14 @@ class Responses:
             self._buffer = grown
         self._buffer[start:stop] = vectors
 
-    def _enter(self, text: str | None) -> None:
-        row = len(self.ids) if text is None else self._rows.setdefault(text, len(self.ids))
-        if row == len(self.ids):
-            self.texts.append(text)
-            self.ids.append([self.count])
-        else:
+    def _enter(self, text: str | None, is_usable: bool) -> None:
+        if is_usable:
+            row = len(self.ids) if text is None else self._rows.setdefault(text, len(self.ids))
+            if row == len(self.ids):
+                self.texts.append(text)
+                self.ids.append([])
             self.ids[row].append(self.count)
+        self.count += 1
 
     def to_state(self) -> dict[str, Tensor]:
         rows = [_UNSCORABLE] * self.count
@@ -114,21 +95,10 @@ class Responses:
         spans = itertools.pairwise([0, *itertools.accumulate(sizes)])
         texts = [text[start:stop].decode(errors="surrogatepass") or None for start, stop in spans]
         for row in state["rows"].tolist():
-            if row != _UNSCORABLE:
-                responses._enter(texts[row])
-            responses.count += 1
+            responses._enter(None if row == _UNSCORABLE else texts[row], row != _UNSCORABLE)
         if responses.texts != texts:
             raise ValueError("the responses do not match their vectors")
         return responses
-
-
-def _texts_of(column: Column) -> list[str | None]:
-    return [*column.values] if isinstance(column, Texts) else [None] * len(column)
-
-
-_SPARE_ROWS = 32  # looked at beyond k, so that rounding and ties cannot cost a hit its place
-_FEW_ROWS = 512  # scanned whole, since cells fitted on half of them could miss the rest
-_SCORES_AT_ONCE = 2**26
 
 
 class Index(Guarded):
@@ -144,18 +114,25 @@ class Index(Guarded):
         'In Paris.'
     """
 
-    def __init__(self, form: Projector, measure: str, method: str, probes: Tensor) -> None:
-        self._form, self._measure, self._probes = form, measure, probes
+    def __init__(self, scorer: Any, kind: str, method: str, probes: Tensor) -> None:
+        # A `Form` or a fitted Reranker, the kind of model that it is from, and sample queries.
+        self.scorer, self.kind, self._probes = scorer, kind, probes
         self._method = one_of("method", method, ("exact", "faiss", "ivf"))
         if method == "ivf":
             require_float32(largest(probes) ** 2, "the queries' squared vectors")
-        self._responses = Responses(form.width, form.space.device)
+        self._responses = Responses(probes.shape[1], probes.device)
         self._inverted: InvertedFile | None = None
 
     @property
     def method(self) -> str:
         """How it searches: "exact", "faiss" or "ivf"."""
         return self._method
+
+    @property
+    def mismatched(self) -> Tensor:
+        """The inner products of sample queries with a sample of the responses."""
+        vectors = self._responses.vectors
+        return (self._probes @ vectors[:: max(1, len(vectors) // _FEW_ROWS)].T).flatten()
 
     def __len__(self) -> int:
         return self._responses.count
@@ -174,7 +151,7 @@ class Index(Guarded):
         tally = Tally()
         with self._lock:
             before = len(self._responses.vectors)
-            self._responses.extend(responses, self._form, tally)
+            self._responses.extend(self._response_vectors(responses, tally))
             vectors = self._responses.vectors
             if self._method == "ivf" and len(vectors) > before:
                 if self._inverted is None or self._inverted.is_outgrown(len(vectors)):
@@ -207,30 +184,27 @@ class Index(Guarded):
             For each query, its hits as `rank` gives them, with the model's own scores.
         """
         k = whole_number("k", k, 0) if top_k is None else whole_number("top_k", top_k, 0)
-        effort = positive_number("effort", effort)
         tally = Tally()
-        results = self._search(queries, k, effort, return_documents, tally)
+        found = self._search(queries, k, positive_number("effort", effort), tally)
+        results = [self._hits(rows, scores, k, return_documents) for rows, scores in found]
         tally.warn("they have no hits")
         return results
 
-    def _search(
-        self, queries: Any, k: int, effort: float, return_documents: bool, tally: Tally
-    ) -> list[Hits]:
+    def _response_vectors(self, responses: Any, tally: Tally) -> Batches:
+        return cast(Form, self.scorer).batch_vectors(responses, "y", tally)
+
+    def _search(self, queries: Any, k: int, effort: float, tally: Tally) -> list[Found]:
         results = []
         at_once = max(1, _SCORES_AT_ONCE // max(len(self._responses.vectors), 1))
-        for _, batch, usable in self._form.batch_vectors(queries, "x", tally):
+        for _, batch, usable in self.scorer.batch_vectors(queries, "x", tally):
             vectors = as_float32(batch, "the queries' vectors")
             if batch.dtype == torch.float64:  # as vectors of an extreme size are
                 some = self._responses.vectors[:_FEW_ROWS]
                 require_float32(largest(batch) * largest(some), "the scores")
             with self._lock:  # faiss may not be searched while it is added to
-                lists = [
-                    self._shortlists(part, k, effort) for part in torch.split(vectors, at_once)
-                ]
-                for query, rows, flag in zip(
-                    vectors, itertools.chain(*lists), usable.tolist(), strict=True
-                ):
-                    results.append(self._hits(query, rows[rows >= 0], k * flag, return_documents))
+                lists = [self._shortlists(q, k, effort) for q in torch.split(vectors, at_once)]
+                each = zip(vectors, itertools.chain(*lists), usable.tolist(), strict=True)
+                results += [self._best(q, rows[rows >= 0], k * flag) for q, rows, flag in each]
         return results
 
     def _shortlists(self, queries: Tensor, k: int, effort: float) -> Tensor:
@@ -250,62 +224,49 @@ class Index(Guarded):
             return inner_products(vectors, queries).topk(size, dim=0).indices.T
         return torch.from_numpy(rows).to(vectors.device)
 
-    def _hits(self, query: Tensor, rows: Tensor, k: int, return_documents: bool) -> Hits:
-        responses = self._responses
-        rows = rows.sort().values
-        best = (
-            (responses.vectors.index_select(0, rows) * query)
-            .sum(dim=1)
-            .sort(descending=True, stable=True)
-        )
-        if 0 < k < len(rows) < len(responses.ids) and best.values[k - 1] == best.values[-1]:
+    def _best(self, query: Tensor, rows: Tensor, k: int) -> Found:
+        vectors, rows = self._responses.vectors, rows.sort().values
+        scores = (vectors.index_select(0, rows) * query).sum(dim=1)
+        scores, order = scores.sort(descending=True, stable=True)
+        if 0 < k < len(rows) < len(vectors) and scores[k - 1] == scores[-1]:
             # The tie goes on past the shortlist, and its earliest members must come first.
-            reach = best.values[-1] - 1e-5 * query.abs() @ responses.vectors[rows[0]].abs()
-            tied = (torch.mv(responses.vectors, query) >= reach).nonzero()[:, 0]
-            if len(tied) > len(rows):
-                return self._hits(query, tied, k, return_documents)
-        best_rows, scores = rows[best.indices[:k]].tolist(), best.values[:k].tolist()
-        return self._as_hits(best_rows, scores, k, return_documents)
+            reach = scores[-1] - 1e-5 * query.abs() @ vectors[rows[0]].abs()
+            if len(tied := (torch.mv(vectors, query) >= reach).nonzero()[:, 0]) > len(rows):
+                return self._best(query, tied, k)
+        return rows[order[:k]].tolist(), scores[:k].tolist()
 
-    def _as_hits(
-        self, rows: list[int], scores: list[float], k: int, return_documents: bool
-    ) -> Hits:
+    def _hits(self, rows: list[int], scores: list[float], k: int, return_documents: bool) -> Hits:
         """The first k responses that stand in these rows, which are best first."""
         responses = self._responses
         found = sorted(
             (-score, response, row)
             for score, row in zip(scores, rows, strict=True)
             for response in responses.ids[row][:k]
+            if not math.isnan(score)
         )[:k]
         texts = {response: responses.texts[row] for _, response, row in found}
         has_texts = return_documents and any(texts.values())
         return as_hits(texts, [-hit[0] for hit in found], texts.get if has_texts else None)
 
     def __repr__(self) -> str:
-        return f"<Index of {len(self):,} responses, {self._measure}, method={self._method!r}>"
+        return f"<Index of {len(self):,} responses, {self.kind}, method={self._method!r}>"
 
     def _repr_html_(self) -> str:
-        return html_table([], self._summary().items(), "Index")
+        return html_table([], self.summary().items(), "Index")
 
-    def _summary(self) -> dict[str, str | int | float]:
-        sizes = {"responses": len(self), "distinct": len(self._responses.ids)}
-        return {
-            "measure": self._measure,
-            "method": self._method,
-            **sizes,
-            "width": self._form.width,
-        }
+    def summary(self) -> dict[str, str | int | float]:
+        """The facts that `phsic info` and Jupyter show."""
+        distinct, width = self._responses.vectors.shape
+        sizes = {"responses": len(self), "distinct": distinct, "width": width}
+        return {"measure": self.kind, "method": self._method, **sizes}
 
-    def _to_state(self) -> dict[str, Any]:
-        with self._lock:
-            return {
-                "measure": self._measure,
-                "method": self._method,
-                "space": self._form.space.to_state(),
-                "form": self._form.to_state(),
-                "probes": self._probes,
-                **self._responses_state(),
-            }
+    def to_state(self) -> dict[str, Any]:
+        """Give what `save` writes."""
+        shared = {"method": self._method, "space": self.scorer.space.to_state()}
+        return shared | self._scorer_state() | self._responses_state()
+
+    def _scorer_state(self) -> dict[str, Any]:
+        return {"measure": self.kind, "form": self.scorer.to_state(), "probes": self._probes}
 
     def _responses_state(self) -> dict[str, Any]:
         """A snapshot: a row, once added, is never written again."""
@@ -314,7 +275,7 @@ class Index(Guarded):
             return {"responses": self._responses.to_state(), "inverted": inverted}
 
     def _restore_responses(self, state: dict[str, Any]) -> None:
-        width, device = self._form.width, self._form.space.device
+        width, device = self._probes.shape[1], self._probes.device
         self._responses = Responses.from_state(state["responses"], width, device)
         self._inverted = None
         if state["inverted"] is not None:
@@ -333,13 +294,22 @@ class Index(Guarded):
         self._restore_responses(state["_responses"])
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any], device: torch.device, **given: Any) -> Self:
+    def from_state(cls, state: dict[str, Any], device: torch.device, **given: Any) -> Self:
+        """Rebuild it from what `load` has read.
+
+        Args:
+            state: What `to_state` gave.
+            device: Where it is to live.
+            **given: The `encoder`, `similarity` and `cache` of `load`.
+        """
         state = on_device(state, device)
-        form = Form.from_state(
-            state["form"], Space.from_state(state["space"], Restorer(**given), device)
-        )
-        probes = saved_floats("the sample queries", state["probes"], None, form.width).float()
-        measure = one_of("measure", state["measure"], ("phsic", "kernel-pmi"))
-        index = cls(form, measure, state["method"], probes)
+        index = cls._empty(state, Space.from_state(state["space"], Restorer(**given), device))
         index._restore_responses(state)
         return index
+
+    @classmethod
+    def _empty(cls, state: dict[str, Any], space: Space) -> Self:
+        form = Form.from_state(state["form"], space)
+        probes = saved_floats("the sample queries", state["probes"], None, form.width).float()
+        kind = one_of("measure", state["measure"], ("phsic", "kernel-pmi"))
+        return cls(form, kind, state["method"], probes)

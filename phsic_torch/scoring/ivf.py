@@ -3,21 +3,16 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from phsic_kernels.checks import saved_floats, whole_number
 from phsic_kernels.products import inner_products
 
-_WIDTH = 256
-_ROWS_PER_CELL = 256
-_TRAINING_ROWS_PER_CELL = 48
-_KMEANS_STEPS = 8
-_LEAST_PROBED = 32
+_WIDTH, _KMEANS_STEPS = 256, 8
+_ROWS_PER_CELL, _TRAINING_ROWS_PER_CELL, _LEAST_PROBED = 256, 48, 32
 _RECALL = 0.98  # of the sample queries' ten best; new queries get a little less
-_SHORTLIST = 200
-_BATCH_ROWS = 16_384
+_SHORTLIST, _BATCH_ROWS = 200, 4096
 
 
 class InvertedFile:
@@ -33,19 +28,15 @@ class InvertedFile:
         count, width = centroids.shape
         quantizer = faiss.IndexFlatIP(width)
         quantizer.add(centroids.numpy(force=True))
-        self._faiss = faiss.IndexIVFScalarQuantizer(
-            quantizer,
-            width,
-            count,
-            faiss.ScalarQuantizer.QT_fp16,
-            faiss.METRIC_INNER_PRODUCT,
-            False,
-        )
+        storage = faiss.ScalarQuantizer.QT_fp16, faiss.METRIC_INNER_PRODUCT
+        self._faiss = faiss.IndexIVFScalarQuantizer(quantizer, width, count, *storage, False)
         self._faiss.is_trained = True  # the cells are given, and float16 needs no training
 
     @classmethod
     def train(cls, probes: Tensor, vectors: Tensor) -> "InvertedFile":
         """`probes` are the vectors of sample queries."""
+        import faiss
+
         cells = max(1, min(len(vectors) // _ROWS_PER_CELL, round(2 * math.sqrt(len(vectors)))))
         generator = torch.Generator().manual_seed(0)
         rows = torch.randperm(len(vectors), generator=generator, device="cpu")
@@ -60,7 +51,11 @@ class InvertedFile:
         gram = inner_products(reduced.T, reduced.T).double()
         cross = inner_products(reduced.T, sample.T).double()
         query_basis = (torch.linalg.pinv(gram, rtol=1e-6, hermitian=True) @ cross).float()
-        centroids = _kmeans(reduced, cells)
+        kmeans = faiss.Kmeans(
+            reduced.shape[1], cells, niter=_KMEANS_STEPS, min_points_per_centroid=1
+        )
+        kmeans.train(reduced.numpy(force=True))
+        centroids = torch.from_numpy(kmeans.centroids).to(vectors.device)
         # The cells that a search must visit are those it takes to find the probes' best responses.
         best = scores.topk(min(math.ceil(10 * len(sample) / len(vectors)), len(sample)), dim=0)
         places = (centroids @ query_basis @ probes.T).argsort(dim=0, descending=True).argsort(dim=0)
@@ -91,8 +86,7 @@ class InvertedFile:
         parameters.nprobe = math.ceil(min(self.probed * effort, len(self.centroids)))
         size = math.ceil(min(max(_SHORTLIST * effort, 4 * k), self._faiss.ntotal))
         reduced = torch.nn.functional.normalize(queries @ self.query_basis.T, dim=1)
-        rows = self._faiss.search(reduced.numpy(force=True), size, params=parameters)[1]
-        return np.asarray(rows)
+        return self._faiss.search(reduced.numpy(force=True), size, params=parameters)[1]
 
     def to_state(self) -> dict[str, Any]:
         """The lists are not saved: adding the vectors again rebuilds them."""
@@ -111,16 +105,4 @@ class InvertedFile:
 
 
 def _nearest(rows: Tensor, centroids: Tensor) -> Tensor:
-    bias = centroids.square().sum(dim=1) / -2
-    batches = torch.split(rows, 4096)
-    return torch.cat([inner_products(batch, centroids, bias).argmax(dim=1) for batch in batches])
-
-
-def _kmeans(rows: Tensor, count: int) -> Tensor:
-    centroids = rows[:count].clone()
-    for _ in range(_KMEANS_STEPS):
-        cells = _nearest(rows, centroids)
-        sizes = torch.bincount(cells, minlength=count)[:, None]
-        sums = torch.zeros_like(centroids).index_add_(0, cells, rows)
-        centroids = torch.where(sizes > 0, sums / sizes, centroids)
-    return centroids
+    return inner_products(rows, centroids, centroids.square().sum(dim=1) / -2).argmax(dim=1)

@@ -8,10 +8,9 @@ from torch import Tensor
 from phsic_kernels.checks import require_memory
 from phsic_kernels.devices import in_plain_mode
 from phsic_kernels.encoders.base import Side
-from phsic_kernels.inputs import Inputs
-from phsic_kernels.kernels.base import Kernel, _converted, _replaced
-from phsic_kernels.kernels.gaussian import Gaussian
-from phsic_kernels.kernels.stationary import StationaryKernel
+from phsic_kernels.features import Inputs
+from phsic_kernels.kernels.base import Kernel, converted, replaced
+from phsic_kernels.kernels.stationary import Gaussian, StationaryKernel
 from phsic_torch.data.columns import Column, whole_column
 
 _MATRICES_AT_ONCE = 6
@@ -65,7 +64,7 @@ def hsic(x: Any, y: Any, kernel: Kernel | None = None, kernel_y: Kernel | None =
 def _centred(kernel: Kernel, column: Column, side: Side, device: torch.device) -> Tensor:
     """H K H."""
     inputs = Inputs(column.values, side, device)
-    terms = (kernel._for_text() if inputs.is_text else kernel)._terms()
+    terms = (kernel.for_text() if inputs.is_text else kernel).weighted_terms()
     first, *others = (weight * _gram(term, column, inputs) for weight, term in terms)
     gram = sum(others, first)
     gram = gram - gram.mean(dim=0)
@@ -73,15 +72,15 @@ def _centred(kernel: Kernel, column: Column, side: Side, device: torch.device) -
 
 
 def _gram(kernel: Kernel, column: Column, inputs: Inputs) -> Tensor:
-    if not kernel._takes_vectors:  # it compares values as they are, so their numbers will do
+    if not kernel.takes_vectors:  # it compares values as they are, so their numbers will do
         labels = column.distinct()[1].to(inputs.device, inputs.dtype)[:, None]
         return kernel.similarity(labels, labels).to(inputs.dtype)
     vectors = inputs.vectors(kernel.encoder)
     if isinstance(kernel, StationaryKernel) and isinstance(kernel.bandwidth, str):
         vectors = (vectors - vectors.detach().mean(dim=0)) / _bandwidth(kernel, vectors)
-        kernel = _replaced(kernel, bandwidth=1.0, bandwidth_scale=1.0)
+        kernel = replaced(kernel, bandwidth=1.0, bandwidth_scale=1.0)
     if not any(getattr(value, "requires_grad", False) for value in vars(kernel).values()):
-        kernel = _converted(kernel, vectors)
+        kernel = converted(kernel, vectors)
     return kernel.similarity(vectors, vectors)
 
 
@@ -90,8 +89,8 @@ def _bandwidth(kernel: StationaryKernel, vectors: Tensor) -> Tensor | float:
     if not (vectors != vectors[0]).any():
         return 1.0
     if kernel.bandwidth == "median":
-        distances = torch.pdist(vectors, p=kernel._norm)
+        distances = torch.pdist(vectors, p=kernel.norm_order)
         return kernel.bandwidth_scale * distances[distances > 0].median()
     varying = vectors[:, (vectors != vectors[0]).any(dim=0)]
-    spread: Tensor = varying.std(dim=0, correction=0).norm(kernel._norm)
-    return kernel._bandwidth_for(vectors.detach()) * spread / spread.detach()
+    spread: Tensor = varying.std(dim=0, correction=0).norm(kernel.norm_order)
+    return kernel.bandwidth_for(vectors.detach()) * spread / spread.detach()

@@ -1,38 +1,151 @@
-"""What a fitted PHSIC or KernelPMI answers: scores, rankings, vectors and explanations."""
+"""What `PHSIC` and `KernelPMI` share: how they take pairs in, what they answer, and their files."""
 
-import functools
+import copy
 from abc import abstractmethod
-from collections.abc import Sized
-from typing import Any
+from collections.abc import Callable, Iterator, Sized
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from phsic_kernels.checks import whole_number
-from phsic_kernels.devices import in_plain_mode
+from phsic_kernels.devices import DeviceLike, in_plain_mode, on_device, resolve_device
 from phsic_kernels.encoders.base import Side
-from phsic_torch.data.columns import Column, whole_column
-from phsic_torch.data.pairs import Pairs, as_pairs
+from phsic_kernels.kernels.base import EncoderLike, Kernel, as_encoder
+from phsic_kernels.restoring import Restorer
+from phsic_torch.data.columns import Column
+from phsic_torch.data.pairs import Batch, Pairs, as_pairs
 from phsic_torch.data.passes import Passes, Shard
-from phsic_torch.results import Hits, as_hits
-from phsic_torch.scoring import diagnostics
+from phsic_torch.results import Hits, progress_bar
 from phsic_torch.scoring.compact import Compacted
-from phsic_torch.scoring.estimator import one_number_for_sklearn
-from phsic_torch.scoring.form import Form, best_first
+from phsic_torch.scoring.diagnostics import Explanation, explain, permutation_p_value
+from phsic_torch.scoring.estimator import Estimator, one_number_for_sklearn, percentiles, ranked
+from phsic_torch.scoring.fitted import Fitted, Gathering, fit_pairs
+from phsic_torch.scoring.form import best_first, score_pairs
 from phsic_torch.scoring.index import Index
-from phsic_torch.scoring.learner import KernelLike as KernelLike
-from phsic_torch.scoring.learner import Learner
-from phsic_torch.scoring.space import SIDES, Tally
+from phsic_torch.scoring.solver import Solver
+from phsic_torch.scoring.space import LEFT_OUT, SCORED_NAN, SIDES, Choice, Recipe, Space, Tally
+
+KernelLike = Kernel | EncoderLike | None
 
 _P_VALUE_ROWS = 1024
 
 
-class Scorer(Learner):
-    """The interface that the kernel scorers share."""
+class Scorer(Estimator[Fitted | Compacted]):
+    """A kernel scorer. A subclass chooses the kernels and the solver."""
+
+    def __init__(
+        self, kernel: KernelLike, kernel_y: KernelLike, device: DeviceLike, solver: Solver
+    ) -> None:
+        self._choices: dict[Side, Choice] = {"x": _as_choice(kernel), "y": _as_choice(kernel_y)}
+        self._device = resolve_device(device)
+        self.solver = replace(solver, seed=whole_number("seed", solver.seed, 0, 2**32))
 
     @abstractmethod
-    def _directions(self, form: Form, features: dict[str, Tensor]) -> dict[str, Tensor]:
-        """For one pair, the vectors that turn a training pair's features into its term."""
+    def _recipes(self, choices: dict[Side, Choice], first: Batch) -> dict[Side, Recipe]:
+        """The kernels for data that starts with this pair."""
+
+    @torch.no_grad()
+    def fit_space(self, passes: Passes) -> Space:
+        """Fit this model's kernels alone, for the library's other jobs. The model is unchanged.
+
+        Args:
+            passes: The pairs.
+        """
+        choices = {side: self._choices[side] or self._choices["x"] for side in SIDES}
+        recipes = self._recipes(choices, passes.first())
+        return Space.fit(recipes, passes, self._device, self.solver.seed).covering(passes)
+
+    @in_plain_mode
+    def fit(self, xs: Any, ys: Any = None, *, client: Any = None) -> Self:
+        """Learn from pairs that belong together, forgetting any earlier ones.
+
+        Args:
+            xs: Texts, or an (n, d) array or tensor. With no `ys`, the pairs themselves:
+                `read_pairs(...)`, a table of two columns, or an iterable of pairs or of batches.
+            ys: The other side, with as many rows.
+            client: A `distributed.Client`, to do the work on a Dask cluster.
+
+        Returns:
+            This model.
+        """
+        passes = Passes(as_pairs(xs, ys).true_ones(), client)
+        fitted, tally = fit_pairs(passes, self.fit_space(passes), self.solver, 0)
+        if fitted.count < 2:
+            raise ValueError(
+                f"fitting needs at least 2 usable pairs, got {fitted.count} among {tally.rows}"
+            )
+        fitted.form = self.solver.solve(fitted.space, fitted.moments)
+        tally.warn(LEFT_OUT)
+        with self._lock:
+            self._fitted = fitted
+        return self
+
+    @in_plain_mode
+    def partial_fit(self, xs: Any, ys: Any = None, *, client: Any = None) -> Self:
+        """Learn from more pairs. The first call fixes any bandwidth and landmarks.
+
+        Args:
+            xs: One side, or the pairs, as `fit` takes them.
+            ys: The other side.
+            client: A `distributed.Client`, to do the work on a Dask cluster.
+
+        Returns:
+            This model.
+        """
+        pairs = as_pairs(xs, ys).true_ones()
+        with self._lock:
+            before = self._fitted and self._whole("be trained further", least=0)
+            if pairs.known_count() == 0:
+                return self
+            passes = Passes(pairs, client)
+            space = before.space.covering(passes) if before else self.fit_space(passes)
+            new, tally = fit_pairs(passes, space, self.solver, self.n_pairs)
+            tally.warn(LEFT_OUT)
+            if before is None:
+                new.warn_of_poor_start()
+            self._fitted = before + new if before else new
+        return self
+
+    @in_plain_mode
+    def merge(self, other: Self) -> Self:
+        """Add what another model has learnt, as if this one had seen its pairs too.
+
+        Args:
+            other: A fitted model with the same settings and features: see `empty_copy`.
+
+        Returns:
+            This model.
+        """
+        if type(other) is not type(self):
+            raise TypeError(f"cannot merge a {type(other).__name__} into a {type(self).__name__}")
+        for name, value in self._settings().items():
+            if value != (other_value := other._settings()[name]):
+                raise ValueError(
+                    f"cannot merge models whose {name} differs: {value!r} and {other_value!r}"
+                )
+        with self._lock:
+            self._fitted = self._whole("be merged", least=0) + other._whole("be merged", least=0)
+        return self
+
+    @in_plain_mode
+    def empty_copy(self) -> Self:
+        """Make a model to `partial_fit` on another part of the data, and `merge` later.
+
+        Returns:
+            A model with these fitted features and no pairs.
+        """
+        space, empty = self._whole("be trained further", least=0).space, copy.copy(self)
+        nothing = Gathering(space, self.solver, Tally()).gathered()
+        empty._fitted = Fitted(space, self.solver, *nothing)
+        return empty
+
+    @in_plain_mode
+    def hsic(self) -> float:
+        """The squared norm of the features' cross-covariance: 0 if x and y are independent."""
+        return self.fitted().hsic
 
     @one_number_for_sklearn
     @in_plain_mode
@@ -47,19 +160,10 @@ class Scorer(Learner):
         Returns:
             A tensor (n,), with NaN where a side is blank. Gradients reach given tensors.
         """
-        form = self._form()
+        form = self.fitted().form
         if ys is not None and _is_one(form.as_rows(xs, "x")) and not _is_one(form.as_rows(ys, "y")):
             return self.score_matrix(xs, ys)[0]
-        work = functools.partial(_scores_of, form=form)
-        results = Passes(self._pairs(xs, ys), client).each("scoring", work)
-        tally = sum((tally for _, tally in results), Tally())
-        scores = torch.cat([part for part, _ in results] or [torch.zeros(0)]).to(self._device)
-        if int((~scores.isfinite()).sum()) > tally.unscorable:
-            raise ValueError(
-                "the vectors are too large to multiply: scale them down, or use float64"
-            )
-        tally.warn("their scores are nan")
-        return scores
+        return score_pairs(form, Passes(self._pairs(xs, ys), client))
 
     @in_plain_mode
     def score_matrix(self, xs: Any, ys: Any) -> Tensor:
@@ -72,9 +176,8 @@ class Scorer(Learner):
         Returns:
             A tensor (n, m).
         """
-        tally = Tally()
-        scores = self._form().score_matrix(xs, ys, tally)
-        tally.warn("their scores are nan")
+        scores = self.fitted().form.score_matrix(xs, ys, tally := Tally())
+        tally.warn(SCORED_NAN)
         return scores
 
     @in_plain_mode
@@ -88,7 +191,7 @@ class Scorer(Learner):
             A tensor (n, width), such that `encode_query(xs) @ encode_document(ys).T` is
             `score_matrix(xs, ys)`. A blank text has a row of NaN. Do not normalise the rows.
         """
-        return self._form().encoded(xs, "x")
+        return self._encoded(xs, "x")
 
     @in_plain_mode
     def encode_document(self, ys: Any) -> Tensor:
@@ -100,7 +203,7 @@ class Scorer(Learner):
         Returns:
             A tensor (m, width), as `encode_query` describes.
         """
-        return self._form().encoded(ys, "y")
+        return self._encoded(ys, "y")
 
     @in_plain_mode
     @torch.no_grad()
@@ -118,15 +221,12 @@ class Scorer(Learner):
         Returns:
             Dicts of `corpus_id` (the position in `documents`) and `score`, best first.
         """
-        top_k = None if top_k is None else whole_number("top_k", top_k, 0)
-        query, column = self._one(query, "x"), self._column(documents, "y")
+        form, tally = self.fitted().form, Tally()
+        query, column = self._one(query, "x"), form.as_column(documents, "y")
         unique, places = column.distinct()
-        tally = Tally()
-        scores = self._form().score_matrix(query, unique, tally)[0].cpu()[places]
-        Tally(len(scores), int(scores.isnan().sum()), tally.truncated).warn("their scores are nan")
-        order = best_first(scores)[:top_k]
-        text = column.values.__getitem__ if return_documents else None
-        return as_hits(order.tolist(), scores[order].tolist(), text)
+        scores = form.score_matrix(query, unique, tally)[0].cpu()[places]
+        Tally(len(scores), int(scores.isnan().sum()), tally.truncated).warn(SCORED_NAN)
+        return ranked(scores, best_first(scores), top_k, column if return_documents else None)
 
     @in_plain_mode
     def index(self, responses: Any, *, method: str = "exact") -> Index:
@@ -139,11 +239,9 @@ class Scorer(Learner):
         Returns:
             An `Index`.
         """
-        fitted = self._ready()
-        probes = fitted.probes if isinstance(fitted, Compacted) else fitted.probes(self._solve)
-        return Index(self._form(fitted), self._measure, method, probes).add(responses)
+        fitted = self.fitted()
+        return Index(fitted.form, self.kind, method, fitted.probes).add(responses)
 
-    @in_plain_mode
     def percentile(self, xs: Any, ys: Any = None) -> Tensor:
         """Put scores on a common scale, by comparing them with those of mismatched pairs.
 
@@ -154,7 +252,16 @@ class Scorer(Learner):
         Returns:
             For each pair, the percentage of mismatched training pairs that it outscores.
         """
-        return self._percentiles(self.score(xs, ys))
+        return self.percentiles(self.score(xs, ys))
+
+    @in_plain_mode
+    def percentiles(self, scores: Tensor) -> Tensor:
+        """Give the `percentile` of scores that are already worked out.
+
+        Args:
+            scores: As `score` gave them.
+        """
+        return percentiles(scores, self.fitted().mismatched)
 
     @in_plain_mode
     @torch.no_grad()
@@ -170,22 +277,21 @@ class Scorer(Learner):
         Returns:
             The chance of so high an HSIC if the sides were unrelated.
         """
-        permutations = whole_number("permutations", permutations)
-        fitted = self._whole("test for dependence")
-        space, features = fitted.space, fitted.statistics.reference.features
+        fitted, seed = self._whole("test for dependence"), self.solver.seed
+        space, features = fitted.space, fitted.reference.features
         if xs is not None:
             passes = Passes(self._pairs(xs, ys).true_ones())
             passes.first()
-            rows, sample = passes.sample(_P_VALUE_ROWS, self._seed)
-            features, _ = space.features(*space.inputs(rows, *sample), Tally())
+            rows, sample = passes.sample(_P_VALUE_ROWS, seed)
+            features, _ = space.features((rows, *sample), Tally())
         fx, fy = (features[side][:, : space.kernel_width(side)] for side in SIDES)
-        return diagnostics.permutation_p_value(fx, fy, permutations, self._seed)
+        return permutation_p_value(fx, fy, whole_number("permutations", permutations), seed)
 
     @in_plain_mode
     @torch.no_grad()
     def explain(
         self, x: Any, y: Any, train_xs: Any, train_ys: Any = None, *, top_k: int = 5
-    ) -> diagnostics.Explanation:
+    ) -> Explanation:
         """Find the training pairs that raise and lower one pair's score most.
 
         Args:
@@ -198,50 +304,126 @@ class Scorer(Learner):
         Returns:
             An `Explanation`.
         """
-        top_k = whole_number("top_k", top_k)
-        fitted = self._whole("explain a score")
-        form, pair = self._form(fitted), (self._one(x, "x"), self._one(y, "y"))
-        features, usable = form.space.features(*form.space.inputs([0], *pair), Tally())
-        if not usable.all():
-            raise ValueError("the pair has a blank text or no known word, so it has no score")
-        score = float(form.score([0], *pair, Tally()))
+        fitted, pair = self._whole("explain a score"), ([0], self._one(x, "x"), self._one(y, "y"))
         passes = Passes(as_pairs(train_xs, train_ys).true_ones())
-        directions = self._directions(form, features)
-        return diagnostics.explain(form, directions, fitted.count, passes, score, top_k)
+        return explain(fitted, pair, passes, whole_number("top_k", top_k))
 
     @in_plain_mode
-    def _percentiles(self, scores: Tensor) -> Tensor:
-        return diagnostics.percentiles(scores, self._mismatched())
+    def summary(self) -> dict[str, str | int | float]:
+        """The facts that `phsic info` and Jupyter show."""
+        facts: dict[str, str | int | float] = {"pairs": self.n_pairs}
+        if self._fitted:
+            space = self._fitted.space
+            for side, recipe in space.recipes.items():
+                facts[f"kernel_{side}"] = " + ".join(map(repr, recipe.learnt))
+                facts[f"features_{side}"] = space.kernel_width(side)
+        if isinstance(self._fitted, Compacted):
+            facts["compact"] = "yes"
+        if self.n_pairs >= 2:
+            facts |= {**self.fitted().form.chosen, "hsic": self.hsic()}
+        return facts
+
+    def __repr__(self) -> str:
+        given = zip(("kernel", "kernel_y"), self._choices.values(), strict=True)
+        arguments = {**dict(given), **self._settings()}
+        shown = ", ".join(f"{k}={v!r}" for k, v in arguments.items() if v is not None)
+        state = f"fitted on {self.n_pairs:,} pairs" if self._fitted else "not fitted"
+        return f"<{type(self).__name__}({shown}), {state}>"
+
+    def _settings(self) -> dict[str, Any]:
+        """The keyword arguments of the subclass that decide its scores."""
+        return {name: value for name, value in vars(self.solver).items() if name != "seed"}
+
+    def _whole(self, purpose: str, least: int = 2) -> Fitted:
+        """What was fitted, for a `purpose` that needs the training statistics."""
+        fitted = self.fitted(least)
+        if isinstance(fitted, Compacted):
+            raise ValueError(
+                f"this {type(self).__name__} cannot {purpose}: it comes from a compact file, which "
+                "leaves out the training statistics. Use the model saved without `compact=True`"
+            )
+        return fitted
+
+    def _encoded(self, column: Any, side: Side) -> Tensor:
+        vectors = self.fitted().form.encoded(column, side, tally := Tally())
+        tally.warn("their vectors are nan")
+        return vectors
 
     def _pairs(self, xs: Any, ys: Any) -> Pairs:
-        if ys is None:
-            return as_pairs(xs)
-        return as_pairs(self._form().as_rows(xs, "x"), self._form().as_rows(ys, "y"))
-
-    def _column(self, column: Any, side: Side) -> Column:
-        return whole_column(self._form().as_rows(column, side))
+        rows = self.fitted().form.as_rows
+        return as_pairs(xs) if ys is None else as_pairs(rows(xs, "x"), rows(ys, "y"))
 
     def _one(self, value: Any, side: Side) -> Column:
-        values = self._column(value, side)
+        values = self.fitted().form.as_column(value, side)
         if len(values) != 1:
             raise ValueError(f"expected one text or vector for {side}, got {len(values)}")
         return values
+
+    def to_state(self, compact: bool = False) -> dict[str, Any]:
+        """Give what `save` writes.
+
+        Args:
+            compact: Whether to keep only what scoring needs.
+        """
+        choices = {side: _choice_state(choice) for side, choice in self._choices.items()}
+        state = {"choices": choices, "settings": self._settings(), "seed": self.solver.seed}
+        fitted = self.fitted(least=2 if compact else 0)
+        if compact or isinstance(fitted, Compacted):
+            return state | {"compacted": Compacted.state_of(fitted)}
+        return state | {"space": fitted.space.to_state()} | fitted.to_state()
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], device: torch.device, **given: Any) -> Self:
+        """Rebuild it from what `load` has read.
+
+        Args:
+            state: What `to_state` gave.
+            device: Where it is to live.
+            **given: The `encoder`, `similarity` and `cache` of `load`.
+        """
+        state, restorer = on_device(state, device), Restorer(**given)
+        choices = [_restored_choice(state["choices"][side], side, restorer) for side in SIDES]
+        model = cls(choices[0], choices[1], device, seed=state["seed"], **state["settings"])  # type: ignore[call-arg]
+        space = Space.from_state(state.get("compacted", state)["space"], restorer, device)
+        if "compacted" in state:
+            model._fitted = Compacted.from_state(state["compacted"], space)
+        else:
+            model._fitted = Fitted.from_state(state, space, model.solver)
+        return model
+
+
+@contextmanager
+def batch_scorer(model: Scorer) -> Iterator[Callable[[Any], Tensor]]:
+    """Scores a file's batches as they are written out, with one progress bar and one warning."""
+    form, tally = model.fitted().form, Tally()
+
+    @in_plain_mode
+    def scores_of(batch: Any) -> Tensor:
+        shard = Shard(as_pairs(batch.xs, batch.ys), tally.rows, bar.update)
+        return torch.cat([form.score(b, tally) for b in shard.batches(form.space.batch_rows())])
+
+    with progress_bar("scoring") as bar:
+        yield scores_of
+    tally.warn(SCORED_NAN)
 
 
 def _is_one(rows: Any) -> bool:
     return isinstance(rows, Sized) and len(rows) == 1
 
 
-def _scores_of(shard: Shard, form: Form) -> tuple[Tensor, Tally]:
-    """Into one tensor: small ones, kept between a batch's large ones, would fragment the heap."""
-    tally, device = Tally(), form.space.device
-    scores = torch.empty(shard.pairs.known_count() or 0, device=device)
-    with tally.put_off(device):
-        for batch in shard.batches(form.space.batch_rows()):
-            start, part = tally.rows, form.score(*batch, tally)
-            if part.dtype == torch.float64:
-                scores = scores.double()
-            if tally.rows > len(scores):
-                scores = torch.cat([scores, scores.new_empty(tally.rows)])
-            scores[start : tally.rows] = part
-    return scores[: tally.rows], tally
+def _as_choice(kernel: KernelLike) -> Choice:
+    return kernel if kernel is None or isinstance(kernel, Kernel) else as_encoder(kernel)
+
+
+def _choice_state(choice: Choice) -> dict[str, Any] | None:
+    if choice is None:
+        return None
+    return {"kernel" if isinstance(choice, Kernel) else "encoder": choice.to_state()}
+
+
+def _restored_choice(state: dict[str, Any] | None, side: Side, restorer: Restorer) -> Choice:
+    if state is None:
+        return None
+    if "kernel" in state:
+        return restorer.kernel(state["kernel"], side)
+    return restorer.encoder(state["encoder"], side)

@@ -1,7 +1,7 @@
-"""The fitted feature maps of the two sides."""
+"""The features of the two sides: which kernels make them, and the maps that those have fitted."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -11,17 +11,27 @@ from torch import Tensor
 
 from phsic_kernels.checks import MAX_WIDTH, warn
 from phsic_kernels.devices import is_cpu, on_device
-from phsic_kernels.encoders.base import Side
-from phsic_kernels.features import FeatureMap, StackedMap, VectorMap
-from phsic_kernels.inputs import FiniteCheck, Inputs, joint_mask
+from phsic_kernels.encoders.base import Encoder, Side
+from phsic_kernels.encoders.hashed import HashedNgrams
+from phsic_kernels.encoders.sentence import SentenceEncoder, default_encoder
+from phsic_kernels.features import FiniteCheck, Inputs, StackedMap, VectorMap, joint_mask
 from phsic_kernels.kernels.base import Kernel, WeightedSum
+from phsic_kernels.kernels.linear import Cosine
+from phsic_kernels.kernels.stationary import Gaussian
 from phsic_kernels.restoring import Restorer
-from phsic_torch.data.columns import (
-    Column,
-)
+from phsic_torch.data.columns import Column
+from phsic_torch.data.pairs import Batch
 from phsic_torch.data.passes import Passes, Shard
 
-_USUAL_GPU_BYTES = 16 * 2**30  # for a CPU that imitates one
+SIDES: tuple[Side, Side] = ("x", "y")
+Role = Literal["main", "lexical", "cosine"]
+Choice = Kernel | Encoder | None  # what a user gave for one side
+Rows = tuple[Any, Column, Column]  # a batch of pairs: their positions, xs and ys
+
+# What `Tally.warn` says of unscorable rows.
+SCORED_NAN, LEFT_OUT = "their scores are nan", "they were left out of the fit"
+
+_LANDMARKS, _BANDWIDTH_SCALE, _LEXICAL_WIDTH = 2048, 0.75, 1024
 
 
 @dataclass
@@ -55,20 +65,20 @@ class Tally:
     def note(self, *sides: Inputs) -> Tensor | None:
         """Count one batch of pairs, or of single inputs. Gives the usable ones, or None for all."""
         usable = joint_mask(*sides)
-        self.rows += len(sides[0])
         self.truncated += sum(side.truncated for side in sides)
+        self.count(len(sides[0]), usable)
+        return usable
+
+    def count(self, rows: int, usable: Tensor | None) -> None:
+        self.rows += rows
         if usable is not None and self.check:
             self._left_out.append((~usable).sum())
         elif usable is not None:
             self.unscorable += int((~usable).sum())
-        return usable
 
     def __add__(self, other: "Tally") -> "Tally":
-        return Tally(
-            self.rows + other.rows,
-            self.unscorable + other.unscorable,
-            self.truncated + other.truncated,
-        )
+        rows, unscorable = self.rows + other.rows, self.unscorable + other.unscorable
+        return Tally(rows, unscorable, self.truncated + other.truncated)
 
     def warn(self, consequence: str | None) -> None:
         """Warn of truncated texts, and of unscorable rows if there is a `consequence` to tell."""
@@ -82,12 +92,6 @@ class Tally:
                 f"{self.truncated:,} texts are longer than the sentence model reads, and were "
                 "truncated. `keep='end'` keeps their ends instead of their starts"
             )
-
-
-SIDES: tuple[Side, Side] = ("x", "y")
-
-
-Role = Literal["main", "lexical", "cosine"]
 
 
 @dataclass(frozen=True)
@@ -125,7 +129,7 @@ class Recipe:
 
     def to_state(self) -> dict[str, Any]:
         return {
-            "kernels": [kernel._to_state() for kernel in self.kernels],
+            "kernels": [kernel.to_state() for kernel in self.kernels],
             "lexical": self.places.get("lexical"),
             "plain": self.places.get("cosine"),
         }
@@ -143,6 +147,8 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Space:
+    """Turns texts or vectors into features. It never changes once it is made."""
+
     recipes: dict[Side, Recipe]
     maps: dict[Side, StackedMap]
     device: torch.device
@@ -160,10 +166,10 @@ class Space:
     def fit(
         cls, recipes: dict[Side, Recipe], passes: Passes, device: torch.device, seed: int
     ) -> "Space":
-        size = max(recipe.sum._sample_size() for recipe in recipes.values())
+        size = max(recipe.sum.rows_to_sample() for recipe in recipes.values())
         rows, sample = passes.sample(size, seed) if size else ([0], passes.first())
         maps = {
-            side: recipes[side].sum._fit(Inputs(column.values, side, device, rows), seed)
+            side: recipes[side].sum.fit_features(Inputs(column.values, side, device, rows), seed)
             for side, column in zip(SIDES, sample, strict=True)
         }
         return cls(recipes, maps, device)
@@ -176,26 +182,16 @@ class Space:
         """The number of features before those that are there only for the plain cosine."""
         return self.maps[side].edges[len(self.recipes[side].learnt)]
 
-    def part(self, side: Side, role: Role) -> FeatureMap:
-        return self.maps[side].parts[self.recipes[side].places[role]]
-
     def columns(self, side: Side, role: Role) -> slice:
         """Where the features of one kernel stand."""
         return self.maps[side].columns_of(self.recipes[side].places[role])
-
-    def wanted_landmarks(self) -> int:
-        """The highest rank among the kernels that were fitted on a sample."""
-        kernels = (k for r in self.recipes.values() for _, k in r.main._terms())
-        return max((k._settings()["rank"] for k in kernels if k._sample_size()), default=0)
 
     def batch_rows(self) -> int:
         """On a CPU, few enough for the allocator to reuse. On a GPU, a share of its memory."""
         if is_cpu(self.device):
             return 2048
         width = sum(max(m.width, m.input_width) for m in self.maps.values())
-        memory = _USUAL_GPU_BYTES
-        if self.device.type == "cuda":
-            memory = torch.cuda.get_device_properties(self.device).total_memory
+        memory = torch.cuda.get_device_properties(self.device).total_memory
         return int(min(max(memory // (256 * width), 1024), 2**18))
 
     def fitting_rows(self) -> int:
@@ -205,14 +201,14 @@ class Space:
         are_narrow = all(max(m.width, m.input_width) <= 512 for m in self.maps.values())
         return max(self.batch_rows(), 8192 if are_given and are_narrow else 0)
 
-    def inputs(
-        self, rows: Sequence[int], xs: Column, ys: Column, check: FiniteCheck | None = None
-    ) -> tuple[Inputs, Inputs]:
+    def inputs(self, batch: Rows, check: FiniteCheck | None = None) -> tuple[Inputs, Inputs]:
+        rows, xs, ys = batch
         x = Inputs(xs.values, "x", self.device, rows, check)
         return x, Inputs(ys.values, "y", self.device, rows, check)
 
-    def features(self, x: Inputs, y: Inputs, tally: Tally) -> tuple[dict[str, Tensor], Tensor]:
+    def features(self, batch: Rows, tally: Tally) -> tuple[dict[str, Tensor], Tensor]:
         """The features of the usable pairs, and which pairs those are."""
+        x, y = self.inputs(batch)
         features: dict[str, Tensor] = {"x": self.maps["x"](x), "y": self.maps["y"](y)}
         if (usable := tally.note(x, y)) is None:
             return features, x.usable
@@ -220,7 +216,7 @@ class Space:
 
     def covering(self, passes: Passes) -> "Space":
         """This space, with a column for each new value that a `Delta` kernel meets."""
-        if not any(recipe.sum._grows for recipe in self.recipes.values()):
+        if not any(recipe.sum.features_grow for recipe in self.recipes.values()):
             return self
         passes.allow_rereading()
         return passes.total("listing values", functools.partial(_covering, space=self), Space.union)
@@ -229,7 +225,7 @@ class Space:
         maps = {}
         for side in SIDES:
             mine, theirs = self.recipes[side], other.recipes[side]
-            if mine.places != theirs.places or not mine.sum._same_as(theirs.sum):
+            if mine.places != theirs.places or not mine.sum.same_as(theirs.sum):
                 hint = " (their encoders' weights or settings differ)"
                 raise ValueError(
                     f"cannot merge models whose kernels for {side} differ: {mine.sum!r} and "
@@ -241,13 +237,10 @@ class Space:
                 raise ValueError(f"cannot merge the models' features of {side}: {error}") from None
         return replace(self, maps=maps)
 
-    def columns_in(self, union: "Space") -> dict[str, Tensor]:
-        return {s: self.maps[s].columns_in(union.maps[s], self.device) for s in SIDES}
-
     def to(self, device: torch.device) -> "Space":
         """The same kernels and encoders, with their fitted maps on `device`."""
         states = {side: on_device(self.maps[side].to_state(), device) for side in SIDES}
-        maps = {side: self.recipes[side].sum._restore(states[side]) for side in SIDES}
+        maps = {side: self.recipes[side].sum.restore_features(states[side]) for side in SIDES}
         return Space(self.recipes, maps, device)
 
     def to_state(self) -> dict[str, Any]:
@@ -256,11 +249,75 @@ class Space:
     @classmethod
     def from_state(cls, state: dict[str, Any], restorer: Restorer, device: torch.device) -> "Space":
         recipes = {side: Recipe.from_state(state[side], side, restorer) for side in SIDES}
-        return cls(recipes, {s: recipes[s].sum._restore(state[s]["map"]) for s in SIDES}, device)
+        return cls(
+            recipes, {s: recipes[s].sum.restore_features(state[s]["map"]) for s in SIDES}, device
+        )
 
 
 def _covering(shard: Shard, space: Space) -> Space:
     for batch in shard.batches(space.batch_rows()):
-        maps = {i.side: space.maps[i.side].covering(i) for i in space.inputs(*batch)}
+        maps = {i.side: space.maps[i.side].covering(i) for i in space.inputs(batch)}
         space = replace(space, maps=maps)
     return space
+
+
+def pmi_recipes(
+    choices: dict[Side, Choice], first: Batch, lexical: float | None, cosine: float | None
+) -> dict[Side, Recipe]:
+    """KernelPMI's kernels, for the weights and kernels that the user chose or left open."""
+    is_text = {s: isinstance(c.values, list) for s, c in zip(SIDES, first, strict=True)}
+    if lexical and not any(is_text.values()):
+        raise ValueError("lexical_weight needs texts, but both sides are vectors")
+    mains = {side: _main_kernel(choices[side], is_text[side]) for side in SIDES}
+    comparable = _are_comparable(mains, first)
+    if cosine and not comparable:
+        raise ValueError("cosine_weight needs both sides to share an encoder, or a vector width")
+    # Under another kernel, given vectors need not be embeddings, whose angles mean something.
+    expects_angles = is_text["x"] or all(
+        not isinstance(choice, Kernel) or _is_cosine(choice) for choice in choices.values()
+    )
+    has_cosine = comparable and expects_angles if cosine is None else cosine > 0
+
+    recipes = {}
+    for side, main in mains.items():
+        words = plain = None
+        by_default = not isinstance(choices[side], Kernel | HashedNgrams)
+        if is_text[side] and (by_default if lexical is None else lexical):
+            words = Cosine(HashedNgrams(_LEXICAL_WIDTH, chars=()))
+        if has_cosine:
+            plain = main if _is_cosine(main) else Cosine(_plain_encoder(main))
+        recipes[side] = Recipe(main, words, plain)
+    return recipes
+
+
+def _is_cosine(kernel: Kernel) -> bool:
+    """A subclass with a similarity of its own has landmark features, not unit vectors."""
+    return isinstance(kernel, Cosine) and kernel.has_exact_features
+
+
+def _main_kernel(choice: Choice, is_text: bool) -> Kernel:
+    if isinstance(choice, Kernel):
+        return choice.for_text() if is_text else choice
+    if isinstance(choice, HashedNgrams):
+        return Cosine(choice)
+    if is_text and (choice is None or isinstance(choice, SentenceEncoder)):
+        choice = (choice or default_encoder()).with_inner_layer(True)
+    return Gaussian(choice, bandwidth_scale=_BANDWIDTH_SCALE, rank=_LANDMARKS)
+
+
+def _plain_encoder(kernel: Kernel) -> Encoder | None:
+    encoder = kernel.weighted_terms()[0][1].encoder
+    if isinstance(encoder, SentenceEncoder) and not _is_cosine(kernel):
+        return encoder.with_inner_layer(False)
+    return encoder
+
+
+def _are_comparable(mains: dict[Side, Kernel], first: Batch) -> bool:
+    """Whether x and y lie in one vector space."""
+    if not all(main.weighted_terms()[0][1].takes_vectors for main in mains.values()):
+        return False
+    x, y = (column.values for column in first)
+    if isinstance(x, Tensor) or isinstance(y, Tensor):
+        return isinstance(x, Tensor) and isinstance(y, Tensor) and x.shape[1] == y.shape[1] > 1
+    encoder_x, encoder_y = map(_plain_encoder, mains.values())
+    return bool(encoder_x and encoder_y and encoder_x.same_as(encoder_y))

@@ -1,1 +1,1 @@
-"""The Reranker: what it measures of a reply, how it is taught, and its search."""
+"""The Reranker: the signals of a reply, the judges that weigh them, their training and search."""

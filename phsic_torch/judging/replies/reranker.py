@@ -1,6 +1,5 @@
 """`Reranker`: the probability that a reply is the true one for its context."""
 
-import functools
 from typing import Any, Self
 
 import torch
@@ -13,22 +12,17 @@ from phsic_kernels.kernels.base import EncoderLike, Kernel, as_encoder
 from phsic_kernels.restoring import Restorer
 from phsic_torch.data.contexts import Contexts, as_contexts, as_replies, as_turns
 from phsic_torch.data.pairs import Pairs, as_conversations
-from phsic_torch.data.passes import Passes, Shard
-from phsic_torch.judging.replies.history import BATCH_ROWS
+from phsic_torch.data.passes import Passes
+from phsic_torch.judging.replies.fitted import FittedReranker, probabilities
 from phsic_torch.judging.replies.search import RerankerIndex
-from phsic_torch.judging.replies.teaching import teach
-from phsic_torch.judging.replies.verdicts import Verdicts, probabilities
-from phsic_torch.results import Hits, Table, as_hits, html_table
-from phsic_torch.scoring.diagnostics import percentiles
-from phsic_torch.scoring.estimator import Estimator, one_number_for_sklearn
-from phsic_torch.scoring.form import best_first
-from phsic_torch.scoring.kernel_pmi import default_recipes
-from phsic_torch.scoring.space import SIDES, Space, Tally
-
-_NAN = "their scores are nan"
+from phsic_torch.judging.replies.training import fit_reranker
+from phsic_torch.results import Hits, Table
+from phsic_torch.scoring.estimator import Estimator, one_number_for_sklearn, percentiles, ranked
+from phsic_torch.scoring.form import NO_SCORE, best_first, score_pairs
+from phsic_torch.scoring.space import SCORED_NAN, Space, Tally
 
 
-class Reranker(Estimator):
+class Reranker(Estimator[FittedReranker]):
     """Gives the probability that a reply is the true one, from a conversation or a question.
 
     It needs no labels. It fits KernelPMI over the history, and then a small judge that weighs
@@ -52,24 +46,16 @@ class Reranker(Estimator):
         1
     """
 
-    _measure = "reranker"
+    kind = "reranker"
 
     def __init__(
         self, encoder: EncoderLike | None = None, device: DeviceLike = None, *, seed: int = 0
     ) -> None:
         if isinstance(encoder, Kernel):
-            raise TypeError(
-                f"a Reranker chooses its own kernels: give it an encoder, not {encoder!r}"
-            )
+            raise TypeError(f"a Reranker chooses its own kernels: give an encoder, not {encoder!r}")
         self._encoder = None if encoder is None else as_encoder(encoder)
         self._device = resolve_device(device)
         self._seed = whole_number("seed", seed, 0, 2**32)
-        self._verdicts: Verdicts | None = None
-
-    @property
-    def n_pairs(self) -> int:
-        """The number of pairs that it was fitted on."""
-        return self._verdicts.count if self._verdicts else 0
 
     @in_plain_mode
     @torch.no_grad()
@@ -92,9 +78,9 @@ class Reranker(Estimator):
             This model.
         """
         pairs = as_conversations(contexts, responses, negatives).with_negatives()
-        reply, encoder = pairs.first()[1], self._encoder or default_encoder(precision="auto")
-        recipes = default_recipes(dict.fromkeys(SIDES, encoder), (reply, reply), None, 0)
-        self._verdicts = teach(Passes(pairs, client), recipes, self._device, self._seed)
+        pairs.first()  # refuses a source with none
+        encoder = self._encoder or default_encoder(precision="auto")
+        self._fitted = fit_reranker(Passes(pairs, client), encoder, self._device, self._seed)
         return self
 
     @one_number_for_sklearn
@@ -111,10 +97,7 @@ class Reranker(Estimator):
         Returns:
             A tensor (n,) of probabilities, with NaN where a side is blank.
         """
-        work = functools.partial(_scores_of, verdicts=self._ready())
-        results = Passes(self._pairs(contexts, responses), client).each("scoring", work)
-        sum((tally for _, tally in results), Tally()).warn(_NAN)
-        return torch.cat([scores for scores, _ in results]).to(self._device)
+        return score_pairs(self.fitted(), Passes(_pairs(contexts, responses), client))
 
     @in_plain_mode
     def score_matrix(self, contexts: Any, responses: Any) -> Tensor:
@@ -130,8 +113,8 @@ class Reranker(Estimator):
         rows, replies, tally = as_contexts(contexts), as_replies(responses), Tally()
         what = f"{len(rows):,} x {len(replies):,} scores"
         require_memory(12 * len(rows) * len(replies), self._device, what, "use index and search")
-        scores = probabilities(self._ready().logits(rows, replies, None, tally))
-        tally.warn(_NAN)
+        scores = probabilities(self.fitted().logits(rows, replies, None, tally))
+        tally.warn(SCORED_NAN)
         return scores
 
     @in_plain_mode
@@ -149,17 +132,15 @@ class Reranker(Estimator):
         Returns:
             Dicts of `corpus_id` (the position in `documents`) and `score`, best first.
         """
-        top_k = None if top_k is None else whole_number("top_k", top_k, 0)
         if isinstance(documents, str) and not isinstance(query, str):
             raise TypeError("rank takes the context first, then a list of replies: got one reply")
         context, replies, tally = Contexts.of([as_turns(query)]), as_replies(documents), Tally()
         if not context.values[0].strip():
             warn("the context is blank, or holds only system and tool messages")
-        logits = self._ready().logits(context, replies, None, tally)[0].cpu()
-        tally.warn(_NAN)
-        order = best_first(logits)[:top_k]
-        text = replies.values.__getitem__ if return_documents else None
-        return as_hits(order.tolist(), probabilities(logits[order]).tolist(), text)
+        logits = self.fitted().logits(context, replies, None, tally)[0].cpu()
+        tally.warn(SCORED_NAN)
+        shown = replies if return_documents else None
+        return ranked(probabilities(logits), best_first(logits), top_k, shown)
 
     @in_plain_mode
     def index(self, responses: Any, *, method: str = "exact") -> RerankerIndex:
@@ -174,9 +155,8 @@ class Reranker(Estimator):
         Returns:
             An `Index`, whose `search` takes contexts.
         """
-        return RerankerIndex(self._ready(), method).add(responses)
+        return RerankerIndex(self.fitted(), method).add(responses)
 
-    @in_plain_mode
     def percentile(self, contexts: Any, responses: Any = None) -> Tensor:
         """Compare each pair's score with those of random replies.
 
@@ -188,7 +168,17 @@ class Reranker(Estimator):
             For each pair, the percentage of mismatched training pairs that it outscores. It is
             rough for low scores, which lie close together.
         """
-        return self._percentiles(self.score(contexts, responses))
+        return self.percentiles(self.score(contexts, responses))
+
+    @in_plain_mode
+    def percentiles(self, scores: Tensor) -> Tensor:
+        """Give the `percentile` of scores that are already worked out.
+
+        Args:
+            scores: As `score` gave them.
+        """
+        mismatched = probabilities(self.fitted().mismatched).double().logit()
+        return percentiles(scores.double().logit(), mismatched).float()
 
     @in_plain_mode
     @torch.no_grad()
@@ -201,94 +191,73 @@ class Reranker(Estimator):
 
         Returns:
             A row for each family of signals, strongest first: its name as `signal`, the `value`
-            of its chief measure, and its `effect` on the log-odds. With the last row, "baseline",
+            of its chief signal, and its `effect` on the log-odds. With the last row, "baseline",
             the effects sum to the log-odds. A score compresses log-odds beyond 8 either way.
         """
-        verdicts, replies = self._ready(), as_replies(response)
+        fitted, replies = self.fitted(), as_replies(response)
         if len(replies) != 1:
             raise ValueError(f"expected one response, got {len(replies)}")
-        signals = verdicts.signals
-        queries = signals.queries(Contexts.of([as_turns(context)]), Tally())
-        reply = signals.describe(replies.values, "y", Tally())
-        if not (queries.usable & reply.usable).all():
-            raise ValueError("the pair has a blank text or no known word, so it has no score")
-        values = signals.measure(queries, reply, queries.slots.new_zeros(1, 1))[0, 0]
-        rows = verdicts.panel.effects(values)
+        contexts = fitted.signals.encode_contexts(Contexts.of([as_turns(context)]), Tally())
+        reply = fitted.signals.encode(replies.values, "y", Tally())
+        if not (contexts.usable & reply.usable).all():
+            raise ValueError(NO_SCORE)
+        values = fitted.signals.of(contexts, reply, contexts.slots.new_zeros(1, 1))
+        rows = fitted.judges.effects(values[0, 0])
         return Table(dict(zip(("signal", "value", "effect"), row, strict=True)) for row in rows)
 
-    def _pairs(self, contexts: Any, responses: Any) -> Pairs:
-        if responses is None:
-            return as_conversations(contexts)
-        rows = as_contexts(
-            [contexts] if isinstance(responses, str) and _is_flat(contexts) else contexts
-        )
-        replies = as_replies(responses)
-        if len(rows) == 1:
-            rows = Contexts.of(rows.turns * len(replies))
-        if len(rows) != len(replies):
-            raise ValueError(
-                f"there are {len(rows):,} contexts but {len(replies):,} replies: they must pair "
-                "up. For one context of several turns, write [context]"
-            )
-        return as_conversations(rows, replies)
-
-    def _percentiles(self, scores: Tensor) -> Tensor:
-        logits = scores.double().logit()
-        return percentiles(logits, probabilities(self._ready().mismatched).double().logit()).float()
-
-    def _ready(self) -> Verdicts:
-        if self._verdicts is None:
-            raise ValueError(
-                "this Reranker is not fitted yet: call fit(contexts, responses), or load one"
-            )
-        return self._verdicts
-
-    def _move(self, device: torch.device) -> None:
-        self._verdicts = self._verdicts and self._verdicts.to(device)
-
     def __repr__(self) -> str:
-        state = f"fitted on {self.n_pairs:,} pairs" if self._verdicts else "not fitted"
+        state = f"fitted on {self.n_pairs:,} pairs" if self._fitted else "not fitted"
         return f"<Reranker({'' if self._encoder is None else repr(self._encoder)}), {state}>"
 
-    def _repr_html_(self) -> str:
-        return html_table([], self._summary().items(), "Reranker")
-
-    def _summary(self) -> dict[str, str | int | float]:
-        if self._verdicts is None:
+    def summary(self) -> dict[str, str | int | float]:
+        """The facts that `phsic info` and Jupyter show."""
+        if (fitted := self._fitted) is None:
             return {"pairs": 0}
-        signals = self._verdicts.signals
         return {
-            "pairs": self.n_pairs,
-            "kernel": " + ".join(map(repr, signals.space.recipes["y"].learnt)),
-            "history": "learnt" if signals.variates.groups > 1 else "none in the training pairs",
-            "negatives": "learnt" if self._verdicts.panel.taught else "its own",
+            "pairs": fitted.count,
+            "kernel": " + ".join(map(repr, fitted.space.recipes["y"].learnt)),
+            "history": "learnt" if fitted.signals.has_history else "none in the training pairs",
+            "negatives": "learnt" if fitted.judges.negatives else "its own",
         }
 
-    def _to_state(self, compact: bool = False) -> dict[str, Any]:
-        encoder = None if self._encoder is None else self._encoder._to_state()
-        return {"encoder": encoder, "seed": self._seed, **self._ready().to_state(compact)}
+    def to_state(self, compact: bool = False) -> dict[str, Any]:
+        """Give what `save` writes.
 
-    def _to_compact_state(self) -> dict[str, Any]:
-        return self._to_state(compact=True)
+        Args:
+            compact: Whether to keep only what scoring needs.
+        """
+        fitted, encoder = self.fitted(), None if self._encoder is None else self._encoder.to_state()
+        state = {"encoder": encoder, "seed": self._seed, "space": fitted.space.to_state()}
+        return state | fitted.to_state(compact)
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any], device: torch.device, **given: Any) -> Self:
+    def from_state(cls, state: dict[str, Any], device: torch.device, **given: Any) -> Self:
+        """Rebuild it from what `load` has read.
+
+        Args:
+            state: What `to_state` gave.
+            device: Where it is to live.
+            **given: The `encoder`, `similarity` and `cache` of `load`.
+        """
         state, restorer = on_device(state, device), Restorer(**given)
         encoder = None if state["encoder"] is None else restorer.encoder(state["encoder"], "x")
         model = cls(encoder, device, seed=state["seed"])
-        model._verdicts = Verdicts.from_state(
-            state, Space.from_state(state["space"], restorer, device)
-        )
+        space = Space.from_state(state["space"], restorer, device)
+        model._fitted = FittedReranker.from_state(state, space)
         return model
 
 
-def _is_flat(contexts: Any) -> bool:
-    return isinstance(contexts, list | tuple) and all(isinstance(turn, str) for turn in contexts)
-
-
-@in_plain_mode
-def _scores_of(shard: Shard, verdicts: Verdicts) -> tuple[Tensor, Tally]:
-    tally, scores = Tally(), [torch.zeros(0)]
-    for _, contexts, replies in shard.batches(BATCH_ROWS):
-        scores.append(verdicts.scores(as_contexts(contexts), as_replies(replies), tally).cpu())
-    return torch.cat(scores), tally
+def _pairs(contexts: Any, responses: Any) -> Pairs:
+    if responses is None:
+        return as_conversations(contexts)
+    is_flat = isinstance(contexts, list | tuple) and all(isinstance(t, str) for t in contexts)
+    rows = as_contexts([contexts] if isinstance(responses, str) and is_flat else contexts)
+    replies = as_replies(responses)
+    if len(rows) == 1:
+        rows = Contexts.of(rows.turns * len(replies))
+    if len(rows) != len(replies):
+        raise ValueError(
+            f"there are {len(rows):,} contexts but {len(replies):,} replies: they must pair "
+            "up. For one context of several turns, write [context]"
+        )
+    return as_conversations(rows, replies)

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from phsic_kernels.checks import positive_number, saved_floats
 from phsic_kernels.encoders.base import composed
-from phsic_kernels.encoders.hashed import HashedNgrams, _mixed
+from phsic_kernels.encoders.hashed import HashedNgrams, mixed_bits
+from phsic_kernels.products import add_rows
 
 KINDS = ("spelling", "words", "style")  # runs of four characters; words; capitals and punctuation
 WORDS = KINDS.index("words")
@@ -48,9 +49,9 @@ class Bags:
     def of(cls, texts: Sequence[str], device: torch.device) -> "Bags":
         keys = [torch.zeros(0, dtype=torch.long, device=device)]
         for first, chunk in _chunks(texts):
-            for place, (hashes, rows) in enumerate(_SPLITTER._ngrams(chunk, device)):
+            for place, (hashes, rows) in enumerate(_SPLITTER.ngrams(chunk, device)):
                 kind = min(place, len(KINDS) - 1) << (_TERM_BITS - 2)
-                terms = (_mixed(hashes) >> 34) & (2 ** (_TERM_BITS - 2) - 1) | kind
+                terms = (mixed_bits(hashes) >> 34) & (2 ** (_TERM_BITS - 2) - 1) | kind
                 keys.append((rows + first) << _TERM_BITS | terms)
         distinct, counts = torch.unique(torch.cat(keys), return_counts=True)
         sizes = torch.bincount(distinct >> _TERM_BITS, minlength=len(texts))
@@ -58,9 +59,7 @@ class Bags:
 
     @classmethod
     def joined(cls, parts: Sequence["Bags"]) -> "Bags":
-        return cls(
-            *map(torch.cat, zip(*((p.sizes, p.terms, p.counts) for p in parts), strict=True))
-        )
+        return cls(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
 
     @property
     def owners(self) -> Tensor:
@@ -141,12 +140,12 @@ class Totals(NamedTuple):
         idf = rarity.idf(bags.terms)
         sums = idf.new_zeros(len(bags.sizes) * len(KINDS), 3)
         places = bags.owners * len(KINDS) + kind_of(bags.terms)
-        sums.index_add_(0, places, torch.stack([idf, idf.square(), bags.counts], dim=1))
+        add_rows(sums, places, torch.stack([idf, idf.square(), bags.counts], dim=1))
         sums = sums.view(-1, len(KINDS), 3).clamp(min=1e-6)
         return cls(sums[..., 0], sums[..., 1].sqrt(), sums[:, WORDS, 2])
 
 
-class Overlap(NamedTuple):
+class SharedTerms(NamedTuple):
     """What each of n contexts shares with each of its m replies."""
 
     cosines: Tensor  # (n, m, kinds, turns): of idf vectors, with each turn
@@ -157,7 +156,7 @@ class Overlap(NamedTuple):
     bm25: Tensor  # (n, m): with the last turn as the query, as a share of the most that it can be
 
 
-def overlap(turns: Bags, slots: Tensor, replies: Bags, rows: Tensor, rarity: Rarity) -> Overlap:
+def overlap(turns: Bags, slots: Tensor, replies: Bags, rows: Tensor, rarity: Rarity) -> SharedTerms:
     """`slots` (n, turns) picks from `turns`, with -1 for none, and `rows` (n, m) from `replies`."""
     (count, depth), width = slots.shape, rows.shape[1]
     filled = (slots.flatten() >= 0).nonzero()[:, 0]
@@ -176,23 +175,21 @@ def overlap(turns: Bags, slots: Tensor, replies: Bags, rows: Tensor, rarity: Rar
     entries, pairs, held = entries[hits], pairs[hits], held[at[hits]]
     idf, kinds = rarity.idf(replies.terms[entries]), kind_of(replies.terms[entries])
     places, shape = pairs * len(KINDS) + kinds, (count, width, len(KINDS))
-    zeros = idf.new_zeros(count * width * len(KINDS))
 
     of_turns, of_replies = Totals.of(turns, rarity), Totals.of(replies, rarity)
     weights = rarity.saturated(replies.counts[entries], of_replies.words[rows.flatten()[pairs]])
-    bm25 = zeros.index_add(0, places, idf * weights * held[:, 0]).view(shape)[..., WORDS]
-    products = zeros.new_zeros(len(zeros), depth).index_add_(
-        0, places, held * idf.square()[:, None]
-    )
-    norms = of_replies.norms[rows][..., None] * of_turns.norms[slots].transpose(1, 2)[:, None]
-    shared = zeros.index_add(0, places, idf).view(shape)
-    return Overlap(
-        products.view(*shape, depth) / norms,
+    # For each pair and kind: the shared idf, its part in BM25, and the product with each turn.
+    parts = torch.column_stack([idf, idf * weights * held[:, 0], held * idf.square()[:, None]])
+    sums = idf.new_zeros(*shape, 2 + depth)
+    add_rows(sums.view(-1, 2 + depth), places, parts)
+    shared, norms = sums[..., 0], of_turns.norms[slots].mT[:, None]
+    return SharedTerms(
+        sums[..., 2:] / (of_replies.norms[rows][..., None] * norms),
         shared,
         (of_replies.idf[rows] - shared).clamp(min=0),
         shared / of_replies.idf[rows],
-        zeros.scatter_reduce(0, places, idf, "amax").view(shape),
-        bm25 / of_turns.idf[slots[:, :1], WORDS],
+        idf.new_zeros(shared.numel()).scatter_reduce(0, places, idf, "amax").view(shape),
+        sums[..., WORDS, 1] / of_turns.idf[slots[:, :1], WORDS],
     )
 
 
@@ -203,10 +200,8 @@ class Postings:
         is_word = kind_of(bags.terms) == WORDS
         self.words, order = bags.terms[is_word].sort(stable=True)
         self.rows, self.count = bags.owners[is_word][order], len(bags.sizes)
-        lengths = Totals.of(bags, rarity).words[self.rows]
-        self.weights = rarity.idf(self.words) * rarity.saturated(
-            bags.counts[is_word][order], lengths
-        )
+        counts, lengths = bags.counts[is_word][order], Totals.of(bags, rarity).words[self.rows]
+        self.weights = rarity.idf(self.words) * rarity.saturated(counts, lengths)
 
     def find(self, terms: Tensor) -> tuple[Tensor, Tensor]:
         """Where each term's texts start in `rows`, and how many they are."""
@@ -218,5 +213,5 @@ class Postings:
         entries, terms = spans(*self.find(queries.terms))
         scores = self.weights.new_zeros(len(queries.sizes), self.count)
         places = queries.owners[terms] * self.count + self.rows[entries]
-        scores.view(-1).index_add_(0, places, self.weights[entries])
+        add_rows(scores.view(-1), places, self.weights[entries])
         return scores

@@ -1,1 +1,1 @@
-"""The translation scorer: what it measures of a pair, and how it learns from a noisy corpus."""
+"""The translation scorer: the signals of a pair, and how it learns from a noisy corpus."""

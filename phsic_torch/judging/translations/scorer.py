@@ -1,10 +1,10 @@
 """The probability that a pair is a translation, learnt from a noisy parallel corpus itself."""
 
-import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -12,22 +12,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from phsic_kernels.checks import positive_number, whole_number
-from phsic_kernels.devices import in_plain_mode, on_device
+from phsic_kernels.devices import DeviceLike, in_plain_mode, on_device, resolve_device
 from phsic_kernels.encoders.base import Encoder, Side, composed
 from phsic_kernels.restoring import Restorer
 from phsic_torch.data.columns import Column, Texts
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.judging.judge import Judge
-from phsic_torch.judging.translations.boilerplate import Templates
 from phsic_torch.judging.translations.lexicon import KeyCounts, Origin
-from phsic_torch.judging.translations.mistranslations import shuffled_within
-from phsic_torch.judging.translations.signals import Comparer, Signals
+from phsic_torch.judging.translations.signals import Comparer, Signals, Templates
 from phsic_torch.judging.translations.wording import Ints, Wording, found_at
 from phsic_torch.results import html_table
+from phsic_torch.scoring.folds import FOLDS, held_out_scores, shuffled_within
 from phsic_torch.scoring.form import Form
-from phsic_torch.scoring.space import Space, Tally
-from phsic_torch.scoring.training import FOLDS
+from phsic_torch.scoring.space import Space
 
 # What is wrong with a pair, should it be rejected. The first few need no low score.
 FAULTS = ("copy", "other language", "boilerplate", "numbers differ", "length", "low score")
@@ -42,9 +40,22 @@ _KERNEL_SCALE = 5  # bits; beyond this the score counts by its logarithm
 _COPIED, _LENGTH_GAP, _DISQUALIFIED = 0.9**4, math.log(1.5), 0.01
 
 
-class Findings(NamedTuple):
-    scores: Tensor
-    faults: NDArray[np.uint8]  # places in FAULTS
+Findings = tuple[Tensor, NDArray[np.uint8]]  # the pairs' scores, and their places in FAULTS
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that turns a pair into signals. None of it lets a pair vouch for itself."""
+
+    comparer: Comparer
+    counted: Ints  # the sorted fingerprints of the pairs in the lexicon
+    forms: list[Form]  # for each fold, a kernel score fitted on the others
+    encoder: Encoder | None
+    seed: int
+
+    def kernel(self, xs: Texts, ys: Texts, folds: Ints) -> Signals:
+        scores = held_out_scores(self.forms, folds, xs, ys).double().nan_to_num().numpy()
+        return {"kernel": np.arcsinh(scores / _KERNEL_SCALE)}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -61,9 +72,9 @@ class TranslationScorer:
         [True, False]
     """
 
-    _measure: ClassVar[str] = "translations"
+    kind: ClassVar[str] = "translations"
 
-    _evidence: "TranslationEvidence"
+    _evidence: Evidence
     _templates: Templates
     _judge: Judge
     _bad_share: float  # of the corpus that it learnt from; the scores take it as given
@@ -86,35 +97,64 @@ class TranslationScorer:
         Returns:
             A tensor (n,) on the CPU, with NaN where a side is blank.
         """
-        return self._findings(Passes(as_pairs(xs, ys), client)).scores
+        return self.findings(Passes(as_pairs(xs, ys), client))[0]
 
-    def _findings(self, passes: Passes) -> Findings:
-        shards = passes.each("scoring", functools.partial(_findings_of, model=self))
-        none = Findings(torch.zeros(0, dtype=torch.float32, device="cpu"), np.zeros(0, np.uint8))
-        scores, faults = zip(none, *(batch for shard in shards for batch in shard), strict=True)
-        return Findings(torch.cat(scores), np.concatenate(faults))
+    def findings(self, passes: Passes) -> Findings:
+        """Give each pair's score and likeliest fault, for `filter_pairs`.
 
-    def _even_odds(self, scores: Tensor) -> float:
-        """The score at which a pair is as likely bad as good, in a corpus with these scores.
+        Args:
+            passes: The pairs.
+        """
+
+        def findings_of(shard: Shard) -> list[Findings]:
+            return [self._findings(as_texts(x), as_texts(y)) for _, x, y in shard.batches(BATCH)]
+
+        none = torch.zeros(0, dtype=torch.float32, device="cpu"), np.zeros(0, np.uint8)
+        scores, faults = zip(none, *chain(*passes.each("scoring", findings_of)), strict=True)
+        return torch.cat(scores), np.concatenate(faults)
+
+    def even_odds(self, scores: Tensor) -> float:
+        """Give the score at which a pair is as likely bad as good.
 
         It is about 0.5 for the corpus that it learnt from, and higher for a noisier one.
+
+        Args:
+            scores: Those of all the pairs of a corpus.
         """
         bad, usual = bad_share(scores[~scores.isnan()], self._doubtful), self._bad_share
         return bad * (1 - usual) / (bad * (1 - usual) + (1 - bad) * usual)
 
-    def _shuffled_scores(self, xs: Texts, ys: Texts) -> Tensor:
-        """Of each x with another pair's y. Neither of the two pairs vouches for the new one."""
-        prints = pair_fingerprints(xs, ys, self._evidence.seed)
-        lenders = shuffled_within(folds_of(prints), np.random.default_rng(0))
-        return self._batch_findings(xs, ys[lenders], (xs, ys), (xs[lenders], ys[lenders])).scores
+    def shuffled_scores(self, xs: Column, ys: Column) -> Tensor:
+        """Score each x with another pair's y. Neither of the two pairs vouches for the new one.
 
-    def _batch_findings(self, xs: Texts, ys: Texts, *origins: tuple[Texts, Texts]) -> Findings:
+        Args:
+            xs: One side of some pairs.
+            ys: The other side.
+        """
+        xs, ys = as_texts(xs), as_texts(ys)
+        folds = pair_fingerprints(xs, ys, self._evidence.seed) % FOLDS
+        lenders = shuffled_within(folds, np.random.default_rng(0))
+        return self._findings(xs, ys[lenders], (xs, ys), (xs[lenders], ys[lenders]))[0]
+
+    @in_plain_mode
+    def to(self, device: DeviceLike) -> Self:
+        """Give a copy whose kernel score is worked out on another device.
+
+        Args:
+            device: "cpu", "cuda" or "cuda:N". Words and numbers are always compared on the CPU.
+        """
+        space = self._evidence.forms[0].space.to(resolve_device(device))
+        forms = [form.within(space) for form in self._evidence.forms]
+        return replace(self, _evidence=replace(self._evidence, forms=forms))
+
+    @torch.no_grad()
+    def _findings(self, xs: Texts, ys: Texts, *origins: tuple[Texts, Texts]) -> Findings:
         evidence, (x, y) = self._evidence, (Wording(xs.values), Wording(ys.values))
         prints = [pair_fingerprints(*pairs, evidence.seed) for pairs in origins or [(xs, ys)]]
         sides = [(Wording(a.values), Wording(b.values)) for a, b in origins] or [(x, y)]
         counted = (found_at(evidence.counted, each)[1] for each in prints)
         signals = evidence.comparer.signals((x, y), list(map(Origin, sides, counted)))
-        signals |= evidence.kernel(xs, ys, folds_of(prints[0])) | cosines(evidence.encoder, xs, ys)
+        signals |= evidence.kernel(xs, ys, prints[0] % FOLDS) | cosines(evidence.encoder, xs, ys)
         scores = self._judge.logits(stacked(signals, self._judge.names)).sigmoid()
         scores[torch.from_numpy((x.lengths == 0) | (y.lengths == 0))] = math.nan
         has_fault = [
@@ -127,15 +167,16 @@ class TranslationScorer:
         ]
         # However well such a pair agrees otherwise, it is no translation into this language.
         scores[torch.from_numpy(has_fault[0] | has_fault[1])] *= _DISQUALIFIED
-        return Findings(scores, np.argmax(has_fault, axis=0).astype(np.uint8))
+        return scores, np.argmax(has_fault, axis=0).astype(np.uint8)
 
     def __repr__(self) -> str:
         return f"<TranslationScorer, fitted on {self.n_pairs:,} pairs>"
 
     def _repr_html_(self) -> str:
-        return html_table([], self._summary().items(), type(self).__name__)
+        return html_table([], self.summary().items(), type(self).__name__)
 
-    def _summary(self) -> dict[str, str | int | float]:
+    def summary(self) -> dict[str, str | int | float]:
+        """The facts that `phsic info` and Jupyter show."""
         evidence = self._evidence
         return {
             "pairs": self.n_pairs,
@@ -144,14 +185,15 @@ class TranslationScorer:
             "encoder": "none" if evidence.encoder is None else repr(evidence.encoder),
         }
 
-    def _to_state(self) -> dict[str, Any]:
+    def to_state(self) -> dict[str, Any]:
+        """Give what `save` writes."""
         evidence = self._evidence
         return {
             "comparer": evidence.comparer.to_state(),
             "counted": torch.from_numpy(evidence.counted),
             "space": evidence.forms[0].space.to_state(),
             "forms": [form.to_state() for form in evidence.forms],
-            "encoder": None if evidence.encoder is None else evidence.encoder._to_state(),
+            "encoder": None if evidence.encoder is None else evidence.encoder.to_state(),
             "seed": evidence.seed,
             "templates": self._templates.common.to_state(),
             "judge": self._judge.to_state(),
@@ -160,48 +202,27 @@ class TranslationScorer:
         }
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any], device: torch.device, **given: Any) -> Self:
+    def from_state(cls, state: dict[str, Any], device: torch.device, **given: Any) -> Self:
+        """Rebuild it from what `load` has read.
+
+        Args:
+            state: What `to_state` gave.
+            device: Where it is to live.
+            **given: The `encoder`, `similarity` and `cache` of `load`.
+        """
         restorer = Restorer(**given)
         space = Space.from_state(on_device(state["space"], device), restorer, device)
-        evidence = TranslationEvidence(
+        evidence = Evidence(
             Comparer.from_state(state["comparer"]),
             state["counted"].long().numpy(),
             [Form.from_state(on_device(state["forms"][f], device), space) for f in range(FOLDS)],
             None if state["encoder"] is None else restorer.encoder(state["encoder"], "x"),
             whole_number("seed", state["seed"], 0, 2**32),
         )
-        templates, judge = (
-            Templates(KeyCounts.from_state(state["templates"])),
-            Judge.from_state(state["judge"]),
-        )
+        templates = Templates(KeyCounts.from_state(state["templates"]))
         share = min(positive_number("bad_share", state["bad_share"]), _MOST_BAD)
+        judge = Judge.from_state(state["judge"])
         return cls(evidence, templates, judge, share, float(state["doubtful"]))
-
-
-@dataclass(frozen=True)
-class TranslationEvidence:
-    """All that turns a pair into signals. None of it lets a pair vouch for itself."""
-
-    comparer: Comparer
-    counted: Ints  # the sorted fingerprints of the pairs in the lexicon
-    forms: list[Form]  # for each fold, a kernel score fitted on the others
-    encoder: Encoder | None
-    seed: int
-
-    def kernel(self, xs: Texts, ys: Texts, folds: Ints) -> Signals:
-        scores = np.zeros(len(xs))
-        for fold, form in enumerate(self.forms):
-            if len(rows := np.flatnonzero(folds == fold)):
-                scores[rows] = form.score(rows.tolist(), xs[rows], ys[rows], Tally()).numpy(
-                    force=True
-                )
-        return {"kernel": np.arcsinh(np.nan_to_num(scores) / _KERNEL_SCALE)}
-
-
-@in_plain_mode
-@torch.no_grad()
-def _findings_of(shard: Shard, model: TranslationScorer) -> list[Findings]:
-    return [model._batch_findings(as_texts(xs), as_texts(ys)) for _, xs, ys in shard.batches(BATCH)]
 
 
 def bad_share(scores: Tensor, doubtful: float) -> float:
@@ -220,16 +241,11 @@ def pair_fingerprints(xs: Texts, ys: Texts, seed: int) -> Ints:
     return ys.fingerprints(xs.fingerprints(seed)).view(np.int64)
 
 
-def folds_of(fingerprints: Ints) -> Ints:
-    return fingerprints % FOLDS
-
-
 def cosines(encoder: Callable[[list[str], Side], Tensor] | None, xs: Texts, ys: Texts) -> Signals:
     if encoder is None:
         return {}
-    return {
-        "cosine": torch.cosine_similarity(encoder(xs.values, "x"), encoder(ys.values, "y")).numpy()
-    }
+    x, y = encoder(xs.values, "x"), encoder(ys.values, "y")
+    return {"cosine": torch.cosine_similarity(x, y).numpy()}
 
 
 def stacked(signals: Signals, names: tuple[str, ...]) -> Tensor:

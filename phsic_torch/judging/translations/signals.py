@@ -1,14 +1,14 @@
 """The signals by which a translation is told from a pair that only looks like one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from phsic_torch.judging.translations.languages import Language
-from phsic_torch.judging.translations.lexicon import Lexicon, Origin
-from phsic_torch.judging.translations.wording import Floats, Wording
+from phsic_kernels.checks import positive_number
+from phsic_torch.judging.translations.lexicon import KeyCounts, Lexicon, Origin
+from phsic_torch.judging.translations.wording import Flags, Floats, Ints, Wording, hashed
 
 Signals = dict[str, Floats]
 Sides = tuple[Wording, Wording]
@@ -18,6 +18,17 @@ _FEW_WORDS, _FEW_LETTERS, _FEW_MARKS = 3, 3, 2
 _SAME_STEM = 0.8  # the strength of two words that begin alike
 _CHANCE_SPELLING = 0.3  # the share of its spellings that any word finds in a sentence
 
+_ROUNDS, _SUSPECTED = 3, 0.1
+_RARE = 0.01  # spellings in less than this share of the texts are all about equally foreign
+_NAME = 0.5  # what a capitalised word, which may be a name, says about the language
+_FEW_TEXTS = 30  # among few texts, many usual spellings have not come up
+_DEVIATIONS, _LEAST_FOREIGN = 3.5, 0.25
+_QUARTILES_PER_DEVIATION = 1.349
+
+_BANDS, _AGREEING_BANDS = 48, 2
+_FEWEST_VARIANTS, _VARIANTS_PER_PAIR = 6, 0.001
+_STEP = 0x2545F4914F6CDD1D
+
 
 @dataclass(frozen=True)
 class Comparer:
@@ -25,7 +36,7 @@ class Comparer:
 
     lexicon: Lexicon
     usual_ratio: float  # the median log ratio of y's length to x's
-    languages: tuple[Language, Language]
+    languages: "tuple[Language, Language]"
 
     @classmethod
     def fit(cls, batches: Sequence[Origin]) -> "Comparer":
@@ -102,3 +113,92 @@ def _length_ratio(x: Wording, y: Wording) -> Floats:
 def _carried_share(text: Wording, other: Wording) -> Floats:
     """1 for a text with no words."""
     return 1 - text.stems.sums(~text.carried_to(other)) / np.maximum(text.stems.sizes, 1)
+
+
+@dataclass(frozen=True)
+class Language:
+    """The language of one column, known only by the spellings that are common in it."""
+
+    spellings: KeyCounts  # in how many texts each occurs
+    rare: float  # a count
+    usual: float = 1.0  # the mean familiarity of a word
+    limit: float = 1.0  # the shortfall from that, as a share, at which a text is foreign
+
+    @classmethod
+    def fit(cls, batches: Sequence[tuple[Wording, Wording]]) -> "Language":
+        """From the first side of each batch. The most foreign texts are left out in rounds, or a
+        second language would make itself at home."""
+        counted = [np.ones(text.stems.texts, bool) for text, _ in batches]
+        for _ in range(_ROUNDS):
+            bags = (text.spelling_bags for text, _ in batches)
+            each = (bag.items[flags[bag.rows]] for bag, flags in zip(bags, counted, strict=True))
+            flags = np.concatenate(counted)
+            language = cls(KeyCounts.of(each, least=2), _RARE * len(flags))
+            totals, weights = np.concatenate([language._sums(*sides) for sides in batches], axis=1)
+            usual = float((totals[flags].sum() + 1) / (weights[flags].sum() + 1))
+            shortfalls = _shortfall(totals, weights, usual)
+            low, high, most = np.quantile(shortfalls, [0.25, 0.75, 1 - _SUSPECTED])
+            counted = np.split(shortfalls <= most, np.cumsum(list(map(len, counted)))[:-1])
+        limit = max(float(_DEVIATIONS * (high - low) / _QUARTILES_PER_DEVIATION), _LEAST_FOREIGN)
+        return replace(language, usual=usual, limit=limit + _FEW_TEXTS / len(flags))
+
+    def foreignness(self, text: Wording, other: Wording) -> Floats:
+        """From 0 for a usual text; above 1 it is of another language."""
+        totals, weights = self._sums(text, other)
+        shortfall: Floats = _shortfall(totals, weights, self.usual).clip(0)
+        return shortfall / self.limit
+
+    def _sums(self, text: Wording, other: Wording) -> Floats:
+        """Words that the other side has too are names, and say nothing."""
+        weights = ~text.carried_to(other) * np.where(text.capitals, _NAME, 1)
+        others = (self.spellings.get(text.spellings) - 1).clip(0)
+        familiarity = text.word_means(np.log1p(others / self.rare))
+        return np.stack([text.stems.sums(weights * familiarity), text.stems.sums(weights)])
+
+    def to_state(self) -> dict[str, Any]:
+        return vars(self) | {"spellings": self.spellings.to_state()}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Language":
+        numbers = (positive_number(name, state[name]) for name in ("rare", "usual", "limit"))
+        return cls(KeyCounts.from_state(state["spellings"]), *numbers)
+
+
+def _shortfall(totals: Floats, weights: Floats, usual: float) -> Floats:
+    return (weights - totals / usual) / (weights + _FEW_WORDS)
+
+
+class Templates(NamedTuple):
+    """Boilerplate: the wordings that many distinct pairs share nearly whole, found by MinHash."""
+
+    common: KeyCounts
+
+    @classmethod
+    def fit(cls, batches: Sequence[tuple[Wording, Wording]]) -> "Templates":
+        bands = np.concatenate([_bands(*sides) for sides in batches])
+        least = max(_FEWEST_VARIANTS, round(_VARIANTS_PER_PAIR * len(bands)))
+        templates = cls(KeyCounts.of([bands.ravel()], least))
+        # Where most pairs follow templates, those are what the corpus is for.
+        is_rare = templates._match(bands).mean() <= 0.5
+        return templates if is_rare else cls(KeyCounts.of([bands[:0, 0]]))
+
+    def match(self, x: Wording, y: Wording) -> Flags:
+        return self._match(_bands(x, y))
+
+    def _match(self, bands: Ints) -> Flags:
+        is_common = self.common.get(bands.ravel()).reshape(bands.shape) > 0
+        matches: Flags = is_common.sum(axis=1) >= _AGREEING_BANDS
+        return matches
+
+
+def _bands(x: Wording, y: Wording) -> Ints:
+    """Two pairs agree in a band if it draws the same two phrases from each of their sides."""
+    bands = np.tile(np.arange(_BANDS), (x.phrases.texts, 1))
+    for phrases in (x.phrases, y.phrases):
+        items, rows, starts = phrases.items, phrases.rows, phrases.sizes.cumsum() - phrases.sizes
+        for band in range(_BANDS):
+            lots = hashed(items, band << 32)
+            first = np.minimum.reduceat(lots, starts)
+            second = np.minimum.reduceat(np.where(lots == first[rows], 2**31, lots), starts)
+            bands[:, band] = (bands[:, band] * _STEP + first) * _STEP + second
+    return bands & (2**63 - 1)

@@ -3,37 +3,35 @@
 import functools
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from phsic_kernels.encoders.base import Encoder, Side, is_blank
+from phsic_kernels.encoders.hashed import HashedNgrams
 from phsic_torch.data.columns import Texts
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Passes
 from phsic_torch.judging.judge import Judge
-from phsic_torch.judging.translations.boilerplate import Templates
 from phsic_torch.judging.translations.lexicon import Lexicon, Origin
-from phsic_torch.judging.translations.mistranslations import WrongPairs, wrong_pairs
 from phsic_torch.judging.translations.scorer import (
     BATCH,
     WRONG_BELOW,
-    TranslationEvidence,
+    Evidence,
     TranslationScorer,
     as_texts,
     bad_share,
     cosines,
-    folds_of,
     pair_fingerprints,
     stacked,
 )
-from phsic_torch.judging.translations.signals import Comparer, Signals
-from phsic_torch.judging.translations.wording import Flags, Floats, Ints, Wording
+from phsic_torch.judging.translations.signals import Comparer, Signals, Templates
+from phsic_torch.judging.translations.wording import MOST_CHARACTERS, Flags, Floats, Ints, Wording
 from phsic_torch.results import progress_bar
+from phsic_torch.scoring.folds import FOLDS, CrossFit, shuffled_within
 from phsic_torch.scoring.scorer import Scorer
-from phsic_torch.scoring.training import CrossFit
 
 _FEWEST_PAIRS, _MOST_PAIRS, _MOST_MEETINGS = 20, 50_000, 2**24
 _JUDGED_BATCHES = 2
@@ -42,40 +40,35 @@ _PRIOR = 0.01  # for each pair: made-up faults are not quite the real ones, howe
 # The judge is refitted without at least this share of the given pairs. Good ones lost cost little.
 _LEAST_DROPPED = 0.3
 _DROPPED_PER_BAD = 1.5  # for the words and the kernel, which need every good pair that they can get
+_NEAR_WIDTH, _NEAR_ROWS = 1024, 512
+_SHORTEST_CUT, _LONGEST_CUT = 0.3, 0.7
 
 
-def learn_translations(
-    passes: Passes, kernel: Scorer, encoder: Encoder | None
-) -> TranslationScorer:
+def learn_translations(pairs: Passes, kernel: Scorer, encoder: Encoder | None) -> TranslationScorer:
     """Judge a sample once by all of its words, then again by those of the pairs that did well."""
-    seed = kernel._seed
-    xs, ys, batches = _sample(passes, seed)
+    seed = kernel.solver.seed
+    xs, ys, batches = _sample(pairs, seed)
     prints = pair_fingerprints(xs, ys, seed)
+    folds = (prints % FOLDS).astype(np.uint8)
     with progress_bar("learning", 4, " steps") as bar:
-        lesson = _Lesson(xs, ys, folds_of(prints), seed)
+        examples = _Examples(xs, ys, folds, seed)
         bar.update()
 
         comparer = Comparer.fit(batches)
-        judge, _, bad = _fit_judge(*lesson.signals(comparer, np.ones(len(xs), bool)), seed, 1)
-        scores = [
-            judge.logits(stacked(comparer.signals(b.sides, [b]), judge.names)) for b in batches
-        ]
-        trusted = _best(torch.cat(scores), max(bad, min(_DROPPED_PER_BAD * bad, _LEAST_DROPPED)))
+        judge, _, bad = _fit_judge(*examples.signals(comparer, np.ones(len(xs), bool)), seed, 1)
+        signals = (stacked(comparer.signals(b.sides, [b]), judge.names) for b in batches)
+        scores = torch.cat(list(map(judge.logits, signals)))
+        trusted = _best(scores, max(bad, min(_DROPPED_PER_BAD * bad, _LEAST_DROPPED)))
         bar.update()
 
         parts = np.split(trusted, range(BATCH, len(xs), BATCH))
-        comparer = replace(
-            comparer,
-            lexicon=Lexicon.fit([Origin(b.sides, p) for b, p in zip(batches, parts, strict=True)]),
-        )
-        cross_fit = CrossFit(
-            kernel._training(Passes(as_pairs(xs, ys))), folds_of(prints).astype(np.uint8)
-        )
-        forms = cross_fit.forms(trusted)
-        evidence = TranslationEvidence(comparer, np.sort(prints[trusted]), forms, encoder, seed)
+        lexicon = Lexicon.fit([Origin(b.sides, p) for b, p in zip(batches, parts, strict=True)])
+        comparer = replace(comparer, lexicon=lexicon)
+        forms = CrossFit.of(kernel, Passes(as_pairs(xs, ys)), folds).forms(trusted)
+        evidence = Evidence(comparer, np.sort(prints[trusted]), forms, encoder, seed)
         bar.update()
 
-        judge, doubtful, bad = _fit_judge(*lesson.signals(comparer, trusted, evidence), seed, 2)
+        judge, doubtful, bad = _fit_judge(*examples.signals(comparer, trusted, evidence), seed, 2)
     templates = Templates.fit([batch.sides for batch in batches])
     return TranslationScorer(evidence, templates, judge, bad, doubtful)
 
@@ -103,7 +96,7 @@ def _sample(passes: Passes, seed: int) -> tuple[Texts, Texts, list[Origin]]:
     return xs[rows], ys[rows], batches
 
 
-class _Lesson:
+class _Examples:
     """The first pairs of the sample, and the wrong ones made from them."""
 
     def __init__(self, xs: Texts, ys: Texts, folds: Ints, seed: int) -> None:
@@ -114,7 +107,7 @@ class _Lesson:
         self._wording = functools.cache(Wording)
 
     def signals(
-        self, comparer: Comparer, counted: Flags, evidence: TranslationEvidence | None = None
+        self, comparer: Comparer, counted: Flags, evidence: Evidence | None = None
     ) -> tuple[list[Signals], Floats]:
         """Those of the given pairs and then of each kind of wrong pair, and the kinds' weights."""
         given = self._kinds[0]
@@ -143,6 +136,61 @@ class _Lesson:
 
     def _sides(self, xs: list[str], ys: list[str]) -> tuple[Wording, Wording]:
         return self._wording(tuple(xs)), self._wording(tuple(ys))
+
+
+class WrongPairs(NamedTuple):
+    """One wrong pair for each given pair."""
+
+    weight: float  # how much this kind counts against the others
+    xs: list[str]
+    ys: list[str]
+    lenders: Ints | None = None  # the rows from which one side was taken
+
+
+def wrong_pairs(
+    xs: list[str], ys: list[str], folds: Ints, random: np.random.Generator
+) -> list[WrongPairs]:
+    """Near misses on either side, swaps, cut-off sides and, last, copies."""
+    meanings = [_meanings(xs), _meanings(ys)]
+    near_x, near_y = (_nearest(texts, meanings) for texts in (xs, ys))
+    swaps = shuffled_within(folds, random)
+    copies = [(x, y)[row % 2] for row, (x, y) in enumerate(zip(xs, ys, strict=True))]
+    cut_xs = [_cut_off(x, random) if row % 2 else x for row, x in enumerate(xs)]
+    cut_ys = [y if row % 2 else _cut_off(y, random) for row, y in enumerate(ys)]
+    return [
+        WrongPairs(2, [xs[row] for row in near_x], ys, near_x),
+        WrongPairs(2, xs, [ys[row] for row in near_y], near_y),
+        WrongPairs(2, xs, [ys[row] for row in swaps], swaps),
+        WrongPairs(1, cut_xs, cut_ys),
+        WrongPairs(0.5, copies, copies),
+    ]
+
+
+def _meanings(texts: list[str]) -> torch.Tensor:
+    """A number that is the same for texts with the same stems and numbers."""
+    wording = Wording(texts)
+    return torch.from_numpy(sum(bags.sums(bags.items) for bags in (wording.stems, wording.numbers)))
+
+
+def _nearest(texts: list[str], meanings: list[torch.Tensor]) -> Ints:
+    """For each text the one most like it, as when a template holds another product or town."""
+    vectors = HashedNgrams(_NEAR_WIDTH, style=False)([text[:MOST_CHARACTERS] for text in texts])
+    nearest = []
+    for start in range(0, len(texts), _NEAR_ROWS):
+        rows = slice(start, start + _NEAR_ROWS)
+        cosines = vectors[rows] @ vectors.T
+        for meaning in meanings:  # a pair that shares a side would lend a right translation
+            cosines.masked_fill_(meaning[rows, None] == meaning, -2)
+        nearest.append(cosines.argmax(dim=1))
+    return torch.cat(nearest).numpy()
+
+
+def _cut_off(text: str, random: np.random.Generator) -> str:
+    text = text.strip()
+    start = text[: max(1, int(len(text) * random.uniform(_SHORTEST_CUT, _LONGEST_CUT)))]
+    # Half keep the final mark, as when a sentence is missing, or that alone would give them away.
+    mark = "" if text[-1].isalnum() or random.random() < 0.5 else text[-1]
+    return start.rsplit(" ", 1)[0] + mark
 
 
 def _remembering(encoder: Encoder) -> Any:

@@ -52,10 +52,10 @@ def test_odd_words_and_ids_survive(tmp_path):
 
 
 def test_a_small_file_cannot_claim_a_huge_budget():
-    state = StreamingPMI(memory="1KB", counter="count-min")._to_state()
+    state = StreamingPMI(memory="1KB", counter="count-min").to_state()
     state["settings"]["memory"] = 2**50
     with pytest.raises(ValueError, match="cells"):
-        StreamingPMI._from_state(state, torch.device("cpu"))
+        StreamingPMI.from_state(state, torch.device("cpu"))
 
 
 def leaves(state):
@@ -80,10 +80,10 @@ def damage(state, draw):
 def test_a_damaged_state_is_refused_or_still_a_count(tmp_path, counter):
     """What is let through, such as another seed, must keep the laws that any count keeps."""
     model = StreamingPMI(3, 2, "600B", counter=counter, buffer=25)
-    state, refused = model.update_documents(DOCUMENTS[:60], 2)._to_state(), 0
+    state, refused = model.update_documents(DOCUMENTS[:60], 2).to_state(), 0
     for seed in range(50):
         damage(damaged := copy.deepcopy(state), random.Random(seed))
-        holder = type("Holder", (StreamingPMI,), {"_to_state": lambda _, held=damaged: held})
+        holder = type("Holder", (StreamingPMI,), {"to_state": lambda _, held=damaged: held})
         save(holder(), tmp_path / "saved")
         try:
             loaded = load(tmp_path / "saved")

@@ -45,9 +45,9 @@ def test_snapshots_of_a_count_that_threads_update(tmp_path):
 
 def test_a_state_does_not_follow_its_count():
     model = StreamingPMI(counter="count-min", memory="1KB", buffer=1).update("hot", "tea")
-    state = model._to_state()
+    state = model.to_state()
     model.update("hot", "tea")
-    assert StreamingPMI._from_state(state, torch.device("cpu")).count("hot", "tea") == 1
+    assert StreamingPMI.from_state(state, torch.device("cpu")).count("hot", "tea") == 1
 
 
 @contextlib.contextmanager

@@ -48,9 +48,9 @@ def test_a_released_count_keeps_its_word_rules(tmp_path):
 @pytest.mark.parametrize("order", [1, -1])
 def test_merging_other_word_rules_warns_and_loses_nothing(tmp_path, order):
     old = load(RELEASED).update_documents(["ﬁne day"], 2)
-    settings = old._to_state()["settings"] | {"word_rules": 2}
-    state = StreamingPMI()._to_state() | {"settings": settings}
-    new = StreamingPMI._from_state(state, old.ledger.stream.device)
+    settings = old.to_state()["settings"] | {"word_rules": 2}
+    state = StreamingPMI().to_state() | {"settings": settings}
+    new = StreamingPMI.from_state(state, old.ledger.stream.device)
     first, second = [old, new.update_documents(["ﬁne U.S."], 2)][::order]
     with pytest.warns(UserWarning, match="older word rules"):
         save(first.merge(second), tmp_path / "saved")

@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 
 from phsic_torch import PHSIC, HashedNgrams, evaluate, read_candidates, read_pairs
 from phsic_torch.data.pairs import as_pairs
-from phsic_torch.questions import drawn_questions, measure
+from phsic_torch.questions import drawn_questions, metrics
 from tests.oracles import related_vectors, topic_texts
 
 HASHED = HashedNgrams(256)
@@ -23,7 +23,7 @@ def noisy_scores(count, seed):
 def test_metrics_match_their_definitions():
     scores, present = noisy_scores(300, 0)
     ranks = np.array([sorted(row, reverse=True).index(row[0]) + 1 for row in scores.tolist()])
-    found = measure(scores, present)
+    found = metrics(scores, present)
     auc = roc_auc_score([1, 0, 0, 0, 0] * 300, scores.flatten())
     expected = [(ranks == 1).mean(), (ranks <= 2).mean(), (1 / ranks).mean(), auc]
     assert [estimate.value for estimate in found.values()] == pytest.approx(expected)
@@ -33,8 +33,8 @@ def test_metrics_match_their_definitions():
 
 def test_intervals_cover_the_truth_about_95_times_in_100():
     truth, runs = (
-        measure(*noisy_scores(200_000, 0)),
-        [measure(*noisy_scores(150, s)) for s in range(1, 301)],
+        metrics(*noisy_scores(200_000, 0)),
+        [metrics(*noisy_scores(150, s)) for s in range(1, 301)],
     )
     for name, (value, _, _) in truth.items():
         assert 0.91 < np.mean([run[name].low <= value <= run[name].high for run in runs]) < 0.985
@@ -42,7 +42,7 @@ def test_intervals_cover_the_truth_about_95_times_in_100():
 
 def test_ties_and_unscorable_answers_count_against():
     scores = torch.tensor([[1.0, 1.0, 1.0], [torch.nan, 1.0, 1.0]])
-    found = measure(scores, torch.ones(2, 3, dtype=torch.bool))
+    found = metrics(scores, torch.ones(2, 3, dtype=torch.bool))
     assert [estimate.value for estimate in found.values()] == pytest.approx([0, 0, 1 / 3, 0])
 
 

@@ -8,8 +8,8 @@ from sklearn.metrics import roc_auc_score
 from phsic_torch import PHSIC, Delta, HashedNgrams, KernelPMI, Linear, filter_pairs
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Passes
-from phsic_torch.judging.cuts import mismatched_share
-from phsic_torch.scoring.training import FOLDS, CrossFit
+from phsic_torch.filter import mismatched_share
+from phsic_torch.scoring.folds import FOLDS, CrossFit
 from tests.oracles import assert_close, related_vectors, topic_texts
 
 HASHED = HashedNgrams(256)
@@ -26,8 +26,7 @@ def swapped(ys, share=0.3):
 def test_each_pair_is_scored_by_a_fit_on_the_trusted_pairs_of_the_other_folds(scorer, device):
     xs, ys = related_vectors(120)
     trusted = np.arange(120) % 4 > 0
-    training = scorer(Linear(), device=device)._training(Passes(as_pairs(xs, ys)))
-    cross_fit = CrossFit.prepare(training)
+    cross_fit = CrossFit.of(scorer(Linear(), device=device), Passes(as_pairs(xs, ys)))
     scores, _ = cross_fit.scores(cross_fit.forms(trusted))
     for fold in range(FOLDS):
         held = cross_fit.folds == fold

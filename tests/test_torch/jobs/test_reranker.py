@@ -108,8 +108,8 @@ def test_every_way_of_asking_gives_the_same_scores(model, device):
 
 def test_large_matrices_are_measured_in_pieces_to_the_same_result(model, monkeypatch):
     whole = model.score_matrix(CONTEXTS[:9], REPLIES[:20])
-    monkeypatch.setattr("phsic_torch.judging.replies.signals._PAIRS_AT_ONCE", 7)
-    monkeypatch.setattr("phsic_torch.judging.replies.verdicts._PAIRS_AT_ONCE", 50)
+    monkeypatch.setattr("phsic_torch.judging.replies.fitted._SIGNALS_AT_ONCE", 7)
+    monkeypatch.setattr("phsic_torch.judging.replies.fitted._PAIRS_AT_ONCE", 50)
     assert_close(model.score_matrix(CONTEXTS[:9], REPLIES[:20]), whole, 1e-4)
 
 
@@ -327,7 +327,7 @@ def test_a_kernel_scorer_reads_a_conversation_as_its_last_turns(scorer, write, m
         return ENCODER(texts)[:, :32] + 1
 
     default = Cosine(encode).encoder
-    for module in ("phsic_kernels.kernels.base", "phsic_torch.scoring.kernel_pmi"):
+    for module in ("phsic_kernels.kernels.base", "phsic_torch.scoring.space"):
         monkeypatch.setattr(f"{module}.default_encoder", lambda: default)
     path = write("chats.jsonl", "".join(json.dumps({"turns": t}) + "\n" for t in chats(20, 0)))
     fitted, expected = (scorer().fit(read(path)) for read in (read_conversations, read_pairs))

@@ -1,5 +1,6 @@
 import json
 import pickle
+import re
 import subprocess
 import sys
 import time
@@ -32,7 +33,7 @@ def test_equal_models_give_equal_bytes_and_come_back_the_same(tmp_path, name, de
     loaded = load(tmp_path / "a", device=device)
     save(loaded, tmp_path / "c")
     assert type(loaded) is type(model)
-    assert loaded._summary() == model._summary()
+    assert loaded.summary() == model.summary()
     assert len({path.read_bytes() for path in tmp_path.iterdir()}) == 1
 
 
@@ -59,9 +60,9 @@ def test_every_cut_and_every_altered_byte_is_refused(write):
     for at in range(len(whole)):
         with pytest.raises(InputError, match=r"model is (cut off|empty|not a file saved)"):
             saving.read_state(write("model", whole[:at]))
-        with pytest.raises(InputError, match="model"):
+        with pytest.raises(InputError, match=r"model (is|was|has format version) "):
             saving.read_state(write("model", whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]))
-    with pytest.raises(InputError, match="altered"):
+    with pytest.raises(InputError, match="checksum does not match"):
         saving.read_state(write("model", whole + b" "))
 
 
@@ -114,9 +115,9 @@ def test_damaged_bytes_are_refused(write, saved, data):
 def test_an_altered_state_with_a_right_checksum_loads_or_is_refused(write, saved, random):
     kind, state = saving.read_state(write("a", saved))
     try:
-        model = load(write("altered", resealed(kind, mutated(state, random))))
+        model = load(write("state", resealed(kind, mutated(state, random))))
     except InputError as error:
-        assert "altered" in str(error)
+        assert re.search(r"state (cannot be loaded: |is damaged)", str(error))
     else:
         assert saving.kind_of(model) == kind
 
@@ -137,4 +138,4 @@ def test_a_kill_during_a_save_leaves_a_file_that_loads(tmp_path):
         while saver.poll() is None and not (path.exists() and any(tmp_path.glob(".*.tmp"))):
             time.sleep(0.001)
         saver.kill()
-    assert load(path)._summary()["pairs"] >= 1
+    assert load(path).summary()["pairs"] >= 1

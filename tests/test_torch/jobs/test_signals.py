@@ -13,11 +13,11 @@ from phsic_torch.data.contexts import Contexts
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.judging.judge import Judge
-from phsic_torch.judging.replies.history import HistorySpace
-from phsic_torch.judging.replies.signals import Signals
+from phsic_torch.judging.replies.fitted import Signals
 from phsic_torch.judging.replies.terms import WORDS, Bags, Postings, Rarity, overlap
-from phsic_torch.scoring.kernel_pmi import default_recipes
-from phsic_torch.scoring.space import Space, Tally
+from phsic_torch.judging.replies.training import History
+from phsic_torch.scoring.solver import PMISolver
+from phsic_torch.scoring.space import Space, Tally, pmi_recipes
 from tests.oracles import assert_close
 
 
@@ -67,17 +67,15 @@ def test_mixing_projected_turns_gives_the_canonical_variates():
     texts, cpu = random_texts(300, 0), torch.device("cpu")
     contexts = Contexts.of(texts[max(0, at - at % 6 - 1) : at] for at in range(1, 300))
     replies, encoder = Texts(texts[1:]), HashedNgrams(16)
-    recipes = default_recipes({"x": encoder, "y": encoder}, (replies, replies), None, 0)
+    recipes = pmi_recipes({"x": encoder, "y": encoder}, (replies, replies), None, 0)
     space = Space.fit(recipes, Passes(as_pairs(contexts, replies)), cpu, 0)
-    history = HistorySpace.fit(space, contexts, replies, 0)
-    learnt = history.learn(Shard(as_pairs(contexts, replies)), np.zeros(0, int))
-    variates = history.solve(learnt.moments, 0)
-    signals = Signals(space, variates, learnt.rarity, torch.empty(0))
-    queries = signals.queries(contexts, Tally())
-    a = variates.of_contexts(queries.turns.projected, queries.slots)
-    b = signals.describe(replies.values, "y", Tally()).projected[:, :-1]
+    history = History.fit(space, PMISolver(rank=192), contexts)
+    moments, rarity, _ = history.gathered(np.zeros(0, int), Shard(as_pairs(contexts, replies)))
+    signals = Signals(*history.solve(moments, torch.zeros(16)), rarity, torch.empty(0))
+    a = signals.variates(signals.encode_contexts(contexts, Tally()))
+    b = signals.encode(replies.values, "y", Tally()).projected[:, :-1]
     assert a.mean(dim=0).abs().max() < 1e-4
-    assert_close(a.T @ b / len(a), torch.diag(-2 * variates.penalties / variates.gains), 1e-3)
+    assert_close(a.T @ b / len(a), torch.diag(signals.form.correlations), 1e-3)
 
 
 def test_the_judge_finds_the_true_log_odds(device):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from phsic_torch import Cosine, HashedNgrams, KernelPMI, filter_pairs
-from phsic_torch.scoring import few_pairs
+from phsic_torch.scoring import solver
 from tests.oracles import assert_close, topic_texts
 
 XS, YS = topic_texts(150)
@@ -27,17 +27,17 @@ def test_the_filter_gives_the_scores_of_covariances(settings, tolerance, monkeyp
         return filter_pairs(XS, YS, keep=0.8, model=model).scores
 
     with monkeypatch.context() as patch:
-        patch.setattr(few_pairs.FewPairs, "suits", lambda *_: False)
+        patch.setattr(solver.FewPairs, "suit", lambda *_: False)
         expected = scores()
-    monkeypatch.setattr(few_pairs, "EXACT_WIDTH", 100)
-    monkeypatch.setattr(KernelPMI, "_solve", None)
+    monkeypatch.setattr(solver, "_EXACT_WIDTH", 100)
+    monkeypatch.setattr(solver.PMISolver, "_by_covariances", None)
     actual = scores()
     assert actual.isnan().nonzero().tolist() == [[3]]
     assert_close(actual.nan_to_num(), expected.nan_to_num().numpy(), tolerance)
 
 
 def test_a_side_that_hardly_varies_has_finite_scores(monkeypatch):
-    monkeypatch.setattr(few_pairs, "EXACT_WIDTH", 100)
+    monkeypatch.setattr(solver, "_EXACT_WIDTH", 100)
     ys = np.where(np.arange(100) % 2, "yes", "no").tolist()
     result = filter_pairs(XS[50:], ys, keep=0.5, model=KernelPMI(HashedNgrams(200)))
     assert torch.isfinite(result.scores).all()

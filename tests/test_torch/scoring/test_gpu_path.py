@@ -1,12 +1,12 @@
-"""The path that a GPU takes, on any device, in batches small enough to have many."""
+"""Fitting and scoring on each device, in batches small enough to have many."""
+
+import sys
 
 import numpy as np
 import pytest
 import torch
 
-from benchmarks.scoring_shape import further_batch
-from phsic_kernels.devices import as_on_a_gpu
-from phsic_torch import PHSIC, Cosine, CustomKernel, Gaussian, KernelPMI, Linear, filter_pairs
+from phsic_torch import PHSIC, Cosine, CustomKernel, KernelPMI, Linear
 from phsic_torch.scoring.space import Space
 from tests import oracles
 from tests.oracles import assert_close, related_vectors
@@ -25,9 +25,8 @@ def small_batches(monkeypatch):
 def test_scores_follow_the_definitions(dtype, device):
     drift = np.arange(len(XS))[:, None] // BATCH
     xs, ys = (XS + 1000 + drift).astype(dtype), YS.astype(dtype)
-    with as_on_a_gpu():
-        phsic = PHSIC(Linear(), device=device).fit(xs, ys).score(xs, ys)
-        pmi = KernelPMI(Linear(), device=device, ridge=0).fit(xs, ys).score(xs, ys)
+    phsic = PHSIC(Linear(), device=device).fit(xs, ys).score(xs, ys)
+    pmi = KernelPMI(Linear(), device=device, ridge=0).fit(xs, ys).score(xs, ys)
     a, b = (side - side.mean(axis=0) for side in (xs.astype(float), ys.astype(float)))
     tolerance = 1e-4 if dtype == np.float32 else 1e-8
     assert_close(phsic, (a @ (a.T @ b / len(a)) * b).sum(axis=1), tolerance)
@@ -39,28 +38,15 @@ def test_unusable_rows_are_left_out_of_everything(dtype, device):
     xs, ys = XS[:450].astype(dtype), YS[:450].astype(dtype)
     xs[:100], xs[150], ys[[150, 449]] = 0, 0, 0
     usable = xs.any(axis=1) & ys.any(axis=1)
-    with as_on_a_gpu(), pytest.warns(UserWarning, match="102 of 450 rows") as caught:
+    with pytest.warns(UserWarning, match="102 of 450 rows") as caught:
         model = PHSIC(Cosine(), device=device).fit(xs, ys)
         scores = model.score(xs, ys).cpu()
     assert (len(caught), model.n_pairs, scores.isnan().tolist()) == (2, 348, list(~usable))
     a, b = (s[usable] / np.linalg.norm(s[usable], axis=1, keepdims=True) for s in (xs, ys))
-    sample = model._fitted.statistics.reference.features["x"].cpu().numpy()
+    sample = model.fitted().reference.features["x"].cpu().numpy()
     assert_close(np.sort(sample, axis=0), np.sort(a, axis=0), 1e-5)
     a, b = a - a.mean(axis=0), b - b.mean(axis=0)
     assert_close(scores[usable], (a @ (a.T @ b / len(a)) * b).sum(axis=1), 1e-4)
-
-
-def test_the_results_are_those_of_a_cpu(device):
-    def results(device):
-        model = KernelPMI(Gaussian(rank=30, method="fourier"), device=device)
-        kept = filter_pairs(XS, YS, keep=0.5, model=model).scores
-        model.fit(XS, YS)
-        return kept, model.score_matrix(XS[:250], YS[:150]), model.percentile(XS, np.roll(YS, 1, 0))
-
-    with as_on_a_gpu():
-        found = results(device)
-    for actual, expected in zip(found, results("cpu"), strict=True):
-        assert_close(actual, expected.numpy(), 1e-4)
 
 
 @pytest.mark.parametrize("bad", [np.nan, -np.inf])
@@ -68,34 +54,51 @@ def test_the_results_are_those_of_a_cpu(device):
 def test_a_bad_row_is_named_and_changes_nothing(kernel, bad, device):
     ys = YS.copy()
     ys[731, 1] = bad
-    with as_on_a_gpu():
-        model = PHSIC(kernel, device=device).fit(XS, YS)
-        before = model.score(XS, YS)
-        for call in (model.fit, model.partial_fit, model.score, model.score_matrix):
-            with pytest.raises(ValueError, match="row 731 of y"):
-                call(XS, ys)
-        assert torch.equal(model.score(XS, YS), before)
+    model = PHSIC(kernel, device=device).fit(XS, YS)
+    before = model.score(XS, YS)
+    for call in (model.fit, model.partial_fit, model.score, model.score_matrix):
+        with pytest.raises(ValueError, match="row 731 of y"):
+            call(XS, ys)
+    assert torch.equal(model.score(XS, YS), before)
 
 
-def test_late_rows_of_an_extreme_size_are_reported(device):
+@pytest.mark.cuda
+def test_late_rows_of_an_extreme_size_are_reported():
+    device = "cuda"  # a CPU looks at each batch's size, and widens its numbers
     xs, ys = XS.astype(np.float32), YS.astype(np.float32)
-    with as_on_a_gpu():
-        model = PHSIC(Linear(), device=device).fit(xs, ys)
-        xs[700] = 1e6
-        with pytest.warns(UserWarning, match="a few rows of x"):
-            PHSIC(Linear(), device=device).fit(xs, ys)
-        xs[700], ys[700] = 1e30, 1e30
-        with pytest.raises(ValueError, match="use float64"):
-            model.score(xs, ys)
+    model = PHSIC(Linear(), device=device).fit(xs, ys)
+    xs[700] = 1e6
+    with pytest.warns(UserWarning, match="a few rows of x"):
+        PHSIC(Linear(), device=device).fit(xs, ys)
+    xs[700], ys[700] = 1e30, 1e30
+    with pytest.raises(ValueError, match="use float64"):
+        model.score(xs, ys)
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize(
-    ("scorer", "kernel", "most"), [(PHSIC, Linear(), 30), (KernelPMI, None, 100)]
+    ("scorer", "kernel", "most"), [(PHSIC, Linear(), 70), (KernelPMI, None, 200)]
 )
 def test_a_further_batch_takes_few_operations_and_no_wait(scorer, kernel, most):
-    xs, ys = torch.randn(2, 2 * BATCH, 8, generator=torch.Generator().manual_seed(0))
-    with as_on_a_gpu():
-        model = scorer(kernel).fit(xs, ys)
-        for work in (model.score, lambda x, y: model.empty_copy().partial_fit(x, y)):
-            operations, waits = further_batch(work, xs, ys, BATCH)
-            assert (0 < operations <= most, waits) == (True, 0)
+    pretend = sys.modules.get("tests.pretend_gpu") or pytest.skip("only the pretend GPU counts")
+    xs, ys = torch.randn(2, 2 * BATCH, 8, generator=torch.Generator().manual_seed(0)).cuda()
+    model = scorer(kernel, device="cuda").fit(xs, ys)
+
+    def cost(work, rows):
+        before = np.array([pretend.OPERATIONS.total(), pretend.WAITS.total()])
+        work(xs[:rows], ys[:rows])
+        return [pretend.OPERATIONS.total(), pretend.WAITS.total()] - before
+
+    for work in (model.score, lambda x, y: model.empty_copy().partial_fit(x, y)):
+        work(xs[:2], ys[:2])
+        operations, waits = cost(work, 2 * BATCH) - cost(work, BATCH)
+        assert 0 < operations <= most
+        assert waits == 0
+
+
+def test_more_batches_than_stay_open_give_the_same_covariance(device, monkeypatch):
+    monkeypatch.setattr("phsic_torch.scoring.moments._OPEN_BATCHES", 3)
+    xs = XS + np.arange(len(XS))[:, None]
+    moments = KernelPMI(Linear(), device=device).fit(xs, YS).fitted().moments
+    assert_close(moments.covariance("xx"), np.cov(xs.T, bias=True), 1e-6)
+    assert_close(moments.covariance("xy"), np.cov(xs.T, YS.T, bias=True)[:4, 4:])

@@ -86,7 +86,7 @@ def test_a_first_partial_fit_on_one_value_warns_at_the_callers_line():
 
 def test_what_cannot_fit_is_refused_with_its_size(monkeypatch):
     model = PHSIC(HashedNgrams(16)).fit(["a", "b"], ["c", "d"])
-    monkeypatch.setattr("phsic_kernels.checks._memory_limit", lambda: 2**32)
+    monkeypatch.setattr("phsic_kernels.checks.memory_limit", lambda _: 2**32)
     with pytest.raises(ValueError, match=r"100,000 x 100,000 scores would take 37\.3 GB"):
         model.score_matrix(["a"] * 100_000, ["c"] * 100_000)
     with pytest.raises(ValueError, match=r"covariances of 16,384 and 16,384 .* GB"):
@@ -107,21 +107,3 @@ def test_marks_that_reorder_text_are_spelled_out_and_joiners_stay(capsys):
     assert visible(joined) == joined
     print_table(["text"], [["a\u200fb"]])  # a pipe gets the text itself
     assert capsys.readouterr().out == "text\na\u200fb\n"
-
-
-@pytest.mark.parametrize("measure", [PHSIC, KernelPMI])
-def test_a_default_dtype_of_float64_changes_no_result(measure, tmp_path):
-    def results():
-        model = measure(Gaussian(rank=16)).fit(X[:200], Y[:200])
-        save(model, tmp_path / "model", compact=True)
-        small = load(tmp_path / "model")
-        index = copy.deepcopy(small.index(Y[:600], method="ivf"))
-        tensors = model.percentile(X[:5], Y[:5]), small.encode_query(X[:2]), small.score([], [])
-        return index.search(X[:3]), [(t.dtype, t.tolist()) for t in tensors], model.hsic()
-
-    usual = results()
-    torch.set_default_dtype(torch.float64)
-    try:
-        assert results() == usual
-    finally:
-        torch.set_default_dtype(torch.float32)

@@ -40,7 +40,7 @@ def test_rank_keeps_the_strongest_directions():
 
 def test_strong_directions_are_kept_beyond_the_usual_rank():
     xs, noise = np.random.default_rng(0).normal(size=(2, 4000, 800)).astype(np.float32)
-    assert KernelPMI(Linear(), ridge=0.1).fit(xs, xs + 0.1 * noise)._summary()["rank"] == 800
+    assert KernelPMI(Linear(), ridge=0.1).fit(xs, xs + 0.1 * noise).summary()["rank"] == 800
 
 
 def test_cosine_weight_is_bits_per_deviation_among_mismatched_pairs():
@@ -70,7 +70,7 @@ def test_the_cosine_carries_few_pairs_and_fades_with_many():
 
     few, many = (KernelPMI(Cosine()).fit(xs[-n:], ys[-n:]) for n in (50, 40_000))
     assert accuracy(few.score_matrix(*test)) > 0.9 * accuracy(oracles.cosine(*test))
-    assert many._summary()["cosine_weight"] < few._summary()["cosine_weight"] / 10
+    assert many.summary()["cosine_weight"] < few.summary()["cosine_weight"] / 10
 
 
 def test_the_default_finds_a_dependence_that_is_not_linear():

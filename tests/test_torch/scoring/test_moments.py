@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from phsic_torch.scoring.statistics import Moments
+from phsic_torch.scoring.moments import Moments
 from tests.oracles import assert_close
 
 

@@ -36,7 +36,7 @@ def test_it_is_small_and_stays_so_under_a_kind_that_older_readers_refuse(scorer,
     save(small, tmp_path / "again")
     sizes = {path.name: path.stat().st_size for path in tmp_path.iterdir()}
     assert sizes["again"] <= 1.05 * sizes["small"] < sizes["full"] * 1.5
-    assert saving.read_state(tmp_path / "again")[0] == f"compact-{scorer._measure}"
+    assert saving.read_state(tmp_path / "again")[0] == f"compact-{scorer.kind}"
     assert error_of(load(tmp_path / "again").score(XS, YS), small.score(XS, YS)) < 0.02
     assert small.hsic() == scorer.hsic()
 

@@ -84,7 +84,7 @@ def test_each_protocol_gives_the_models_order(model):
         ]
         turns = [XS[3], QUERY]
         messages = [{"role": "assistant", "content": XS[3]}, {"role": "user", "content": QUERY}]
-        read = order(model, turns if model._measure == "reranker" else QUERY, DOCUMENTS)
+        read = order(model, turns if model.kind == "reranker" else QUERY, DOCUMENTS)
         for query in (turns, messages):
             reply = call(port, "/v1/rerank", {"query": query, "documents": [*DOCUMENTS, ""]}, **key)
             assert [result["index"] for result in reply[1]["results"]] == [*read, 20]

@@ -1,0 +1,184 @@
+"""The means and co-moments of two sides' features: all that a solver needs of the pairs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from phsic_kernels.checks import require_memory, saved_floats, whole_number
+from phsic_kernels.devices import on_device
+from phsic_kernels.products import column_products, inner_products, transposed
+
+Names = tuple[str, ...]  # of co-moments, such as "xy"
+
+BOUNDED = 4  # longer than the features of kernels that end at 1, even of a sum of several
+
+_BLOCK = 384  # rows of a product at a time, which stay in the cache and skip a symmetric half
+_OPEN_BATCHES, _PROVISIONAL_ROWS = 64, 64
+
+
+def require_room(widths: dict[str, int], names: Names, device: torch.device, fits: int = 1) -> None:
+    """Refuse at once unless the moments of so many fits can be held, and two copies to solve."""
+    size = 8 * (fits + 2) * sum(widths[name[0]] * widths[name[1]] for name in names)
+    what = f"the covariances of {widths['x']:,} and {widths['y']:,} features"
+    require_memory(size, device, what, "lower the kernel's rank or the encoder's width")
+
+
+def added(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
+    """What two shards gathered, added item by item."""
+    return [a + b for a, b in zip(first, second, strict=True)]
+
+
+@dataclass
+class Moments:
+    """Counts, means and co-moments in float64, which add and subtract (Chan, Golub and LeVeque).
+
+    `comoments` holds sums of centred products: "xy", and perhaps "xx" and "yy".
+    Of "xx" and "yy" only the upper triangle is kept right.
+    """
+
+    count: int
+    means: dict[str, Tensor]
+    comoments: dict[str, Tensor]
+
+    @classmethod
+    def empty(cls, widths: dict[str, int], names: Names, device: torch.device) -> "Moments":
+        require_room(widths, names, device)
+
+        def zeros(sides: str) -> Tensor:
+            return torch.zeros([widths[s] for s in sides], dtype=torch.float64, device=device)
+
+        return cls(0, {side: zeros(side) for side in "xy"}, {name: zeros(name) for name in names})
+
+    def absorb(self, features: dict[str, Tensor], dtype: torch.dtype) -> None:
+        """Add one batch in place, multiplying in `dtype`."""
+        if len(features["x"]):
+            intake = Intake(self)
+            intake.add(features, dtype, None)
+            intake.close()
+
+    def count_in(self, count: int, means: dict[str, Tensor]) -> None:
+        """Account for `count` rows whose products, about their own `means`, were just added."""
+        total = self.count + count
+        gaps = {side: means[side] - self.means[side] for side in "xy"}
+        if self.count and total:
+            for name, comoment in self.comoments.items():
+                comoment.addr_(gaps[name[0]], gaps[name[1]], alpha=self.count * count / total)
+        share = count / total if total else 0.0
+        self.count, self.means = total, {s: self.means[s] + gaps[s] * share for s in "xy"}
+
+    def __add__(self, other: "Moments", sign: int = 1) -> "Moments":
+        theirs = on_device(vars(other), self.means["x"].device)
+        sums = {n: m.add(theirs["comoments"][n], alpha=sign) for n, m in self.comoments.items()}
+        result = Moments(self.count, self.means, sums)
+        result.count_in(sign * other.count, theirs["means"])
+        return result
+
+    def __sub__(self, other: "Moments") -> "Moments":
+        return self.__add__(other, -1)
+
+    def variances(self, side: str) -> Tensor:
+        return self.comoments[side * 2].diagonal() / self.count
+
+    def covariance(self, name: str) -> Tensor:
+        comoment = self.comoments[name]
+        if name == "xy":
+            return comoment / self.count
+        return torch.where(_upper(comoment), comoment, comoment.T).div_(self.count)
+
+    def widened(self, columns: dict[str, Tensor], widths: dict[str, int]) -> "Moments":
+        """The same moments among more columns, in which every row so far was zero."""
+        wide = Moments.empty(widths, tuple(self.comoments), self.means["x"].device)
+        wide.count = self.count
+        for side, mean in self.means.items():
+            wide.means[side][columns[side]] = mean
+        for name, comoment in self.comoments.items():
+            wide.comoments[name][columns[name[0]][:, None], columns[name[1]]] = comoment
+        return wide
+
+    def to_state(self) -> dict[str, Any]:
+        packed = {n: m if n == "xy" else m[_upper(m)] for n, m in self.comoments.items()}
+        return {"count": self.count, "means": self.means, "comoments": packed}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], widths: dict[str, int], names: Names) -> "Moments":
+        means = {s: saved_floats("a mean", state["means"][s], widths[s]).double() for s in "xy"}
+        comoments = {}
+        for name in names:
+            rows, columns, saved = widths[name[0]], widths[name[1]], state["comoments"][name]
+            if name == "xy":
+                comoments[name] = saved_floats(name, saved, rows, columns).double()
+            else:
+                packed = saved_floats(name, saved, rows * (rows + 1) // 2).double()
+                square = packed.new_zeros(rows, rows)
+                comoments[name] = square.masked_scatter_(_upper(square), packed)
+        return cls(whole_number("count", state["count"], 0, 2**62), means, comoments)
+
+
+def _upper(square: Tensor) -> Tensor:
+    return torch.ones_like(square, dtype=torch.bool).triu_()
+
+
+class Intake:
+    """Adds batches to `moments`, each about a rough mean of its own, and seldom reads back.
+
+    The moments are right only after `close`.
+    """
+
+    def __init__(self, moments: Moments) -> None:
+        self._moments, self._open = moments, 0
+        # For each open batch: its count, then each side's rough mean and its sums about that.
+        # Small tensors in place of this table would fragment the heap, by gigabytes in a long fit.
+        self._widths = [1, *(len(moments.means[side]) for side in "xxyy")]
+        self._table = moments.means["x"].new_empty(_OPEN_BATCHES, sum(self._widths))
+
+    def add(self, features: dict[str, Tensor], dtype: torch.dtype, usable: Tensor | None) -> None:
+        """Multiply in `dtype`. The rows that are not `usable` count for nothing."""
+        count, centred = len(features["x"]), {}
+        weights = self._table.new_ones(count, dtype=dtype) if usable is None else usable.to(dtype)
+        step = max(1, count // _PROVISIONAL_ROWS)
+        shares, noted = normalize(weights[::step], p=1, dim=0), [weights.sum()[None]]
+        for side, rows in features.items():
+            shift = shares.to(rows.dtype) @ rows[::step]
+            # A small mean costs no digits, and subtracting it would cost a pass.
+            if rows.is_cpu and (shift.abs() <= 2 * (rows[::step] - shift).abs().mean(0)).all():
+                shift, rows = shift * 0, rows.to(dtype)
+            else:
+                rows = (rows - shift).to(dtype)
+            centred[side] = rows if usable is None else rows * usable[:, None]
+            noted += [shift, weights @ centred[side]]
+        self._add_products(centred)
+        self._table[self._open] = torch.cat(noted)
+        self._open += 1
+        if self._open == _OPEN_BATCHES:
+            self.close()
+
+    def _add_products(self, centred: dict[str, Tensor]) -> None:
+        comoments = self._moments.comoments
+        if len(comoments) == 1:
+            comoments["xy"] += column_products(centred["x"], centred["y"])
+            return
+        columns = {side: transposed(rows) for side, rows in centred.items()}
+        comoments["xy"] += inner_products(columns["x"], columns["y"])
+        for side, rows in columns.items():
+            block, total = _BLOCK if rows.is_cpu else -(-len(rows) // 2), comoments[side * 2]
+            for at in range(0, len(total), block):
+                total[at : at + block, at:].add_(inner_products(rows[at : at + block], rows[at:]))
+
+    def close(self) -> None:
+        """Move the open batches' products to the mean of all their rows, and count those in."""
+        counts, *noted = torch.split(self._table[: self._open], self._widths, dim=1)
+        total, self._open, means, gaps = int(counts.sum()), 0, {}, {}
+        if not total:
+            return
+        for side, shifts, sums in zip("xy", noted[::2], noted[1::2], strict=True):
+            rests = sums / counts.clamp(min=1)
+            each = shifts + rests
+            means[side] = each[0] + (counts * (each - each[0])).sum(dim=0) / total
+            gaps[side] = torch.cat([each - means[side], rests])
+        for name, comoment in self._moments.comoments.items():
+            comoment.addmm_((gaps[name[0]] * torch.cat([counts, -counts])).T, gaps[name[1]])
+        self._moments.count_in(total, means)
