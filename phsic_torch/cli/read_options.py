@@ -1,20 +1,12 @@
 """The options of every command that reads data."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 if TYPE_CHECKING:
-    from phsic_torch.io import (
-        CandidateFile,
-        ConversationFile,
-        FileOptions,
-        PairFile,
-        PathLike,
-        TextFile,
-    )
+    from phsic_torch import io
 
 
 def _option(*names: str, help: str, metavar: str | None = None) -> Any:
@@ -23,21 +15,22 @@ def _option(*names: str, help: str, metavar: str | None = None) -> Any:
     )
 
 
+def _field(help: str, *names: str) -> Any:
+    return _option(*names, help=help, metavar="FIELD")
+
+
 @dataclass(frozen=True)
 class ReadOptions:
-    x: Annotated[
-        str | None,
-        _option("--x", metavar="FIELD", help="The field of x: a name, or a number from 1."),
-    ] = None
-    y: Annotated[str | None, _option("--y", metavar="FIELD", help="The field of y.")] = None
-    field: Annotated[
-        str | None,
-        _option(metavar="FIELD", help="The field to read where single texts are needed."),
-    ] = None
-    label: Annotated[
-        str | None,
-        _option(metavar="FIELD", help="The field in which 0 or false marks a false pair, or none."),
-    ] = None
+    x: Annotated[str | None, _field("The field of x: a name, or a number from 1.", "--x")] = None
+    y: Annotated[str | None, _field("The field of y.", "--y")] = None
+    field: Annotated[str | None, _field("The field to read where single texts are needed.")] = None
+    label: Annotated[str | None, _field("Where 0 or false marks a false pair, or none.")] = None
+    text: Annotated[str | None, _field("With a turn in each row: what was said.")] = None
+    speaker: Annotated[str | None, _field("Who said it.")] = None
+    conversation: Annotated[str | None, _field("Which conversation it is in, or none.")] = None
+    order: Annotated[str | None, _field("Its time or number, or none for the rows' order.")] = None
+    id: Annotated[str | None, _field("Its id.")] = None
+    parent: Annotated[str | None, _field("The id of the turn that it answers, or none.")] = None
     format: Annotated[
         str | None, _option(metavar="NAME", help="tsv, csv, jsonl, json, parquet, npy or text.")
     ] = None
@@ -59,56 +52,32 @@ class ReadOptions:
     ] = None
 
     def pairs(
-        self,
-        path: "PathLike | Sequence[PathLike]",
-        y_path: "PathLike | None" = None,
-        weight: str | None = None,
-    ) -> "PairFile":
+        self, path: "io.Paths", y_path: "io.Paths | None" = None, weight: str | None = None
+    ) -> "io.PairFile":
         from phsic_torch.io import read_pairs
 
-        return read_pairs(
-            path, y_path, x=self.x, y=self.y, weight=weight, label=self.label, **self.file_options
-        )
+        return read_pairs(path, y_path, weight=weight, **self.file_options)
 
     def conversations(
-        self, path: "PathLike | Sequence[PathLike]", y_path: "PathLike | None" = None
-    ) -> "ConversationFile":
+        self, path: "io.Paths", y_path: "io.Paths | None" = None
+    ) -> "io.ConversationFile":
         from phsic_torch.io import read_conversations
 
-        return read_conversations(
-            path, y_path, x=self.x, y=self.y, label=self.label, **self.file_options
-        )
+        return read_conversations(path, y_path, **self.file_options)
 
-    def texts(self, paths: "PathLike | Sequence[PathLike]") -> "TextFile":
+    def texts(self, paths: "io.Paths") -> "io.TextFile":
         from phsic_torch.io import read_texts
 
-        return read_texts(paths, field=self.field, **self.file_options)
+        return read_texts(paths, **self.file_options)
 
     def test_file(
-        self, path: "PathLike", y_path: "PathLike | None" = None, conversations: bool = False
-    ) -> "PairFile | CandidateFile":
+        self, path: "io.Paths", y_path: "io.Paths | None" = None, conversations: bool = False
+    ) -> "io.PairFile | io.CandidateFile":
         from phsic_torch.io import read_test_file
 
-        return read_test_file(
-            path,
-            y_path,
-            x=self.x,
-            y=self.y,
-            label=self.label,
-            conversations=conversations,
-            **self.file_options,
-        )
+        return read_test_file(path, y_path, conversations=conversations, **self.file_options)
 
     @property
-    def file_options(self) -> "FileOptions":
-        """The keywords that every reader takes, `read_conllu` and `read_json_lines` included."""
-        options: FileOptions = {
-            "format": self.format,
-            "header": self.header,
-            "separator": self.separator,
-            "encoding": self.encoding,
-            "skip_bad_rows": self.skip_bad_rows,
-        }
-        if self.max_record_mb is not None:
-            options["max_record_mb"] = self.max_record_mb
-        return options
+    def file_options(self) -> dict[str, Any]:
+        """The options that were given. Every reader takes them, and uses those that it needs."""
+        return {name: value for name, value in asdict(self).items() if value is not None}

@@ -1,8 +1,9 @@
-"""One side of a batch of pairs: texts or vectors, to be sliced, joined and fingerprinted."""
+"""One side of a batch of pairs: texts, vectors or contexts, made from whatever users hold."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Number
 from typing import Any, Self
 
@@ -12,14 +13,16 @@ import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 
-from phsic_kernels.encoders.base import composed
-from phsic_kernels.inputs import Values
+from phsic_kernels.encoders.base import composed, is_blank
+from phsic_kernels.features import Values
 from phsic_torch.data import memory
-from phsic_torch.io import TextFile
+from phsic_torch.io import TextFile, spoken_turns
 
 Positions = NDArray[np.integer[Any]]
 Fingerprints = NDArray[np.uint64]
+Turns = tuple[str, ...]
 
+_CHAT_FIELDS = ("messages", "conversations", "conversation", "dialog", "dialogue", "turns")
 _MIXED = "a column must hold only texts, or only vectors of one width"
 
 
@@ -77,9 +80,8 @@ class Texts(Column):
         return self.values
 
     def distinct(self) -> tuple[Self, Tensor]:
-        seen: dict[str, int] = {}
-        places = [seen.setdefault(text, len(seen)) for text in self.values]
-        return type(self)(list(seen)), torch.tensor(places, dtype=torch.long, device="cpu")
+        unique, places = _distinct(self.values)
+        return type(self)(unique), places
 
     @classmethod
     def _joined(cls, columns: Sequence[Self]) -> Self:
@@ -101,7 +103,7 @@ class Vectors(Column):
 
     def distinct(self) -> tuple[Self, Tensor]:
         if not self.values.isfinite().all():  # left as it is, so that the error names the right row
-            return self, torch.arange(len(self), device="cpu")
+            return self, torch.arange(len(self), dtype=torch.long, device="cpu")
         unique, places = torch.unique(self.values.detach(), dim=0, return_inverse=True)
         return type(self)(unique), places.cpu()
 
@@ -117,6 +119,54 @@ class Vectors(Column):
 
     def _contents(self) -> Iterable[Any]:
         return self.values.detach().double().cpu().contiguous().numpy()
+
+
+@dataclass(frozen=True, eq=False)
+class Contexts(Column):
+    """Each row's turns, oldest first, and any replies that are known to be wrong for it.
+
+    Kernels read the last turn alone.
+    """
+
+    turns: list[Turns]
+    negatives: list[Turns]
+
+    @classmethod
+    def of(cls, turns: Iterable[Sequence[str]]) -> "Contexts":
+        rows = [tuple(row) for row in turns]
+        return cls(rows, [()] * len(rows))
+
+    @cached_property
+    def values(self) -> list[str]:  # type: ignore[override]
+        return [row[-1] if row else "" for row in self.turns]
+
+    def __len__(self) -> int:
+        return len(self.turns)
+
+    def __getitem__(self, rows: slice | Positions) -> Self:
+        places = range(len(self))[rows] if isinstance(rows, slice) else rows.tolist()
+        return type(self)([self.turns[at] for at in places], [self.negatives[at] for at in places])
+
+    def listed(self) -> list[Any]:
+        return [list(row) for row in self.turns]
+
+    def distinct(self) -> tuple[Self, Tensor]:
+        unique, places = _distinct(self.turns)
+        return type(self)(unique, [()] * len(unique)), places
+
+    @classmethod
+    def _joined(cls, columns: Sequence[Self]) -> Self:
+        turns = [row for column in columns for row in column.turns]
+        return cls(turns, [row for column in columns for row in column.negatives])
+
+    def _contents(self) -> Iterable[Any]:
+        return Texts(["\0".join(row) for row in self.turns])._contents()
+
+
+def _distinct(rows: list[Any]) -> tuple[list[Any], Tensor]:
+    seen: dict[Any, int] = {}
+    places = [seen.setdefault(row, len(seen)) for row in rows]
+    return list(seen), torch.tensor(places, dtype=torch.long, device="cpu")
 
 
 def joined(columns: Sequence[Column]) -> Column:
@@ -173,3 +223,77 @@ def as_one_row_if_flat(column: Any, width: int) -> Any:
         is_numeric = isinstance(column, Tensor) or column.dtype.kind in "fiub"
         return column[None] if is_numeric else column
     return column
+
+
+def as_turns(context: Any) -> Turns:
+    """One context as users give it: a text, or a list of texts or of messages."""
+    if isinstance(context, str):
+        return (context,)
+    if isinstance(context, Mapping):
+        context = _messages_in(context) or [context]
+    if isinstance(context, np.ndarray) and context.dtype.kind in "OUT":
+        context = context.tolist()
+    if context is None or (isinstance(context, float) and np.isnan(context)):
+        return ()
+    turns: Any = context if isinstance(context, list | tuple) else [None]
+    if not all(isinstance(turn, str | Mapping) for turn in turns):
+        raise TypeError(
+            "a context must be a text, or a list of texts or of messages with a role and content, "
+            f"got {str(context)[:40]}... Only KernelPMI and PHSIC take vectors"
+        )
+    is_plain = all(isinstance(turn, str) for turn in turns)
+    return tuple(
+        turn for turn in (turns if is_plain else spoken_turns(turns)) if not is_blank(turn)
+    )
+
+
+def _messages_in(record: Mapping[str, Any]) -> list[Any]:
+    """The conversation that a row of a data set holds, or nothing if it is itself a message."""
+    lists = map(record.get, _CHAT_FIELDS)
+    return next((list(one) for one in lists if isinstance(one, list | tuple | np.ndarray)), [])
+
+
+def as_contexts(source: Any) -> Contexts:
+    """A user's column of contexts. A bare text, or a flat list of messages, is one context."""
+    if isinstance(source, Contexts):
+        return source
+    rows = _rows_of(source)
+    is_one = any(isinstance(row, Mapping) and not _messages_in(row) for row in rows)
+    return Contexts.of(map(as_turns, [rows] if is_one else rows))
+
+
+def _rows_of(source: Any) -> list[Any]:
+    if isinstance(source, str | Mapping):
+        return [source]
+    if isinstance(source, Column):
+        return source.listed()
+    for method in ("to_pylist", "to_list", "tolist"):
+        if hasattr(source, method):
+            return list(getattr(source, method)())
+    if isinstance(source, Set) or not isinstance(source, Iterable):
+        raise TypeError(f"expected contexts in order, such as a list, got {type(source).__name__}")
+    return list(source)
+
+
+def as_replies(source: Any) -> Texts:
+    if isinstance(source, list | tuple) and any(isinstance(row, Mapping) for row in source):
+        source = [_text_of(row) if isinstance(row, Mapping) else row for row in source]
+    if not isinstance(column := whole_column(source), Texts):
+        raise TypeError("a Reranker's responses must be texts: KernelPMI and PHSIC take vectors")
+    return column
+
+
+def _text_of(reply: Mapping[str, Any]) -> Any:
+    return reply["text"] if "text" in reply else "\n".join(spoken_turns([reply]))
+
+
+def as_negatives(source: Any, count: int) -> list[Turns]:
+    """For each of `count` pairs, its wrong replies. A bare text is one, and None is none."""
+    rows = [()] * count if source is None or isinstance(source, str) else _rows_of(source)
+    if isinstance(source, str) or len(rows) != count:
+        got = "one text" if isinstance(source, str) else f"{len(rows):,}"
+        raise ValueError(f"negatives must hold a list for each of the {count:,} pairs, got {got}")
+    try:
+        return list(map(as_turns, rows))
+    except TypeError:
+        raise TypeError("negatives must hold a list of texts for each pair") from None

@@ -1,4 +1,4 @@
-"""Columns held in memory, of whatever library, in batches."""
+"""Columns and tables held in memory, of whatever library."""
 
 import itertools
 import math
@@ -7,6 +7,30 @@ from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
+
+from phsic_torch.io import PairFile, read_held
+
+_NUMBER = int | float | np.number
+
+
+def sides_of(table: Any, conversations: bool = False) -> tuple[Any, Any] | PairFile:
+    """The x and y columns of an array, a frame or a data set, chosen as in its CSV.
+
+    Where its rows are more than two cells, as chats are, or are dicts, it is read as a file is.
+    """
+    names = getattr(table, "column_names", getattr(table, "columns", None))
+    shape = tuple(getattr(table, "shape", ()))
+    if names is None and len(shape) > 1:
+        if shape[1] != 2:
+            raise ValueError(f"an array of pairs needs two columns, x then y, got shape {shape}")
+        return table[:, 0], table[:, 1]
+    if shape[:1] == (0,):
+        return [], []
+    file, places = read_held(table, conversations)
+    if names is None or not (shape and places):
+        return file
+    x, y = (table.iloc[:, at] if hasattr(table, "iloc") else table[names[at]] for at in places)
+    return x, y
 
 
 def batches(column: Any, size: int) -> Iterator[Any]:
@@ -25,13 +49,9 @@ def batches(column: Any, size: int) -> Iterator[Any]:
     if getattr(column, "ndim", None) == 0:
         return iter([[column.item()]])
     library = type(column).__module__.partition(".")[0]
-    if isinstance(column, np.ndarray) or _is_tensor(column):
-        return (_from_array(column[at : at + size]) for at in range(0, len(column), size))
-    if library == "pandas":
+    if library in ("numpy", "pandas", "polars", "pyarrow") or _is_tensor(column):
         rows = getattr(column, "iloc", column)
-        return (_from_pandas(rows[at : at + size]) for at in range(0, len(column), size))
-    if library in ("polars", "pyarrow"):
-        return (_from_arrow(column[at : at + size]) for at in range(0, len(column), size))
+        return (_from_array(rows[at : at + size]) for at in range(0, len(column), size))
     values = iter(column)
     return map(_from_list, iter(lambda: list(itertools.islice(values, size)), []))
 
@@ -42,29 +62,17 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _from_array(rows: Any) -> Any:
-    if not isinstance(rows, np.ndarray) or rows.dtype.kind in "fiub":
+    if _is_tensor(rows):
         return rows
-    if rows.ndim == 2 and rows.shape[1] == 1:
-        rows = rows[:, 0]
-    return _from_list(rows.tolist())
-
-
-def _from_pandas(rows: Any) -> Any:
-    array = rows.to_numpy()
-    if array.ndim == 1 and array.dtype.kind == "f" and np.isnan(array).all():
-        return [""] * len(array)  # pandas types a text column without any text as float
-    return _from_array(array)
-
-
-def _from_arrow(rows: Any) -> Any:
-    if hasattr(rows, "columns"):
-        return _from_array(np.column_stack([np.asarray(column) for column in rows.columns]))
+    if hasattr(rows, "column_names"):  # an Arrow table
+        rows = np.column_stack([np.asarray(column) for column in rows.columns])
     array = np.asarray(rows)
-    if array.dtype.kind in "iub" or (array.dtype.kind == "f" and not np.isnan(array).any()):
+    has_gaps = array.dtype.kind == "f" and array.ndim == 1 and np.isnan(array).any()
+    if has_gaps and not isinstance(rows, np.ndarray):  # which may be among integers, or texts
+        return _from_list(rows.to_pylist() if hasattr(rows, "to_pylist") else rows.to_list())
+    if array.dtype.kind in "fiub":
         return array
-    if array.dtype.kind == "O":
-        return _from_list(array.tolist())
-    return _from_list(rows.to_list() if hasattr(rows, "to_list") else rows.to_pylist())
+    return _from_list((array[:, 0] if array.shape[1:] == (1,) else array).tolist())
 
 
 def _from_list(values: list[Any]) -> Any:
@@ -72,37 +80,21 @@ def _from_list(values: list[Any]) -> Any:
     if kinds <= {str, int}:
         return values
     first = next((value for value in values if not _is_missing(value)), "")
-    if _is_tensor(first) and len(kinds) == 1:
-        _check_shapes(values)
-        return sys.modules["torch"].stack(values)
-    if isinstance(first, list | tuple | np.ndarray) and len(first) and _is_number(first[0]):
-        _check_shapes(values)
+    is_row = isinstance(first, list | tuple | np.ndarray) and len(first)
+    if (_is_tensor(first) and len(kinds) == 1) or (is_row and isinstance(first[0], _NUMBER)):
+        shapes = {(len(r),) if isinstance(r, list | tuple) else tuple(np.shape(r)) for r in values}
+        if len(shapes) > 1:
+            raise ValueError(f"vectors must have one width, got shapes {sorted(shapes)[:4]}")
+        if _is_tensor(first):
+            return sys.modules["torch"].stack(values)
         vectors = np.asarray(values)
         return vectors if vectors.dtype.kind == "f" else vectors.astype(np.float64)
-    if isinstance(first, float | np.floating) and all(map(_is_number, values)):
+    if isinstance(first, float | np.floating) and all(issubclass(k, _NUMBER) for k in kinds):
         return np.asarray(values, dtype=np.float64)
-    return [_plain(value) for value in values]
-
-
-def _check_shapes(rows: list[Any]) -> None:
-    shapes = {(len(row),) if isinstance(row, list | tuple) else np.shape(row) for row in rows}
-    if len(shapes) > 1:
-        raise ValueError(
-            f"vectors must have one width, got shapes {sorted(map(tuple, shapes))[:4]}"
-        )
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float | np.number)
+    return ["" if _is_missing(v) else v.item() if isinstance(v, np.generic) else v for v in values]
 
 
 def _is_missing(value: Any) -> bool:
     if isinstance(value, float | np.floating):
         return math.isnan(value)
     return value is None or type(value).__name__ in ("NAType", "NaTType")
-
-
-def _plain(value: Any) -> Any:
-    if _is_missing(value):
-        return ""
-    return value.item() if isinstance(value, np.generic) else value

@@ -13,21 +13,9 @@ import numpy as np
 from torch import Tensor
 
 from phsic_kernels.checks import warn
-from phsic_torch.data.columns import (
-    Column,
-    Texts,
-    as_column,
-    column_batches,
-    whole_column,
-)
-from phsic_torch.data.contexts import (
-    Contexts,
-    as_contexts,
-    as_negatives,
-    as_replies,
-    exchanges_in,
-)
-from phsic_torch.io import ConversationFile, LabelledBatch, PairFile
+from phsic_torch.data import columns, memory
+from phsic_torch.data.columns import Column, Contexts, Texts, as_column, as_contexts, as_replies
+from phsic_torch.io import MAX_HISTORY, ConversationFile, LabelledBatch, PairFile
 
 Batch = tuple[Column, Column]
 
@@ -59,64 +47,72 @@ class Pairs(ABC):
 
     def shards(self, count: int) -> list["Pairs"]:
         """Consecutive pieces that can be sent to other machines."""
-        batches = list(self.batches(_STREAM_ROWS))
-        step = max(1, -(-len(batches) // count))
-        return [_Held(batches[at : at + step]) for at in range(0, len(batches), step)]
+        held = [(xs.portable(), ys.portable()) for xs, ys in self.batches(_STREAM_ROWS)]
+        step = max(1, -(-len(held) // count))
+        return [_Batches(held[at : at + step]) for at in range(0, len(held), step)]
 
 
 def as_pairs(xs: Any, ys: Any = None) -> Pairs:
     """Two columns; or, with no `ys`, a pair file, a table, or an iterable of pairs or batches."""
-    if isinstance(xs, Pairs):
-        return xs
-    if isinstance(xs, PairFile) and ys is None:
-        return _File(xs)
-    if any(
-        hasattr(side, "toarray") or getattr(side, "is_sparse", False) is True for side in (xs, ys)
-    ):
+    if any(hasattr(s, "toarray") or getattr(s, "is_sparse", False) is True for s in (xs, ys)):
         raise TypeError("vectors must be dense: convert them with toarray() or to_dense()")
-    if ys is None and hasattr(xs, "shape"):
-        xs, ys = _two_columns(xs)
+    xs, ys = _opened(xs, "pairs") if ys is None or isinstance(xs, Pairs) else (xs, ys)
     if ys is None:
-        return _Stream(_unzipped(xs))
+        return xs if isinstance(xs, Pairs) else _Batches(_unzipped(xs))
     xs, ys = ([side] if isinstance(side, str) else side for side in (xs, ys))
     if isinstance(xs, Sized) and isinstance(ys, Sized):
         return _InMemory(xs, ys)
-    return _Stream(_zipped(xs, ys, _STREAM_ROWS))
+    return _Batches(_zipped(xs, ys, _STREAM_ROWS))
 
 
 def as_conversations(contexts: Any, replies: Any = None, negatives: Any = None) -> Pairs:
     """As `as_pairs`, where each x is a context of one or more turns and each y is a text."""
     if replies is None and negatives is not None:
-        raise ValueError(
-            "negatives go with contexts and responses given apart; a file brings its own"
-        )
-    if replies is None and isinstance(contexts, Pairs | PairFile):
-        return as_pairs(contexts)
-    if replies is None and hasattr(contexts, "shape"):
-        contexts, replies = _two_columns(contexts)
+        raise ValueError("negatives go with contexts and responses given apart: a file has its own")
     if replies is None:
-        return _Stream(_exchanges(contexts))
+        contexts, replies = _opened(contexts, "conversations")
+    if replies is None:
+        return contexts if isinstance(contexts, Pairs) else _Batches(_exchanges(contexts))
     turns = as_contexts(contexts).turns
-    return _InMemory(Contexts(turns, as_negatives(negatives, len(turns))), as_replies(replies))
+    wrong = columns.as_negatives(negatives, len(turns))
+    return _InMemory(Contexts(turns, wrong), as_replies(replies))
 
 
-def _exchanges(items: Any) -> Iterator[Batch]:
-    pairs = itertools.chain.from_iterable(map(exchanges_in, _checked_items(items, "conversations")))
+def _opened(data: Any, kind: str) -> tuple[Any, Any]:
+    """Pairs that come as one thing: as two columns, or else as `Pairs` or items, and None."""
+    if isinstance(data, Pairs | PairFile):
+        return _File(data) if isinstance(data, PairFile) else data, None
+    if len(getattr(data, "shape", ())) < 2:
+        if isinstance(data, str | bytes | Mapping) or not isinstance(data, Iterable):
+            given = f"give xs and ys, or pairs alone, got one {type(data).__name__}"
+            raise TypeError(f"{given}. For a file, pass read_{kind}(path)")
+        first = list(itertools.islice(items := iter(data), 1))
+        data = itertools.chain(first, items)
+        if not (first and isinstance(first[0], Mapping)):
+            return data, None
+    sides = memory.sides_of(data, conversations=kind == "conversations")
+    return (_File(sides), None) if isinstance(sides, PairFile) else sides
+
+
+def _exchanges(items: Iterable[Any]) -> Iterator[Batch]:
+    pairs = itertools.chain.from_iterable(map(_exchanges_in, items))
     while rows := list(itertools.islice(pairs, _STREAM_ROWS)):
         yield Contexts.of(turns for turns, _ in rows), as_replies([reply for _, reply in rows])
 
 
-def _two_columns(table: Any) -> tuple[Any, Any]:
-    """The sides of a data frame or array whose rows are pairs; any other column stays as it is."""
-    if len(table.shape) == 1:
-        return table, None
-    if table.shape[1] != 2:
-        raise ValueError(
-            f"a table of pairs needs two columns, x then y, got shape {tuple(table.shape)}: "
-            "pass the two sides apart"
+def _exchanges_in(item: Any) -> list[tuple[columns.Turns, Any]]:
+    """A pair of a context and its reply, or every turn of a conversation with those before it."""
+    is_chat = isinstance(item, list) and all(isinstance(turn, str | Mapping) for turn in item)
+    is_pair = isinstance(item, list | tuple) and len(item) == 2
+    if is_pair and not (is_chat and isinstance(item[1], Mapping)):
+        return [(columns.as_turns(item[0]), item[1])]
+    if not (is_chat or isinstance(item, Mapping)):
+        raise TypeError(
+            "with no responses, each item must be a pair (context, reply) or a conversation: a "
+            f"list of turns, or a dict with its `messages`. Got {str(item)[:40]}..."
         )
-    names = getattr(table, "column_names", getattr(table, "columns", None))
-    return (table[:, 0], table[:, 1]) if names is None else (table[names[0]], table[names[1]])
+    turns = columns.as_turns(item)
+    return [(turns[max(0, at - MAX_HISTORY) : at], turns[at]) for at in range(1, len(turns))]
 
 
 class _InMemory(Pairs):
@@ -169,6 +165,8 @@ class _File(Pairs):
         return _File(self._file, "attach")
 
     def shards(self, count: int) -> list[Pairs]:
+        if not self._file.paths:  # a table in this process's memory
+            return super().shards(count)
         return [_File(shard, self._false_rows) for shard in self._file.shards(count)]
 
 
@@ -202,30 +200,23 @@ class _OfContexts(Pairs):
         return self._pairs.known_count()
 
 
-class _Held(Pairs):
-    def __init__(self, batches: list[Batch]) -> None:
-        self._batches = [(xs.portable(), ys.portable()) for xs, ys in batches]
+class _Batches(Pairs):
+    """A list of batches, or an iterator of them, which goes by once."""
 
-    def batches(self, size: int) -> Iterator[Batch]:
-        return _cut(self._batches, size)
-
-
-class _Stream(Pairs):
-    """Pairs that go by once."""
-
-    def __init__(self, batches: Iterator[Batch]) -> None:
+    def __init__(self, batches: Iterable[Batch]) -> None:
         self._batches = batches
 
     def batches(self, size: int) -> Iterator[Batch]:
         return _cut(self._batches, size)
 
     def first(self) -> Batch:
-        xs, ys = _refuse_none(next(self._batches, None))
-        self._batches = itertools.chain([(xs, ys)], self._batches)
+        xs, ys = _refuse_none(next(iter(self._batches), None))
+        if isinstance(self._batches, Iterator):
+            self._batches = itertools.chain([(xs, ys)], self._batches)
         return xs[:1], ys[:1]
 
     def rereadable(self) -> Pairs:
-        return _Spooled(self._batches)
+        return _Spooled(self._batches) if isinstance(self._batches, Iterator) else self
 
 
 class _Spooled(Pairs):
@@ -244,23 +235,21 @@ class _Spooled(Pairs):
         if isinstance(values, Tensor):
             exact = values.float() if values.element_size() == 2 else values
             np.save(self._file, exact.numpy(force=True), allow_pickle=False)
-        elif isinstance(column, Contexts):
-            self._file.write(json.dumps({"turns": column.turns}).encode())
         else:
-            self._file.write(json.dumps(column.listed()).encode())
+            self._file.write(json.dumps({type(column).__name__: column.listed()}).encode())
         return start, self._file.tell() - start
 
     def _read(self, start: int, size: int) -> Column:
         self._file.seek(start)
-        data = self._file.read(size)
-        if data.startswith(b"{"):
-            return Contexts.of(json.loads(data)["turns"])
-        return as_column(json.loads(data) if data.startswith(b"[") else np.load(io.BytesIO(data)))
+        if not (data := self._file.read(size)).startswith(b"{"):
+            return as_column(np.load(io.BytesIO(data)))
+        ((kind, rows),) = json.loads(data).items()
+        return Contexts.of(rows) if kind == "Contexts" else Texts(rows)
 
 
 def _zipped(xs: Any, ys: Any, size: int) -> Iterator[Batch]:
     empty = Texts([])
-    sides = column_batches(xs, size), column_batches(ys, size)
+    sides = columns.column_batches(xs, size), columns.column_batches(ys, size)
     done = 0
     for x, y in itertools.zip_longest(*sides, fillvalue=empty):
         if len(x) != len(y):
@@ -271,23 +260,17 @@ def _zipped(xs: Any, ys: Any, size: int) -> Iterator[Batch]:
         yield x, y
 
 
-def _checked_items(items: Any, kind: str = "pairs") -> Iterable[Any]:
-    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
-        raise TypeError(
-            f"give xs and ys, or pairs alone, got one {type(items).__name__}. "
-            f"For a file, pass read_{kind}(path)"
-        )
-    return items
-
-
 def _unzipped(items: Any) -> Iterator[Batch]:
-    for is_batch, run in itertools.groupby(map(_sides, _checked_items(items)), key=_is_batch):
+    for is_batch, run in itertools.groupby(map(_sides, items), key=_is_batch):
         if is_batch:
             for xs, ys in run:
                 yield from as_pairs(xs, ys).batches(_STREAM_ROWS)
             continue
         while rows := list(itertools.islice(run, _STREAM_ROWS)):
-            yield whole_column([x for x, _ in rows]), whole_column([y for _, y in rows])
+            yield (
+                columns.whole_column([x for x, _ in rows]),
+                columns.whole_column([y for _, y in rows]),
+            )
 
 
 def _sides(item: Any) -> tuple[Any, Any]:

@@ -13,10 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from phsic_kernels.devices import in_plain_mode
-from phsic_torch.data.columns import (
-    Column,
-    joined,
-)
+from phsic_torch.data.columns import Column, joined
 from phsic_torch.data.pairs import Batch, Pairs
 from phsic_torch.errors import import_extra
 from phsic_torch.results import progress_bar

@@ -1,30 +1,34 @@
 """Reading and writing files. The rest of the library uses only the names exported here.
 
-A file is read in steps: `sources` gives its bytes, `lines` its text, and one module a format its
-records. `fields` or `shapes` says what a record means, with `turns` and `labels`. `opener` puts
-these together, and `readers` is what users call. `writers` passes records on, through `atomic`.
+    bytes, text   ->  records             ->  one shape      ->  pairs, conversations or texts
+    `sources`         `tables`, `delimited`   `shapes`, `names`  `pairing`, `turns`
+
+`opening` puts these together, and `readers` is what users call. `writers` passes records on,
+through `atomic`.
 """
 
-from phsic_torch.io.atomic import atomic_write, atomic_writes, check_outputs
-from phsic_torch.io.candidates import CandidateFile, read_candidates, read_test_file
-from phsic_torch.io.chunks import joined, strings
-from phsic_torch.io.composing import csv_cell, score_text, tsv_cell
+from phsic_torch.io.atomic import atomic_write, atomic_writes, check_outputs, is_stream
 from phsic_torch.io.conllu import read_conllu
 from phsic_torch.io.options import FileOptions, PathLike, Paths, counted
 from phsic_torch.io.readers import (
+    CandidateFile,
     ConversationFile,
     LabelledBatch,
     PairBatch,
     PairFile,
     TextFile,
+    read_candidates,
     read_conversations,
+    read_held,
     read_json_lines,
     read_pairs,
+    read_test_file,
     read_texts,
 )
 from phsic_torch.io.sources import expand_globs, format_suffix
+from phsic_torch.io.tables import joined, strings
 from phsic_torch.io.turns import MAX_HISTORY, spoken_turns
-from phsic_torch.io.writers import write_scored, write_selected
+from phsic_torch.io.writers import csv_cell, score_text, tsv_cell, write_scored, write_selected
 
 __all__ = [
     "MAX_HISTORY",
@@ -44,10 +48,12 @@ __all__ = [
     "csv_cell",
     "expand_globs",
     "format_suffix",
+    "is_stream",
     "joined",
     "read_candidates",
     "read_conllu",
     "read_conversations",
+    "read_held",
     "read_json_lines",
     "read_pairs",
     "read_test_file",

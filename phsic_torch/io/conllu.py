@@ -1,24 +1,26 @@
 """CoNLL-U, as documents of sentences of tokens."""
 
+import logging
 from collections.abc import Iterable, Iterator
 from typing import Unpack
 
 from phsic_torch.errors import InputError
-from phsic_torch.io.lines import Lines
 from phsic_torch.io.options import (
     BadRows,
     FileOptions,
-    Notices,
     Paths,
     ReadChoices,
     checked_choices,
     counted,
     warn,
 )
-from phsic_torch.io.sources import Source, open_sources
+from phsic_torch.io.sources import LineReader, Source, Text, open_sources
+from phsic_torch.io.tables import refuse_foreign
 
 Sentence = list[str | None]
 Document = list[Sentence]
+
+_log = logging.getLogger("phsic_torch")
 
 
 def read_conllu(
@@ -67,28 +69,29 @@ def read_conllu(
 def _read(
     sources: list[Source], choices: ReadChoices, tags: set[str] | None, lemmas: bool
 ) -> Iterator[Document]:
-    bad, notices, found = BadRows(choices.skip_bad_rows), Notices(), False
-    unseen = set(tags or ())
+    bad, unseen, sentences = BadRows(choices.skip_bad_rows), set(tags or ()), 0
+    has_documents = False
     for source in sources:
-        lines = Lines(source, choices, source.head())
-        source.forget_as_read()
+        refuse_foreign(source)
+        text = Text(source, choices)
+        source.is_last_pass = True
         document: Document | None = None
-        for sentence in _sentences(lines, tags, unseen, lemmas, bad):
-            notices.say(source.name, lines.guesses)
-            found = found or sentence is not None
+        for sentence in _sentences(text, tags, unseen, lemmas, bad):
+            sentences += sentence is not None
             if sentence is None:
-                if document:
-                    yield document
-                document = []
+                yield from [document] if document else []
+                document, has_documents = [], True
             elif document is None:
-                notices.say(source.name, ["no '# newdoc' line, so each sentence is a document"])
                 yield [sentence]
             else:
                 document.append(sentence)
-        if document:
-            yield document
-    if not found:
+        yield from [document] if document else []
+        for guess in text.guesses:
+            _log.warning("%s: %s", source.name, guess)
+    if not sentences:
         raise InputError(f"{sources[0].name} holds no CoNLL-U sentences")
+    unit = "in documents by '# newdoc'" if has_documents else "each a document: no '# newdoc' line"
+    _log.info("%s: CoNLL-U; %s, %s", sources[0].name, counted(sentences, "sentence"), unit)
     bad.warn()
     if unseen:
         missing = " or ".join(sorted(unseen))
@@ -96,12 +99,12 @@ def _read(
 
 
 def _sentences(
-    lines: Lines, tags: set[str] | None, unseen: set[str], lemmas: bool, bad: BadRows
+    text: Text, tags: set[str] | None, unseen: set[str], lemmas: bool, bad: BadRows
 ) -> Iterator[Sentence | None]:
     """Sentences, with None where a document starts. Tags that occur are taken out of `unseen`."""
     sentence: Sentence = []
-    for data, position in lines.blocks(bad):
-        for number, raw in enumerate(data[:-1].split(b"\n"), position.line):
+    for data, first, _ in LineReader(text, bad):
+        for number, raw in enumerate(data[:-1].split(b"\n"), first):
             starts_document = raw.startswith((b"# newdoc", b"#newdoc"))
             if sentence and (starts_document or not raw.strip()):
                 yield sentence
@@ -115,19 +118,16 @@ def _sentences(
             except UnicodeDecodeError:
                 cells = []
             if len(cells) != 10:
-                problem = _miscounted(cells) if cells else lines.undecodable
-                bad.report(lines.place(number), problem)
+                problem = f"a CoNLL-U token has 10 cells, got {counted(len(cells), 'cell')}"
+                problem += " (plain text has no tags or lemmas)" * (len(cells) == 1)
+                place = f"{text.source.name}, line {number}"
+                bad.report(place, problem if cells else text.undecodable)
                 sentence.append(None)
             elif "-" not in cells[0] and "." not in cells[0]:  # not a range or an empty node
-                _, form, lemma, universal, specific = cells[:5]
+                form, lemma, universal, specific = cells[1:5]
                 if unseen:
                     unseen -= {universal.upper(), specific.upper()}
                 wanted = tags is None or universal.upper() in tags or specific.upper() in tags
                 sentence.append((lemma if lemmas and lemma != "_" else form) if wanted else None)
     if sentence:
         yield sentence
-
-
-def _miscounted(cells: list[str]) -> str:
-    hint = " (plain text has no tags or lemmas)" if len(cells) == 1 else ""
-    return f"a CoNLL-U token has 10 cells, got {counted(len(cells), 'cell')}{hint}"

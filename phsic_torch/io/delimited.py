@@ -1,61 +1,67 @@
-"""CSV and TSV.
+"""CSV and TSV: the rules for the separator, the header, a title above it and a stray quote.
 
-A line without quoted cells is split at every separator. One with well-formed quotes goes to
-`pyarrow.csv`. Both happen in bulk. The few other records are read one by one, by `csv.reader`.
+Arrow reads each block of lines that is regular. `csv.reader` reads the others, record by record.
 """
 
-import csv
 import importlib.util
 import io
-import operator
+import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from phsic_torch.errors import InputError
-from phsic_torch.io.chunks import (
+from phsic_torch.io.names import (
+    ID_NAME,
+    are_numbers,
+    are_times,
+    is_number,
+    name_key,
+    rank,
+    usual_pair,
+)
+from phsic_torch.io.options import TURN_ROLES, BadRows, ReadChoices, RowError, counted
+from phsic_torch.io.sources import START, LineReader, Position, Text
+from phsic_torch.io.tables import (
+    SAMPLE_RECORDS,
     Cells,
     Chunk,
-    FileTable,
-    Indices,
-    Mask,
-    Position,
-    Preview,
-    concatenated,
+    TextTable,
+    cut_at,
     is_utf8,
-    joined,
-    places_of,
-    spans,
+    line_ends,
     strings,
-    take,
 )
-from phsic_torch.io.lines import LineRun, Lines, undecodable_lines
-from phsic_torch.io.options import BadRows, RowError, counted
 
+MAX_TITLE_ROWS = 20
+MAX_COLUMNS = 100_000
 MAX_QUOTED_TSV_BYTES = 2**20  # a quote in TSV that is still open after this much is text
-LONG_LINE_BYTES = 2**20
-_LINE_FEED, _RETURN, _SPACE, _QUOTE = b'\n\r "'
+
+_SAMPLE_BYTES = 2**16
+_SEPARATORS = "\t;,|"  # on a tie, the one that is rarer in prose
+_SEPARATOR_LINE = re.compile(r'"?sep=([\t !#-~])"?[,;\t]*\r?\n', re.I)
 _WHOLLY_QUOTED = re.compile(r'"([^"]*(?:""[^"]*)*)"')
+_IDENTIFIER = re.compile(r"[^\W\d]\w*_\w+|(col|column|field|text|sent|sentence) ?[\dab]", re.I)
+_NUMBER_NAMES = ("label", "score", "count", "weight")
+_OTHER_NAMES = re.compile(
+    """(id index label score weight count word title translation original left right first second
+    user assistant human bot message summary article english german french spanish italian
+    portuguese russian chinese japanese korean arabic dutch frage antwort kontext contexte réponse
+    pregunta respuesta pergunta resposta вопрос ответ 问题 回答 speaker role sender author turn
+    rejected timestamp en de fr es it pt ru zh ja ko ar nl cs pl tr sv fi eng deu fra
+    spa)s?""".replace("\n    ", " ").replace(" ", "|")
+)
 
-
-def _own_csv() -> Any:
-    """Our own instance of the module behind `csv.reader`, whose limit on cells is shared."""
-    spec: Any = importlib.util.find_spec("_csv")
-    module: Any = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    module.field_size_limit(2**31 - 1)  # `max_record_mb` is the limit
-    return module
-
-
-_CSV = _own_csv()
-
-
-class OpenQuote(Exception):
-    """The data ends inside a quoted cell, so more of it is needed."""
+# Our own instance of the module behind `csv.reader`, since its limit on cells is global.
+_spec: Any = importlib.util.find_spec("_csv")
+_csv: Any = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(_csv)
+_csv.field_size_limit(2**31 - 1)  # `max_record_mb` is the limit
 
 
 @dataclass(frozen=True)
@@ -63,342 +69,396 @@ class Dialect:
     """How a file spells its records."""
 
     separator: str
-    width: int
-    least_width: int  # the columns after these are empty, and a row may leave them out
+    width: int = 0  # 0 until it is known
+    least_width: int = 0  # the columns after these are empty, and a row may leave them out
     bare_quotes: bool = False  # the writer did not quote, so `"Hi"` keeps its marks
     padded: bool = False  # a space follows each separator
+
+    @property
+    def is_long(self) -> bool:
+        return len(self.separator.encode()) > 1
 
     @property
     def quotes_can_be_text(self) -> bool:
         return self.separator in "\t |"
 
     def fits(self, cells: list[str]) -> bool:
-        extra = cells[self.width :]
-        return len(cells) >= self.least_width and (not extra or _is_blank(extra))
+        return len(cells) >= self.least_width and _is_blank(cells[self.width :])
 
+    def split(self, line: str) -> list[str]:
+        line = line.removesuffix("\n").removesuffix("\r")
+        cells = [line] if self.width == 1 else line.split(self.separator, MAX_COLUMNS)
+        return [cell.strip(" \t") for cell in cells] if self.is_long else cells
 
-class Cutter:
-    """Cuts the record at any offset of some lines.
-
-    Cells hold one character a byte (Latin-1), so that offsets are the file's; see `decoded`.
-    """
-
-    def __init__(self, data: bytes, dialect: Dialect) -> None:
-        self._dialect = dialect
-        self._text = data.decode("latin-1")
-        self._tap = io.BytesIO(data)
-        lines = map(operator.methodcaller("decode", "latin-1"), self._tap)
-        self._quotes_rule = not dialect.quotes_can_be_text
-        mark = re.escape(dialect.separator)
-        self._spaced = re.compile(rf'(?:(?:(?:"[^"]*+")++|(?!")[^{mark}\n]*+){mark})*? +"')
-        self._may_be_spaced = self._quotes_rule and ' "' in self._text
-        self._readers = [
-            _CSV.reader(
-                lines,
-                delimiter=dialect.separator,
-                quotechar='"',
-                doublequote=True,
-                strict=True,
-                skipinitialspace=skip,
-            )
-            for skip in (False, True)
-        ]
-
-    def line(self, start: int) -> tuple[list[str], int]:
-        """The line split at every separator, and its end."""
-        end = self._text.index("\n", start)
-        return self._text[start:end].removesuffix("\r").split(self._dialect.separator), end + 1
-
-    def quoted(self, start: int) -> tuple[list[str], int] | None:
-        """The record as a spreadsheet reads it, and its end. None where its quoting is broken."""
-        end = self._text.find("\n", start)
-        if end - start > LONG_LINE_BYTES and self._text.find('"', start, end) < 0:
-            return self.line(start)  # `csv` would take many times its size
-        if self._may_be_spaced and self._is_spaced(start):
-            return self._read(start, self._readers[True])
-        return self._read(start, self._readers[False])
-
-    def _read(self, start: int, reader: Iterator[list[str]]) -> tuple[list[str], int] | None:
-        self._tap.seek(start)
+    def record(self, line: str, later: Iterator[str]) -> tuple[list[str], int]:
+        """The cells of the record that starts with `line`, and how many lines it takes."""
+        if '"' not in line or self.is_long:
+            return self.split(line), 1
+        mark = re.escape(self.separator)
+        typed = rf'(?:(?:(?:"[^"]*+")++|(?!")[^{mark}\n]*+){mark})*? +"'  # as in `a, "b, c"`
+        is_spaced = not self.quotes_can_be_text and ' "' in line and bool(re.match(typed, line))
+        lines, tap = itertools.tee(itertools.chain([line], later))
+        reader = _csv.reader(
+            lines, delimiter=self.separator, strict=True, skipinitialspace=is_spaced
+        )
         try:
-            return next(reader), self._tap.tell()
-        except _CSV.Error as error:
-            if "end of data" in str(error):
-                raise OpenQuote from None
-            return None
+            cells = next(reader)
+        except _csv.Error as error:
+            if not self.quotes_can_be_text and (reader.line_num > 1 or "end of" in str(error)):
+                raise RowError("a quoted cell is never closed") from None
+        else:
+            # In TSV, quotes join lines or cells only where the plain reading does not fit.
+            rows = map(self.split, itertools.islice(tap, reader.line_num))
+            is_plain = self.quotes_can_be_text and self.width
+            if self.fits(cells) and is_plain:
+                is_plain = all(len(row) == self.width or _is_blank(row) for row in rows)
+            if not is_plain and (self.width != 1 or len(cells) == 1):
+                return cells, reader.line_num
+        return list(map(self.unquoted, self.split(line))), 1
 
-    def record(self, start: int, final: bool = True) -> tuple[list[str], int]:
-        """The record by the file's rule for quotes, and its end. `final`: no data follows."""
-        dialect = self._dialect
-        try:
-            quoted = self.quoted(start)
-            if quoted and self._quotes_rule and (dialect.width > 1 or len(quoted[0]) == 1):
-                return quoted
-            unclosed = False
-        except OpenQuote:
-            if not final:
-                raise
-            quoted, unclosed = None, True
-        cells, end = self.line(start)
-        if self._quotes_rule and not quoted and (unclosed or self._tap.tell() > end):
-            raise RowError("a quoted cell is never closed")
-        # The TSV rule: quotes join lines or cells only where the plain reading does not fit.
-        if quoted and dialect.fits(quoted[0]) and not self._lines_fit(start, quoted[1]):
-            return quoted
-        if dialect.width == 1:  # a lone column has nothing to separate
-            cells = [dialect.separator.join(cells)]
-        return [self._unquoted(cell) for cell in cells], end
-
-    def _is_spaced(self, start: int) -> bool:
-        """Whether a space precedes a quoted cell, as in a typed `a, "b, c"`."""
-        return self._spaced.match(self._text, start) is not None
-
-    def _lines_fit(self, start: int, end: int) -> bool:
-        rows = (line.split(self._dialect.separator) for line in self._text[start:end].split("\n"))
-        return all(len(row) == self._dialect.width or _is_blank(row) for row in rows)
-
-    def _unquoted(self, cell: str) -> str:
-        found = _WHOLLY_QUOTED.fullmatch(cell.strip(" ") if self._quotes_rule else cell)
-        if found is None or (self._dialect.bare_quotes and '""' not in found[1]):
+    def unquoted(self, cell: str) -> str:
+        found = _WHOLLY_QUOTED.fullmatch(cell if self.quotes_can_be_text else cell.strip(" "))
+        if found is None or (self.bare_quotes and '""' not in found[1]):
             return cell
         return found[1].replace('""', '"')
-
-
-def decoded(cells: list[str]) -> list[str]:
-    """A `Cutter`'s cells as text."""
-    return [cell.encode("latin-1").decode("utf-8", "replace") for cell in cells]
 
 
 def _is_blank(cells: list[str]) -> bool:
     return not "".join(cells).strip(" \t\n\r\v\f")
 
 
-class Grid:
-    """The lines that are cut in bulk, which `bulk` marks. The others need a `Cutter`."""
-
-    def __init__(self, data: bytes, dialect: Dialect, fields: list[int]) -> None:
-        self._data, self._dialect, self._fields = data, dialect, fields
-        self._raw = raw = np.frombuffer(data, np.uint8)
-        self._marks = places_of(data, ord(dialect.separator), _LINE_FEED)
-        self._feeds = np.flatnonzero(raw[self._marks] == _LINE_FEED)  # as indices of marks
-        self.bounds = np.append(0, self._marks[self._feeds] + 1)
-        self.undecodable = undecodable_lines(data)
-        whole = np.diff(self._feeds, prepend=-1) == dialect.width
-        sound = ~self._may_be_blank()
-        sound[self.undecodable] = False
-        self.bulk: Mask = whole & sound
-        self._quoted = self._feeds[:0]
-        self._parsed: Any = None
-        self._wrapped = b'"' in data and bool(whole.all()) and self._is_simply_quoted()
-        if b'"' in data and not self._wrapped:
-            opened = self._with_opening_quote(bool(whole.all()))
-            self.bulk &= ~opened
-            if not dialect.bare_quotes and not dialect.padded:
-                self._parse(np.flatnonzero(opened & sound))
-
-    def cut(self) -> list[tuple[Indices, list[Cells]]]:
-        """The lines that are still marked `bulk`, in groups, each with its columns."""
-        plain = self.bulk.copy()
-        plain[self._quoted] = False
-        lines = np.flatnonzero(plain)
-        groups = []
-        if len(left := np.flatnonzero(self.bulk[self._quoted])):
-            cells = [self._parsed[str(index)].combine_chunks() for index in self._fields]
-            if len(left) < len(self._quoted):
-                cells = [take(column, left) for column in cells]
-            groups.append((self._quoted[left], cells))
-        if len(lines) or not groups:
-            groups.append((lines, [self._column(lines, index) for index in self._fields]))
-        return groups
-
-    def _column(self, lines: Indices, index: int) -> Cells:
-        raw, last = self._raw, self._dialect.width - 1
-        after = self._feeds[lines] - (last - index)
-        starts = self._marks[after - 1] + 1 if index else self.bounds[lines]
-        ends = self._marks[after]
-        if index == last and b"\r" in self._data:
-            ends -= (raw[ends - 1] == _RETURN) & (ends > starts)
-        if index and self._dialect.padded:
-            starts += (raw[starts] == _SPACE) & (ends > starts)
-        if self._wrapped:
-            starts, ends = starts + 1, ends - 1
-        return spans(self._data, starts, ends)
-
-    def _is_simply_quoted(self) -> bool:
-        """Whether each cell is in quotes and holds none, so that they can just be cut off."""
-        raw, dialect = self._raw, self._dialect
-        if raw[0] != _QUOTE or dialect.bare_quotes or dialect.padded:
-            return False
-        firsts, lasts = np.append(0, self._marks[:-1] + 1), self._marks - 1
-        lasts[self._feeds] -= raw[lasts[self._feeds]] == _RETURN
-        wrapped = (raw[firsts] == _QUOTE) & (raw[lasts] == _QUOTE) & (firsts < lasts)
-        return bool(wrapped.all()) and np.count_nonzero(raw == _QUOTE) == 2 * len(firsts)
-
-    def _may_be_blank(self) -> Mask:
-        first = self._raw[self.bounds[:-1]]
-        if not self._dialect.bare_quotes and b'"' in self._data:
-            first = self._raw[self.bounds[:-1] + (first == _QUOTE)]
-            first[first == _QUOTE] = _SPACE
-        blank: Mask = (first <= _SPACE) | (first == ord(self._dialect.separator))
-        return blank
-
-    def _with_opening_quote(self, all_whole: bool) -> Mask:
-        quotes = places_of(self._data, _QUOTE)
-        before = self._raw[quotes - 1]
-        opens = (before == ord(self._dialect.separator)) | (before == _LINE_FEED)
-        if not self._dialect.quotes_can_be_text:
-            opens |= before == _SPACE
-        if self._dialect.bare_quotes and all_whole and b'""' not in self._data:
-            opens[:-1] = False  # they are text, unless the last runs into the next block
-        lines = np.zeros(len(self._feeds), dtype=bool)
-        lines[np.searchsorted(self.bounds, quotes[opens], side="right") - 1] = True
-        return lines
-
-    def _parse(self, lines: Indices) -> None:
-        """Hand Arrow those of these lines that it is sure to read as a `Cutter` would."""
-        import pyarrow.compute as pc
-        from pyarrow import csv as arrow_csv
-
-        dialect, mark = self._dialect, f"\\x{ord(self._dialect.separator):02x}"
-        inner = mark if dialect.quotes_can_be_text else ""
-        cell = rf'(?:"(?:[^"\r\n{inner}]|"")*"|[^"\r\n{mark}]*)'
-        texts = spans(self._data, self.bounds[lines], self.bounds[lines + 1])
-        formed = pc.match_substring_regex(
-            texts.view(pa.large_binary()), rf"^{cell}(?:{mark}{cell})*\r?\n$"
-        )
-        data = b"\n" + joined(texts.filter(formed))  # or Arrow would drop a leading U+FEFF
-        names = [str(index) for index in range(dialect.width)]
-        try:
-            self._parsed = arrow_csv.read_csv(
-                pa.py_buffer(data),
-                arrow_csv.ReadOptions(column_names=names, use_threads=False),
-                arrow_csv.ParseOptions(delimiter=dialect.separator),
-                arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
-            )
-        except pa.ArrowInvalid:  # a row of another width, which a Cutter will name
-            return
-        self._quoted = lines[np.from_dlpack(pc.indices_nonzero(formed)).astype(np.intp)]
-        self.bulk[self._quoted] = True
+def _decoded(data: bytes) -> list[str]:
+    return [line.decode("utf-8", "surrogateescape") for line in io.BytesIO(data)]
 
 
-class Delimited(FileTable):
-    """A table whose dialect, header and first record `layout` has found."""
+def _encoded(lines: list[str]) -> bytes:
+    return "".join(lines).encode("utf-8", "surrogateescape")
 
-    def __init__(self, lines: Lines, dialect: Dialect, preview: Preview, preamble: LineRun) -> None:
-        self.lines = lines
-        self.source = lines.source
-        self.guesses = lines.guesses
-        self.dialect = dialect
-        self.preview = preview
-        self.format = "tsv" if dialect.separator == "\t" else "csv"
-        self.preamble = preamble.data
-        self._body = preamble.position.after(preamble.data)
-        self._quote_reach = (
-            MAX_QUOTED_TSV_BYTES if dialect.quotes_can_be_text else lines.choices.max_record_bytes
-        )
+
+class Delimited(TextTable):
+    """`expected` is the separator that the file's name or the caller's format suggests."""
+
+    def __init__(self, text: Text, expected: str | None, pairs: bool) -> None:
+        choices, name = text.choices, text.source.name
+        reader, data = LineReader(text, BadRows(choices.skip_bad_rows)), b""
+        while len(data) < _SAMPLE_BYTES and not (data.strip() and text.source.stalled):
+            if not (block := reader.read()):
+                break
+            data += block
+        lines = _decoded(data[: data.find(b"\n", _SAMPLE_BYTES) + 1 or None])
+        declared = _SEPARATOR_LINE.fullmatch(lines[0]) if lines else None
+        separator = choices.separator or (declared[1] if declared else None)
+        separator = separator or _guess_separator(name, lines, expected, choices, pairs)
+        _, width, rows = _reading(lines, bool(declared), separator)
+        if width > MAX_COLUMNS:
+            problem = f"{name} has over {MAX_COLUMNS:,} columns"
+            raise InputError(f"{problem}. Name the right `separator=` or `format=`")
+        if not pairs and rows and _is_text_name(rows[0].cells) and choices.header is not False:
+            width = 1  # and any commas below are prose
+        dialect = Dialect(separator)
+        kind = "split" if dialect.is_long else "tsv" if separator == "\t" else "csv"
+        super().__init__(text, kind)
+
+        header = _find_header(rows, width, choices)
+        if header is None:
+            is_data = (not r.cells[0].startswith("#") or len(r.cells) == width for r in rows)
+            rows = list(itertools.compress(rows, itertools.accumulate(is_data, max)))
+            start = rows[0].start if rows else len(lines)
+            if choices.header is None and rows and all(map(_could_be_name, rows[0].cells)):
+                self.guesses.append("there is no header (`header=True` overrides)")
+        else:
+            self.names = [cell.strip() for cell in rows[header].cells]
+            width, start, rows = len(self.names), rows[header].end, rows[header:]
+            if header:
+                self.guesses.append(f"skipped {counted(header, 'title line')} above the header")
+            if choices.header is None and not choices.field_names and not _is_usual(self.names, []):
+                self.guesses.append("the first row is a header (`header=False` overrides)")
+        self.preamble = _encoded(lines[:start])
+        filled = (at + 1 for row in rows for at, cell in enumerate(row.cells) if cell.strip())
+        least = min(max(max(filled, default=0), 2), width)
+        plain = [lines[row.start].rstrip() for row in rows if '"' not in lines[row.start]]
+        later = [cell for line in plain for cell in line.split(separator)[1:] if cell]
+        padded = kind == "csv" and bool(later) and all(cell[0] == " " for cell in later)
+        bare = dialect.quotes_can_be_text and _has_bare_quotes("".join(lines), separator)
+        self.dialect = Dialect(separator, width, least, bare, padded)
+        self.keys: list[str] = []  # the names, with a number for one that is blank or repeated
+        counts = Counter(self.names or ())
+        for number, key in enumerate(self.names or [""] * width, 1):
+            self.keys.append(key if key and counts[key] == 1 else f"{key} {number}".lstrip())
+
+    @property
+    def layout(self) -> object:
+        return super().layout, self.dialect.separator, self.dialect.width
 
     def chunks(
-        self, fields: list[int], bad: BadRows, start: Position | None, records: bool
+        self, bad: BadRows, start: Position | None = None, keys: list[str] | None = None
     ) -> Iterator[Chunk]:
-        position = start or self._body
-        held: list[bytes] = []
-        for data, _ in self.lines.blocks(bad, position):
-            held.append(data)
-            size = sum(map(len, held))
-            # An open cell is tried again only at twice its size, which keeps the time linear.
-            too_soon = size < 2 * len(held[0]) and size <= self._quote_reach
-            if len(held) > 1 and too_soon and not self.source.stalled:
-                continue
-            run = LineRun(b"".join(held), position)
-            chunk, used = self._cut(run, fields, bad, records, final=False)
-            yield chunk
-            held = [run.data[used:]] if used < len(run.data) else []
-            position = position.after(run.data[:used])
-        if held:
-            yield self._cut(LineRun(b"".join(held), position), fields, bad, records, final=True)[0]
+        lines = LineReader(self.text, bad, start or START)
+        while start is None and (left := len(self.preamble) - lines.offset) > 0:
+            if not (block := lines.read()):
+                return
+            lines.unread(block[left:])
+        for data, first, position in lines:
+            rows, raw, columns = self._in_bulk(data, lines) or self._singly(data, first, lines, bad)
+            yield Chunk(rows + first, raw, dict(zip(self.keys, columns, strict=True)), position)
 
-    def values(self, records: Any) -> list[Any]:
-        rows = list(map(self.cells, records.to_pylist()))
-        if self.dialect.padded:
-            rows = [[row[0], *(cell.removeprefix(" ") for cell in row[1:])] for row in rows]
-        return rows
+    def _in_bulk(self, data: bytes, reader: LineReader) -> tuple[Any, Cells, list[Cells]] | None:
+        """Each record's line from 0, its bytes and the columns, if Arrow is sure to be right."""
+        from pyarrow import csv
 
-    def cells(self, record: str) -> list[str]:
-        dialect = self.dialect
-        cells = decoded(Cutter(record.encode(), dialect).record(0)[0])
-        return (cells + [""] * dialect.width)[: dialect.width]
+        dialect, codes, ends = self.dialect, np.frombuffer(data, np.uint8), line_ends(data)
+        if dialect.is_long or dialect.padded or data.startswith("\ufeff".encode()):
+            return None
+        mark, last_lines = ord(dialect.separator), np.arange(len(ends))
+        has_quotes = b'"' in data
+        if has_quotes and dialect.quotes_can_be_text:
+            if data.count(b'"', data.rfind(b"\n", 0, -1) + 1) % 2:
+                return None  # the last line may go on in the next block
+        elif has_quotes:
+            quotes = np.flatnonzero(codes == ord('"'))
+            outside = codes[np.concatenate([quotes[::2] - 1, quotes[1::2] + 1])]
+            if not np.isin(outside, [mark, *b'"\r\n']).all():
+                return None
+            last_lines = np.flatnonzero(np.searchsorted(quotes, ends) % 2 == 0)
+        if not len(last_lines):
+            return None
+        ends = ends[last_lines]
+        starts = np.append(0, ends[:-1])
+        firsts = codes[starts + (codes[starts] == ord('"'))] if has_quotes else codes[starts]
+        may_be_blank = np.flatnonzero((firsts <= ord('"')) | (firsts == mark)).tolist()
+        filler = b' \t\n\r\v\f"' + bytes([mark])
+        if not all(data[starts[row] : ends[row]].strip(filler) for row in may_be_blank):
+            return None
+        quote = False if dialect.quotes_can_be_text else '"'
+        try:
+            table = csv.read_csv(
+                pa.py_buffer(data)[: ends[-1]],
+                csv.ReadOptions(use_threads=False, block_size=2**30, column_names=self.keys),
+                csv.ParseOptions(delimiter=chr(mark), quote_char=quote, ignore_empty_lines=False),
+                csv.ConvertOptions(column_types=dict.fromkeys(self.keys, pa.large_string())),
+            )
+        except (pa.ArrowInvalid, UnicodeError):
+            return None
+        if len(table) != len(ends):  # Arrow ends a line at a lone carriage return too
+            return None
+        reader.unread(data[ends[-1] :])
+        columns = [column.chunk(0) for column in table.combine_chunks().columns]
+        if has_quotes and not quote and (not dialect.bare_quotes or b'""' in data):
+            columns = list(map(self._unquoted, columns))
+        return np.append(0, last_lines[:-1] + 1), cut_at(data, ends), columns
 
-    def composed(self, record: Any) -> str:
-        row = io.StringIO()
-        csv.writer(row, delimiter=self.dialect.separator).writerow(record.values())
-        return row.getvalue()
+    def _unquoted(self, column: Cells) -> Cells:
+        import pyarrow.compute as pc
 
-    def _cut(
-        self, run: LineRun, fields: list[int], bad: BadRows, records: bool, final: bool
-    ) -> tuple[Chunk, int]:
-        """The records of these lines, and how many of their bytes they take."""
-        grid = Grid(run.data, self.dialect, fields)
-        odd, used = self._read_odd(run, grid, bad, final)
-        groups, ends = grid.cut(), grid.bounds[1:]
-        if odd:
-            odd_lines, odd_ends, rows = zip(*odd, strict=True)
-            ends = ends.copy()
-            ends[list(odd_lines)] = odd_ends
-            cells = ([r[i].encode("latin-1") if i < len(r) else b"" for r in rows] for i in fields)
-            groups.append((np.array(odd_lines), [strings(column) for column in cells]))
-        lines, columns = groups[0]
-        if len(groups) > 1:
-            lines = np.concatenate([lines for lines, _ in groups])
-            order = np.argsort(lines, kind="stable")
-            by_field = zip(*(columns for _, columns in groups), strict=True)
-            lines, columns = lines[order], [take(concatenated(parts), order) for parts in by_field]
-        kept = [spans(run.data, grid.bounds[lines], ends[lines])] if records else []
-        return Chunk(columns, lines + run.position.line, kept, run.position), used
+        is_quoted = pc.starts_with(column, '"')
+        cells = [self.dialect.unquoted(c).encode() for c in column.filter(is_quoted).to_pylist()]
+        return pc.replace_with_mask(column, is_quoted, strings(cells))
 
-    def _read_odd(
-        self, run: LineRun, grid: Grid, bad: BadRows, final: bool
-    ) -> tuple[list[tuple[int, int, list[str]]], int]:
-        """The line, end and cells of each record not cut in bulk, and the bytes used.
+    def _singly(
+        self, data: bytes, first: int, reader: LineReader, bad: BadRows
+    ) -> tuple[Any, Cells, list[Cells]]:
+        dialect, lines = self.dialect, _decoded(data)
 
-        Lines that such a record runs into lose their mark.
-        """
-        data, dialect, end = run.data, self.dialect, 0
-        odd: list[tuple[int, int, list[str]]] = []
-        lines = np.flatnonzero(~grid.bulk)
-        if not len(lines):
-            return odd, len(data)
-        cutter = Cutter(data, dialect)
-        # A quote that opens before here and is still open is an error, or in TSV is text.
-        too_early = len(data) - self._quote_reach
-        text_before = too_early if dialect.quotes_can_be_text else 0
-        places = (lines, grid.bounds[lines], grid.bounds[lines + 1])
-        for line, start, line_end in zip(*(values.tolist() for values in places), strict=True):
-            if start < end:
-                continue
-            end = line_end
+        def lines_after(start: int) -> Iterator[str]:
+            """A quoted cell may run on into the next blocks."""
+            size = 0
+            for at in itertools.count(start + 1):
+                lines.extend(_decoded(reader.read()) if at == len(lines) else ())
+                if at == len(lines) or (dialect.quotes_can_be_text and size > MAX_QUOTED_TSV_BYTES):
+                    return
+                if (size := size + len(lines[at])) > self.choices.max_record_bytes:
+                    problem = f"a quote is never closed, or {self.choices.too_long}"
+                    raise InputError(f"{self.place(first + start)}: {problem}")
+                yield lines[at]
+
+        at, end, numbers, raws, rows = 0, len(lines), [], [], []
+        while at < end:
+            count = 1
             try:
-                cells, end = cutter.record(start, final or start < text_before)
-                if end > line_end:
-                    grid.bulk[line : np.searchsorted(grid.bounds, end)] = False
-                if _is_blank(cells):
-                    continue
-                if grid.undecodable and not is_utf8(data[start:end]):
-                    raise RowError(self.lines.undecodable)
-                if len(cells) != dialect.width and not dialect.fits(cells):
+                cells, count = dialect.record(lines[at], lines_after(at))
+                if not is_utf8(raw := _encoded(lines[at : at + count])):
+                    raise RowError(self.text.undecodable)
+                if len(cells) != dialect.width and not dialect.fits(cells) and not _is_blank(cells):
                     found = counted(len(cells), "cell")
                     raise RowError(f"the row has {found} where {dialect.width} are expected")
-            except OpenQuote:
-                if start < too_early:
-                    raise InputError(
-                        f"{self.place(run.position.line + line)}: a quote is never closed, "
-                        f"or {self.lines.choices.too_long}"
-                    ) from None
-                grid.bulk[line:] = False
-                return odd, start
+                if dialect.padded:
+                    cells[1:] = [cell.removeprefix(" ") for cell in cells[1:]]
+                if not _is_blank(cells):
+                    numbers.append(at)
+                    raws.append(raw)
+                    rows.append(cells + [""] * (dialect.width - len(cells)))
             except RowError as error:
-                bad.report(self.place(run.position.line + line), error)
-                continue
-            if dialect.padded:
-                cells[1:] = [cell.removeprefix(" ") for cell in cells[1:]]
-            odd.append((line, end, cells))
-        return odd, len(data)
+                bad.report(self.place(first + at), error)
+            at += count
+        reader.unread(_encoded(lines[at:]))
+        columns = [strings([row[i].encode() for row in rows]) for i in range(dialect.width)]
+        return np.array(numbers, dtype=np.intp), strings(raws), columns
+
+
+class _Row(NamedTuple):
+    cells: list[str]
+    start: int  # its first line, from 0
+    end: int
+
+    @property
+    def filled(self) -> int:
+        return sum(1 for cell in self.cells if cell.strip())
+
+
+def _guess_separator(
+    name: str, lines: list[str], expected: str | None, choices: ReadChoices, pairs: bool
+) -> str:
+    filled = [line.strip() for line in lines if line.strip()][:SAMPLE_RECORDS]
+    if choices.format == "tsv" or not filled:
+        return "\t"
+    barred = sum(" ||| " in row or row.count("|") == 3 * row.count("|||") > 0 for row in filled)
+    tabbed = sum("\t" in row for row in filled)
+    has_header = "|||" not in filled[0] and re.search("[,;]", filled[0])
+    if 2 * barred > len(filled) >= 2 * tabbed and not has_header and choices.format != "csv":
+        return "|||"
+    readings = {s: _reading(lines, 0, s) for s in _SEPARATORS if any(s in line for line in lines)}
+    for separator, (_, _, rows) in readings.items():
+        header = _named_header(rows, choices)
+        if header is not None and len(rows[header].cells) > 1:
+            return separator
+    shares = {s: share for s, (share, width, _) in readings.items() if width > 1}
+    if not pairs:  # one column of prose must not be cut at its commas
+        shares = {s: share for s, share in shares.items() if s == expected or share == 1}
+    if shares.get("\t", 0) > 0.5 or (expected == "\t" and ("\t" in shares or not pairs)):
+        return "\t"
+    best = max(shares, key=shares.__getitem__, default=None)
+    if best is not None and (shares[best] > 0.5 or best in (expected, "\t")):
+        return best
+    if expected and (expected in readings or not pairs):
+        return expected
+    if {line.count(" ") for line in filled} == {1 if choices.weight is None else 2}:
+        return " "
+    if not pairs or "\t" in readings:
+        return "\t"
+    raise InputError(
+        f"{name}: no tab, comma or semicolon divides its lines into pairs. "
+        "Name the `separator=` or the `format=`, or give a second, aligned file"
+    )
+
+
+def _reading(lines: list[str], start: int, separator: str) -> tuple[float, int, list[_Row]]:
+    """The share of rows that have the commonest width, that width, and the rows."""
+    dialect = Dialect(separator)
+    rows = _rows(lines, start, dialect)
+    share, width = _commonest_width([row.cells for row in rows])
+    if dialect.quotes_can_be_text and rows:
+        plain = [c for c in map(dialect.split, lines[start : rows[-1].end]) if not _is_blank(c)]
+        plain_share, plain_width = _commonest_width(plain)
+        if plain_width > 1 and (width < 2 or (plain_share, len(plain)) > (share, len(rows))):
+            dialect = replace(dialect, width=plain_width, least_width=plain_width)
+            return plain_share, plain_width, _rows(lines, start, dialect)
+    return share, width, rows
+
+
+def _commonest_width(rows: list[list[str]]) -> tuple[float, int]:
+    widths = list(map(len, rows)) or [1]
+    divided = [width for width in widths if width > 1]
+    width, count = Counter(divided if 2 * len(divided) >= len(widths) else widths).most_common(1)[0]
+    return count / len(widths), width
+
+
+def _rows(lines: list[str], start: int, dialect: Dialect) -> list[_Row]:
+    """The first rows that are not blank. One that cannot be read is split at every separator."""
+    rows: list[_Row] = []
+    while start < len(lines) and len(rows) < SAMPLE_RECORDS:
+        try:
+            cells, count = dialect.record(lines[start], itertools.islice(lines, start + 1, None))
+        except RowError:
+            cells, count = dialect.split(lines[start]), 1
+        rows += [] if _is_blank(cells) else [_Row(cells, start, start + count)]
+        start += count
+    return rows
+
+
+def _find_header(rows: list[_Row], width: int, choices: ReadChoices) -> int | None:
+    if choices.header is False:
+        return None
+    if (named := _named_header(rows, choices)) is not None:
+        return named
+    full = (i for i, r in enumerate(rows) if len(r.cells) == width and r.filled >= min(width, 2))
+    first = next(full, None)
+    if first is None or first > MAX_TITLE_ROWS:
+        return 0 if choices.header and rows else None
+    if choices.header or choices.field_names or _is_text_name(rows[first].cells):
+        return first
+    below = [row for row in rows[first + 1 :] if len(row.cells) == width]
+    return first if _looks_like_header(rows[first].cells, below) else None
+
+
+def _named_header(rows: list[_Row], choices: ReadChoices) -> int | None:
+    """The row that holds usual or requested names, unless what lies above it is data."""
+    wanted = {name_key(name).removesuffix("s") for name in choices.field_names}
+    for index, row in enumerate(rows[: MAX_TITLE_ROWS + 1]):
+        keys, below = {name_key(cell).removesuffix("s") for cell in row.cells}, rows[index + 1 :]
+        if wanted <= keys if wanted else _is_usual(row.cells, below):
+            has_titles = index == 0 or any(above.filled < row.filled for above in rows[:index])
+            return index if has_titles or wanted or _is_prose(below) else None
+    return None
+
+
+def _is_usual(cells: list[str], below: list[_Row]) -> bool:
+    names = [cell for cell in cells[:1000] if not re.search(r"[.?!]", cell)]
+
+    def has(*roles: str) -> bool:
+        return any(rank(role, name) for role in roles for name in names)
+
+    of_turns = (
+        has("speaker", "author") + has("conversation", "place") + has("order") + 2 * has("parent")
+    )
+    if (has("text") and of_turns > 1) or (has("chosen") and has("wrong")):
+        return True
+    if not usual_pair(names):
+        return False
+    data = {cell for row in below for cell in row.cells[:2]}  # among letters, `x` and `y` are data
+    are_letters = bool(data & {"x", "y"}) or all(len(cell) <= 1 for cell in data)
+    return not (sorted(cells) == ["x", "y"] and below and are_letters)
+
+
+def _is_text_name(cells: list[str]) -> bool:
+    return len(cells) == 1 and bool(rank("document", cells[0]) or rank("x", cells[0]))
+
+
+def _is_prose(rows: list[_Row]) -> bool:
+    return 2 * sum(any(" " in cell.strip() for cell in row.cells) for row in rows) > len(rows)
+
+
+def _looks_like_header(cells: list[str], below: list[_Row]) -> bool:
+    names = [cell.strip() for cell in cells]
+    columns = [(name, [row.cells[at] for row in below]) for at, name in enumerate(names)]
+    above_numbers = [name for name, column in columns if are_numbers(column) or are_times(column)]
+    numberings = [name for name in above_numbers if ID_NAME.fullmatch(name)]  # such as "No."
+    if not all(_could_be_name(name) or name in numberings for name in names):
+        return False
+    if any(name and name in column for name, column in columns):
+        return False
+    is_telling = len(below) >= (2 if len(names) > 2 else 10)  # a few numbers may be chance
+    if numberings or any(is_telling or name.lower() in _NUMBER_NAMES for name in above_numbers):
+        return True
+    names, roles = list(filter(None, names)), ("x", "document", "conversation", "place")
+    known = [
+        n for n in names if _OTHER_NAMES.fullmatch(name_key(n)) or any(rank(r, n) for r in roles)
+    ]
+    if not _is_prose(below):
+        return known == names and any(len(name) > 1 for name in names)
+    known += [n for n in names if n not in known and any(rank(r, n) for r in TURN_ROLES)]
+    return len(known) >= 2 or all(name in known or _IDENTIFIER.fullmatch(name) for name in names)
+
+
+def _could_be_name(cell: str) -> bool:
+    name = cell.strip()
+    if len(name) > 40 or len(name.split()) > 3 or name.endswith((".", "?", "!")):
+        return False
+    return not is_number(name) and name.lower() not in ("na", "nan", "null", "true", "false")
+
+
+def _has_bare_quotes(sample: str, separator: str) -> bool:
+    """Whether quotes are text: no cell is wrapped in them, or some quote stands unwrapped."""
+    mark = re.escape(separator)
+    wrapped = rf'"(?<![^{mark}\n]")[^"]*+(?:""[^"]*+)*+(?:"(?={mark}|\r?\n)|\Z)'
+    rest, count = re.subn(wrapped, "", sample)
+    return count == 0 or '"' in rest

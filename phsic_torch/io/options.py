@@ -1,7 +1,6 @@
-"""What the caller says about a file, and what the reader says back: guesses and bad rows."""
+"""What the caller says about a file, and what the reader says back: errors and bad rows."""
 
 import codecs
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,9 +15,9 @@ Field = str | int | None
 FORMATS = ("tsv", "csv", "jsonl", "json", "parquet", "npy", "text")
 MAX_RECORD_MB = 128
 MAX_JSON_DEPTH = 100
+TURN_ROLES = ("text", "speaker", "conversation", "parent", "id", "order")
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
-_log = logging.getLogger("phsic_torch")
 
 
 class FileOptions(TypedDict, total=False):
@@ -41,6 +40,12 @@ class ReadChoices:
     weight: Field = None
     label: Field = None
     field: Field = None
+    text: Field = None
+    speaker: Field = None
+    conversation: Field = None
+    parent: Field = None
+    id: Field = None
+    order: Field = None
     format: str | None = None
     header: bool | None = None
     separator: str | None = None
@@ -69,9 +74,13 @@ class ReadChoices:
     @property
     def field_names(self) -> list[str]:
         """The fields that were asked for by name rather than by number."""
-        label = None if self.label == "none" else self.label
-        fields = (self.x, self.y, self.weight, label, self.field)
-        return [field for field in fields if isinstance(field, str) and not field.isdecimal()]
+        fields = (self.x, self.y, self.weight, self.label, self.field, *self.turn_fields.values())
+        return [f for f in fields if isinstance(f, str) and not f.isdecimal() and f != "none"]
+
+    @property
+    def turn_fields(self) -> dict[str, Field]:
+        """The fields that were named for rows of turns, by role."""
+        return {role: field for role in TURN_ROLES if (field := getattr(self, role)) is not None}
 
     @property
     def too_long(self) -> str:
@@ -141,19 +150,6 @@ class BadRows:
     def warn(self) -> None:
         if self._count:
             warn(self.summary)
-
-
-class Notices:
-    """Says each guess once, however many files of a set it holds for."""
-
-    def __init__(self) -> None:
-        self._said: set[str] = set()
-
-    def say(self, name: str, guesses: list[str]) -> None:
-        new = [guess for guess in dict.fromkeys(guesses) if guess not in self._said]
-        if new:
-            self._said.update(new)
-            _log.warning("%s: %s", name, "; ".join(new))
 
 
 def warn(message: str) -> None:

@@ -1,29 +1,33 @@
-"""The readers of pairs, texts and requests that users and commands call."""
+"""The readers of pairs, texts, candidates and requests that users and commands call."""
 
+import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self, Unpack
 
 import numpy as np
+import pyarrow as pa
 
 from phsic_torch.errors import InputError
-from phsic_torch.io.chunks import START, Cells, Chunk, rebatched
-from phsic_torch.io.json_files import NATIVE, parsed_lines
-from phsic_torch.io.lines import Lines
-from phsic_torch.io.opener import Part, make_parts
+from phsic_torch.io.names import rank
+from phsic_torch.io.opening import HeldRecords, Part, Use, is_table, make_parts
 from phsic_torch.io.options import (
     BadRows,
     Field,
     FileOptions,
-    Notices,
     Paths,
     ReadChoices,
     checked_choices,
+    counted,
 )
-from phsic_torch.io.sources import Pipe, open_sources
-from phsic_torch.io.turns import context_turns, without_end_marks
+from phsic_torch.io.pairing import Items, Pair
+from phsic_torch.io.sources import LineReader, Source, Text, open_sources
+from phsic_torch.io.tables import Cells, JsonTable, refuse_foreign
+from phsic_torch.io.turns import chained, context_turns, without_end_marks
 
 _ITERATION_ROWS = 4096
+_MAX_BATCH_TEXT_BYTES = 2**26
+
 _log = logging.getLogger("phsic_torch")
 
 
@@ -44,19 +48,39 @@ class LabelledBatch(NamedTuple):
     negatives: list[list[str]] | None  # None if no pair of the batch has any
 
 
+class Question(NamedTuple):
+    context: str
+    candidates: list[str]
+    answer: int  # the index of the right candidate
+
+
 class RecordFile:
-    """What files of pairs and of texts share."""
+    """What files of pairs, of texts and of candidates share."""
+
+    _noun = "pair"
 
     def __init__(self, parts: list[Part], is_shard: bool = False) -> None:
-        self._parts = parts
-        self._is_shard = is_shard
-        self._warned = False
+        self._parts, self._is_shard = parts, is_shard
+        self._first = parts[0].sides[0]
+        self._account = ""
         self._told_of_labels = False
 
     @property
     def paths(self) -> list[str]:
         """The input files, with globs expanded. Standard input is `-`."""
-        return [side.source.path for part in self._parts for side in part.sides]
+        return [s.source.path for part in self._parts for s in part.sides if s.source.path]
+
+    @property
+    def format(self) -> str:
+        """The format of the first file, such as `"csv"`, or `"text"` for whole lines."""
+        return self._first.table.format
+
+    @property
+    def account(self) -> str:
+        """How the files were read, in one line. Unless a pass has ended, this makes one."""
+        for _ in () if self._account else self._items():
+            pass
+        return self._account
 
     def shards(self, count: int) -> list[Self]:
         """Divide the records among readers that can be pickled and sent to other processes.
@@ -81,50 +105,73 @@ class RecordFile:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.paths!r})"
 
-    def _chunks(self, records: bool = False, once: bool = False) -> Iterator[tuple[Part, Chunk]]:
-        bad = BadRows(self._parts[0].sides[0].choices.skip_bad_rows)
-        shapes = None
+    def _items(self, once: bool = False, whole: bool = False) -> Iterator[tuple[Part, list[Items]]]:
+        """One pass. With `whole`, each chunk holds its records' unused fields too."""
+        bad, widths, total, conversations = BadRows(self._first.choices.skip_bad_rows), None, 0, 0
         for part in self._parts:
-            if once:
-                for side in part.sides:
-                    side.table.source.forget_as_read()
-            for chunk in part.chunks(bad, records):
-                if not len(chunk):
-                    continue
-                found = [getattr(column, "shape", ())[1:] for column in chunk.columns]
-                if found != (shapes := shapes or found):
+            for sides in filter(all, part.items(bad, once, whole)):
+                found = [getattr(cells, "shape", ())[1:] for s in sides for cells in s.cells]
+                if found != (widths := widths or found):
                     raise InputError(
                         f"{part.sides[0].source.name} does not match the files before it: they "
                         "must all hold texts, or all vectors of one width"
                     )
-                yield part, chunk
-        if shapes is None and not self._is_shard:
+                total, conversations = total + len(sides[0]), conversations + sides[0].conversations
+                yield part, sides
+        if not total and not self._is_shard:
             raise self._empty(bad.summary)
-        if not self._warned:
-            self._warned = True
+        if not self._account:
+            name = " and ".join(side.source.name for side in self._parts[0].sides)
+            name += f" and {len(self._parts) - 1:,} more" * (len(self._parts) > 1)
+            how = self._first.describe(conversations)
+            self._account = f"{name}: {how}; {counted(total, self._noun)}"
+            if self._parts[0].count is None:  # a piece of a file cannot speak for it
+                _log.info("%s", self._account)
             bad.warn()
 
-    def _batches(
-        self, size: int, once: bool, columns_of: Callable[[Chunk], list[Cells]]
-    ) -> Iterator[list[Cells]]:
-        def columns_and_pauses() -> Iterator[list[Cells] | None]:
-            for part, chunk in self._chunks(once=once):
-                yield columns_of(chunk)
-                if once and any(side.source.stalled for side in part.sides):
-                    yield None
-
+    def _batches(self, size: int, once: bool = False) -> Iterator[list[Cells]]:
+        """The items' cells, then their pairs and whether they are true."""
         if size < 1:
             raise ValueError(f"size must be at least 1, got {size}")
-        yield from rebatched(columns_and_pauses(), size)
+        held: list[list[Cells]] = []
+        rows = text_bytes = 0
+        for part, sides in self._items(once):
+            columns = [*(c for side in sides for c in side.cells), sides[0].pairs, sides[0].is_true]
+            start, is_stalled = 0, once and any(side.source.stalled for side in part.sides)
+            while start < len(sides[0]):
+                held.append([column[start : start + size - rows] for column in columns])
+                start, rows = start + len(held[-1][0]), rows + len(held[-1][0])
+                text_bytes += sum(c.nbytes for c in held[-1] if not isinstance(c, np.ndarray))
+                if rows == size or is_stalled or text_bytes > _MAX_BATCH_TEXT_BYTES:
+                    yield list(map(_concatenated, zip(*held, strict=True)))
+                    held, rows, text_bytes = [], 0, 0
+        if held:
+            yield list(map(_concatenated, zip(*held, strict=True)))
 
     def _empty(self, skipped: str) -> InputError:
-        name = self._parts[0].sides[0].source.name
+        name, shape = self._first.source.name, self._first.shape
         subject = f"{name} holds" if len(self._parts) == 1 else f"{name} and the others hold"
-        return InputError(f"{subject} no records" + (f": {skipped}" if skipped else ""))
+        reason = skipped or (self._first.describe(0) if shape else "")
+        noun = f"{self._noun}s" if shape and not skipped else "records"
+        return InputError(f"{subject} no {noun}" + (f": {reason}" if reason else ""))
+
+
+def _concatenated(parts: tuple[Cells, ...]) -> Cells:
+    if len(parts) == 1:
+        return parts[0]
+    if not isinstance(parts[0], np.ndarray):
+        return pa.concat_arrays(parts)
+    if all(part.strides == (0,) for part in parts):  # None throughout, which takes no memory
+        return np.broadcast_to(parts[0][:1], sum(map(len, parts)))
+    return np.concatenate(parts)
 
 
 def _as_python(column: Cells) -> Any:
     return column if isinstance(column, np.ndarray) else column.to_pylist()
+
+
+def _turns_before(x: str, pair: Pair | None) -> list[str]:
+    return (pair.context if pair and pair.context else chained(context_turns(x))[-1]).history()
 
 
 class PairFile(RecordFile):
@@ -161,40 +208,29 @@ class PairFile(RecordFile):
             An iterator of `(xs, ys, weights)`. Each side is a list of texts or a float array of
             shape (n, d). `weights` is a float64 array, or None if no `weight` field was named.
         """
-        for *columns, examples in self._batches(size, once, self._columns_of_all):
-            yield self._batch(columns, examples, arrow)
+        for *columns, pairs, is_true in self._batches(size, once):
+            if not self._told_of_labels and not is_true.all():
+                self._told_of_labels = True
+                _log.warning(
+                    "%s: pairs that are labelled false are among those given here. To fit without "
+                    "them, pass the file itself rather than its pairs",
+                    self._first.source.name,
+                )
+            yield self._batch(columns, pairs, arrow)
 
     def _labelled_batches(self, size: int) -> Iterator[LabelledBatch]:
         """Every pair, false ones too, for callers that heed the labels."""
-
-        def columns_of(chunk: Chunk) -> list[Cells]:
-            if len(chunk.columns) > 2:
-                raise ValueError("only StreamingPMI takes weights: read the pairs without weight=")
-            is_true = np.ones(len(chunk), bool) if chunk.is_true is None else chunk.is_true
-            return [*chunk.columns, is_true, _examples(chunk)]
-
-        for *columns, is_true, examples in self._batches(size, False, columns_of):
-            xs, ys, _ = self._batch(columns, examples)
+        if self._first.choices.weight is not None:
+            raise ValueError("only StreamingPMI takes weights: read the pairs without weight=")
+        for *columns, pairs, is_true in self._batches(size):
+            xs, ys, _ = self._batch(columns, pairs)
             negatives = None
-            if any(one.negatives for one in filter(None, examples)):
-                negatives = [list(one.negatives) if one else [] for one in examples]
+            if any(pair.wrong for pair in filter(None, pairs)):
+                negatives = [[w for w in p.wrong if w != p.y] if p else [] for p in pairs]
             yield LabelledBatch(xs, ys, None if is_true.all() else is_true, negatives)
 
-    def _batch_of(self, chunk: Chunk) -> PairBatch:
-        return self._batch(chunk.columns, _examples(chunk))
-
-    def _batch(self, columns: list[Cells], examples: Any, arrow: bool = False) -> PairBatch:
+    def _batch(self, columns: list[Cells], pairs: Any, arrow: bool = False) -> PairBatch:
         return PairBatch(*(columns if arrow else map(_as_python, columns)))
-
-    def _columns_of_all(self, chunk: Chunk) -> list[Cells]:
-        if chunk.is_true is not None and not self._told_of_labels and not chunk.is_true.all():
-            self._told_of_labels = True
-            _log.warning(
-                "%s: pairs that are labelled false are among those given here. To fit without "
-                "them, pass the file itself rather than its pairs",
-                self._parts[0].sides[0].source.name,
-            )
-        return [*chunk.columns, _examples(chunk)]
 
 
 class ConversationFile(PairFile):
@@ -211,16 +247,12 @@ class ConversationFile(PairFile):
         [['Tea?'], ['Tea?', 'Please.']]
     """
 
-    def _batch(self, columns: list[Cells], examples: Any, arrow: bool = False) -> PairBatch:
+    def _batch(self, columns: list[Cells], pairs: Any, arrow: bool = False) -> PairBatch:
         if any(isinstance(column, np.ndarray) for column in columns):
-            raise InputError(f"{self.paths[0]} holds vectors, but a conversation is made of texts")
-        both = zip(columns[0].to_pylist(), examples, strict=True)
-        contexts = [one.context() if one else context_turns(x) for x, one in both]
+            name = self._first.source.name
+            raise InputError(f"{name} holds vectors, but a conversation is made of texts")
+        contexts = list(map(_turns_before, columns[0].to_pylist(), pairs))
         return PairBatch(contexts, list(map(without_end_marks, columns[1].to_pylist())))
-
-
-def _examples(chunk: Chunk) -> Any:
-    return np.empty(len(chunk), object) if chunk.examples is None else chunk.examples
 
 
 class TextFile(RecordFile):
@@ -236,6 +268,8 @@ class TextFile(RecordFile):
         >>> list(read_texts("notes.txt").batches(2))
         [['strong tea', 'heavy rain'], ['high wind']]
     """
+
+    _noun = "text"
 
     def __iter__(self) -> Iterator[Any]:
         for batch in self.batches(_ITERATION_ROWS):
@@ -253,33 +287,84 @@ class TextFile(RecordFile):
         Returns:
             An iterator of lists of texts, or of float arrays of shape (n, d).
         """
-        for (texts,) in self._batches(size, once, lambda chunk: chunk.columns):
+        for texts, _, _ in self._batches(size, once):
             yield texts if arrow else _as_python(texts)
 
 
+class CandidateFile(RecordFile):
+    """Contexts with their candidate responses, which `read_candidates` returns, for `evaluate`.
+
+    Iterating gives named tuples `(context, candidates, answer)`, where `answer` is the index of
+    the right candidate. Every pass reads the files afresh.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from phsic_torch import read_candidates
+        >>> _ = Path("test.csv").write_text("context,response,distractor\\nTea?,Please.,Paris.\\n")
+        >>> [q.candidates[q.answer] for q in read_candidates("test.csv")]
+        ['Please.']
+    """
+
+    _noun = "question"
+
+    def __iter__(self) -> Iterator[Question]:
+        return (question for question, _ in self._questions())
+
+    def _with_turns(self) -> Iterator[tuple[list[str], list[str], int]]:
+        """As iterating, but with each context as a list of turns, oldest first."""
+        for (context, candidates, answer), pair in self._questions():
+            yield _turns_before(context, pair), list(map(without_end_marks, candidates)), answer
+
+    def _questions(self) -> Iterator[tuple[Question, Pair]]:
+        bad = BadRows(self._first.choices.skip_bad_rows)
+        for part, (items,) in self._items():
+            for pair, record in zip(items.pairs, items.records.tolist(), strict=True):
+                if pair and pair.wrong:
+                    candidates = [*pair.wrong[: pair.answer], pair.y, *pair.wrong[pair.answer :]]
+                    context = "\n".join(_turns_before("", pair)) if pair.reply else pair.x
+                    yield Question(context, candidates, pair.answer), pair
+                elif not pair or pair.is_last:
+                    place = f"{part.sides[0].source.name}, record {record + 1}"
+                    bad.report(place, "the record has no candidates and no distractor")
+        bad.warn()
+
+
 def read_pairs(
-    path: Paths,
+    path: Any,
     y_path: Paths | None = None,
     *,
     x: Field = None,
     y: Field = None,
     weight: Field = None,
     label: Field = None,
+    text: Field = None,
+    speaker: Field = None,
+    conversation: Field = None,
+    parent: Field = None,
+    id: Field = None,
+    order: Field = None,
     **options: Unpack[FileOptions],
 ) -> PairFile:
     """Open the pairs in a table, a chat log, or two aligned files of lines or `.npy` vectors.
 
-    What is not given is guessed, and the guess is logged. A field is a name, such as `"question"`
+    What is not given is told from the names of the fields. A field is a name, such as `"question"`
     or `"translation.en"`, or a number from 1.
 
     Args:
         path: A file, a glob, a list of them, or `"-"` for standard input. It may be compressed.
+            Or a data frame, a data set or a list of dicts.
         y_path: A second file, whose line n is the y of line n of `path`.
-        x: The field that holds x. By default it is found by its name or its contents.
+        x: The field that holds x. By default it is found by its name.
         y: The field that holds y.
         weight: A field of numbers of at least 0 that weigh the pairs.
         label: The field in which 0 or false marks a false pair, or `"none"`. By default, a field
             named `label` that holds nothing but 0 and 1. Fitting leaves false pairs out.
+        text: Where each row is a turn: the field of what was said.
+        speaker: The field that says who spoke it.
+        conversation: The field that says which conversation it belongs to, or `"none"`.
+        parent: The field that holds the id of the turn that it answers, or `"none"`.
+        id: The field of that id.
+        order: The field of its time or number, or `"none"` for the order of the rows.
         format: `"tsv"`, `"csv"`, `"jsonl"`, `"json"`, `"parquet"`, `"npy"` or `"text"`.
         header: Whether the first row names the columns.
         separator: What stands between cells: such as `";"`, `"|||"`, `"tab"` or `"space"`.
@@ -297,17 +382,24 @@ def read_pairs(
         >>> list(read_pairs("faq.csv", x="ask", y="reply"))
         [('Tea?', 'Yes, please.')]
     """
-    choices = checked_choices("read_pairs", options, x=x, y=y, weight=weight, label=label)
-    return PairFile(pair_parts(path, y_path, choices))
+    fields = {"x": x, "y": y, "weight": weight, "label": label, "text": text, "speaker": speaker}
+    fields |= {"conversation": conversation, "parent": parent, "id": id, "order": order}
+    return PairFile(_pair_parts(path, y_path, checked_choices("read_pairs", options, **fields)))
 
 
 def read_conversations(
-    path: Paths,
+    path: Any,
     y_path: Paths | None = None,
     *,
     x: Field = None,
     y: Field = None,
     label: Field = None,
+    text: Field = None,
+    speaker: Field = None,
+    conversation: Field = None,
+    parent: Field = None,
+    id: Field = None,
+    order: Field = None,
     **options: Unpack[FileOptions],
 ) -> ConversationFile:
     """Open chats as replies, each with the turns that came before it.
@@ -316,11 +408,18 @@ def read_conversations(
 
     Args:
         path: A file, a glob, a list of them, or `"-"` for standard input. It may be compressed.
+            Or a data frame, a data set or a list of dicts.
         y_path: A second file, whose line n is the reply to line n of `path`.
-        x: The field of the context. By default it is found by its name or its contents.
+        x: The field of the context. By default it is found by its name.
         y: The field of the reply.
         label: The field in which 0 or false marks a wrong reply, or `"none"`. By default, a field
             named `label` that holds nothing but 0 and 1.
+        text: Where each row is a turn: the field of what was said.
+        speaker: The field that says who spoke it.
+        conversation: The field that says which conversation it belongs to, or `"none"`.
+        parent: The field that holds the id of the turn that it answers, or `"none"`.
+        id: The field of that id.
+        order: The field of its time or number, or `"none"` for the order of the rows.
         format: `"tsv"`, `"csv"`, `"jsonl"`, `"json"`, `"parquet"` or `"text"`.
         header: Whether the first row names the columns.
         separator: What stands between cells: such as `";"`, `"|||"`, `"tab"` or `"space"`.
@@ -338,27 +437,13 @@ def read_conversations(
         >>> list(read_conversations("chats.jsonl"))
         [(['Tea?'], 'Please.'), (['Tea?', 'Please.'], 'Sugar?')]
     """
-    choices = checked_choices("read_conversations", options, x=x, y=y, label=label)
-    return ConversationFile(pair_parts(path, y_path, choices))
+    fields = {"x": x, "y": y, "label": label, "text": text, "speaker": speaker}
+    fields |= {"conversation": conversation, "parent": parent, "id": id, "order": order}
+    choices = checked_choices("read_conversations", options, **fields)
+    return ConversationFile(_pair_parts(path, y_path, choices))
 
 
-def pair_parts(path: Paths, y_path: Paths | None, choices: ReadChoices) -> list[Part]:
-    sources = open_sources(path)
-    if y_path is None:
-        return make_parts([sources], choices, "pairs")
-    if (choices.x, choices.y, choices.weight) != (None,) * 3 or choices.label not in (None, "none"):
-        raise ValueError(
-            "`x=`, `y=`, `weight=` and `label=` choose fields of one table, not of aligned files"
-        )
-    y_sources = open_sources(y_path)
-    if len(sources) != len(y_sources):
-        raise InputError(f"there are {len(sources)} files for x but {len(y_sources)} for y")
-    if [source.path for source in sources + y_sources].count("-") > 1:
-        raise ValueError("standard input (-) can stand for one file only")
-    return make_parts([sources, y_sources], choices, "side")
-
-
-def read_texts(paths: Paths, *, field: Field = None, **options: Unpack[FileOptions]) -> TextFile:
+def read_texts(paths: Any, *, field: Field = None, **options: Unpack[FileOptions]) -> TextFile:
     """Open single texts: the lines of a text file, one field of a table, or the turns of chats.
 
     What is not given is guessed, and the guess is logged.
@@ -385,24 +470,109 @@ def read_texts(paths: Paths, *, field: Field = None, **options: Unpack[FileOptio
         ['Good fun', 'Too long']
     """
     choices = checked_choices("read_texts", options, field=field)
-    return TextFile(make_parts([open_sources(paths)], choices, "texts"))
+    choices.x = choices.y = choices.label = None  # a command's flags may be for its pairs
+    return TextFile(make_parts([_sources(paths)], choices, "texts"))
+
+
+def read_candidates(
+    path: Any, *, x: Field = None, y: Field = None, **options: Unpack[FileOptions]
+) -> CandidateFile:
+    """Open a test file in which each context comes with its own candidate responses.
+
+    A record has a list of `candidates` and the right one's index from 0, letter or text. Or it has
+    the right response beside `distractor` fields or a list of `negatives`.
+
+    Args:
+        path: A file, a glob, a list of them, or `"-"` for standard input. It may be compressed.
+        x: The field of the context: a name, or a number from 1. By default, a usual name.
+        y: The field of the right response, or of its index.
+        format: `"tsv"`, `"csv"`, `"jsonl"`, `"json"` or `"parquet"`. By default it is guessed.
+        header: Whether the first row names the columns.
+        separator: What stands between cells: such as `";"`, `"|||"`, `"tab"` or `"space"`.
+        encoding: The name of the text's encoding, such as `"cp1252"`.
+        skip_bad_rows: Count unreadable rows in a warning, instead of raising `InputError`.
+        max_record_mb: The longest record to accept, in MB. The default is 128.
+
+    Returns:
+        A `CandidateFile`. Nothing is read until it is used.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from phsic_torch import read_candidates
+        >>> record = '{"context": "Tea?", "candidates": ["Paris.", "Please."], "label": 1}'
+        >>> _ = Path("test.jsonl").write_text(record)
+        >>> list(read_candidates("test.jsonl"))
+        [Question(context='Tea?', candidates=['Paris.', 'Please.'], answer=1)]
+    """
+    choices = checked_choices("read_candidates", options, x=x, y=y)
+    return CandidateFile(_pair_parts(path, None, choices, "test"))
+
+
+def read_test_file(
+    path: Paths, y_path: Paths | None = None, *, conversations: bool = False, **options: Any
+) -> PairFile | CandidateFile:
+    """As `read_candidates` where the file has candidates or distractors, else as `read_pairs`.
+
+    With `conversations`, a file of pairs is opened as `read_conversations` would.
+    """
+    parts = _pair_parts(path, y_path, checked_choices("read_test_file", options), "test")
+    shape = parts[0].sides[0].shape
+    if shape and (shape.kind == "choice" or any(rank("distractor", f.name) for f in shape.wrong)):
+        return CandidateFile(parts)
+    return ConversationFile(parts) if conversations else PairFile(parts)
+
+
+def read_held(records: Any, conversations: bool) -> tuple[PairFile, list[int] | None]:
+    """A table or any iterable of dicts, as its JSON Lines would be read.
+
+    Where its pairs are just two of its columns, their places come too.
+    """
+    parts = make_parts([[HeldRecords(records)]], ReadChoices(format="jsonl"), "pairs")
+    file, side = (ConversationFile if conversations else PairFile)(parts), parts[0].sides[0]
+    fields = list(side.shape.roles.values()) if side.shape and side.shape.is_plain else []
+    if len(fields) != 2 or any(f.path[1:] or f.holds_turns or f.holds_objects for f in fields):
+        return file, None
+    first = side.table.sample[0]
+    keys = list(first if isinstance(first, dict) else range(len(first)))
+    return file, [keys.index(field.path[0]) for field in fields if field.path[0] in keys]
+
+
+def _sources(paths: Any) -> list[Source]:
+    return [HeldRecords(paths)] if is_table(paths) else open_sources(paths)
+
+
+def _pair_parts(
+    path: Any, y_path: Paths | None, choices: ReadChoices, use: Use = "pairs"
+) -> list[Part]:
+    sources = _sources(path)
+    if y_path is None:
+        return make_parts([sources], choices, use)
+    fields = choices.x, choices.y, choices.weight, choices.label, *choices.turn_fields.values()
+    if set(fields) - {None, "none"}:
+        raise ValueError("`x=`, `y=` and the like choose fields of one table, not of aligned files")
+    y_sources = open_sources(y_path)
+    if len(sources) != len(y_sources):
+        raise InputError(f"there are {len(sources)} files for x but {len(y_sources)} for y")
+    if [source.path for source in sources + y_sources].count("-") > 1:
+        raise ValueError("standard input (-) can stand for one file only")
+    return make_parts([sources, y_sources], choices, "side")
 
 
 def read_json_lines(path: Paths, **options: Unpack[FileOptions]) -> Iterator[tuple[int, Any]]:
     """Each line's number and JSON value, as soon as the line has arrived."""
     choices = checked_choices("read_json_lines", options)
-    bad, notices = BadRows(choices.skip_bad_rows), Notices()
+    bad, decoder = BadRows(choices.skip_bad_rows), json.JSONDecoder(strict=False)
     for source in open_sources(path):
-        if isinstance(source, Pipe):
-            source.patience = 0
-        lines = Lines(source, choices, source.head())
-        source.forget_as_read()
-        for block in lines.blocks(bad):
-            notices.say(source.name, lines.guesses)
-            if block.position == START and block.data.partition(b"\n")[0].strip() in (b"[", b"{"):
-                raise InputError(
-                    f"{source.name} is indented JSON. Write one object a line, as jq -c does"
-                )
-            for record in parsed_lines(lines, block, bad, NATIVE):
-                yield record.line, record.value
+        source.patience = 0
+        refuse_foreign(source)
+        table = JsonTable(Text(source, choices), "jsonl")
+        source.is_last_pass = True
+        if table.text.head.partition(b"\n")[0].strip() in (b"[", b"{"):
+            raise InputError(
+                f"{source.name} is indented JSON. Write one object a line, as jq -c does"
+            )
+        for data, first, _ in LineReader(table.text, bad):
+            while table.guesses:
+                _log.warning("%s: %s", source.name, table.guesses.pop())
+            yield from ((line, value) for line, _, value in table.lines(data, first, bad, decoder))
     bad.warn()

@@ -1,308 +1,531 @@
-"""The table of record shapes: records that are more than two fields of text.
+"""The shape of a file's records: which of their fields play which role.
 
-To add a shape, write a subclass of `RecordShape` and list it in `SHAPES`. It then serves every
-format, shards and the writers. A file that has none of these shapes is read by `fields`.
+It is told from the first records, by the names in `names`. What fits no shape is refused.
 """
 
-import itertools
+import contextlib
+import functools
 from collections.abc import Iterator
-from typing import Any, Self
-
-import numpy as np
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
 from phsic_torch.errors import InputError
-from phsic_torch.io.chunks import Chunk, FileTable, Position
-from phsic_torch.io.examples import Example, RecordShape, Sample
-from phsic_torch.io.fields import (
-    X_NAMES,
-    Y_NAMES,
-    choose_pair,
-    holds_sentences,
-    name_key,
-    usual_pair,
-    wordy_fields,
-)
-from phsic_torch.io.nested import optional, value_at
-from phsic_torch.io.options import BadRows, RowError, excerpt
-from phsic_torch.io.turn_rows import RowPerTurn
+from phsic_torch.io import names
+from phsic_torch.io.names import ID_NAME, is_sentence, name_key, rank, same_name
+from phsic_torch.io.options import TURN_ROLES, Field, RowError, excerpt
+from phsic_torch.io.tables import SAMPLE_RECORDS, RecordTable
 from phsic_torch.io.turns import (
-    Turn,
-    context_text,
-    context_turns,
+    Number,
+    as_list,
     has_end_marks,
     is_conversation,
-    is_list,
     is_message,
     is_transcript,
-    reply_text,
     turns_in,
-    written_like,
 )
 
-CHAT_NAMES = ["message", "conversation", "dialog", "dialogue", "turn"]
-_OTHER_CHAT_NAMES = ["chat", "utterance", "data", "log"]  # only where nothing else is a reply
-_CHOSEN_NAMES = ["chosen", "chosenresponse", "chosenanswer"]
-_PROMPT_NAMES = ["prompt", "instruction", "question", "query", "context", "input", "history"]
+FieldPath = tuple[str | int, ...]
+
+# The kind of shape, the roles that a file must have, and those that it may. The first fit is used.
+# `a=b` fills the role a with a field that has one of b's names.
+SHAPES = [
+    ("tree", "tree", ""),
+    ("mapping", "mapping", ""),
+    ("chat", "chat=chosen_chat", "prompt"),
+    ("chat", "chat reply=chosen", ""),
+    ("choice", "x=context candidates answer", ""),
+    ("pair", "x=instruction input y=output", "history"),
+    ("pair", "x=usual_x y=usual_y", "history"),
+    ("chat", "chat", "reply"),
+    ("turns", "text parent", ""),
+    ("turns", "text speaker", ""),
+    ("turns", "text author order", ""),
+    ("turns", "text conversation", ""),
+    ("turns", "text place", ""),
+    ("chat", "chat=unnamed_chat", "reply"),
+]
+TRUE, FALSE = ("1", "true", "yes", ""), ("0", "false", "no", "-1")  # as labels
+
+_MAX_FIELD_DEPTH = 3
+_HANDFUL = 10
 
 
-class Chat(RecordShape):
-    """A list of messages or a transcript, whose adjacent turns are the pairs.
+@dataclass(eq=False)
+class SampledField:
+    """A field, with its value in each of the first records."""
 
-    The last reply may stand apart, in a field of its own.
-    """
+    name: str
+    path: FieldPath
+    values: list[Any]
 
-    def __init__(self, sample: Sample, chat: str | None, reply: str | None = None) -> None:
-        super().__init__(sample, [chat, reply])
-        self._chat = chat  # None where the record itself is the list
-        self._reply = reply
+    def of(self, record: Any, required: bool = False) -> Any:
+        """Its value in a record. What lies inside a null is null."""
+        for step in self.path:
+            if isinstance(record, dict) and step not in record:
+                step = next((key for key in record if same_name(key, step)), step)
+            is_in_list = type(record) is list and type(step) is int and step < len(record)
+            if not is_in_list and not (type(record) is dict and step in record):
+                if required:
+                    raise RowError(f"the record has no field {excerpt(self.name)}")
+                return None
+            record = record[step]
+            if record is None:
+                break
+        return record
 
-    @classmethod
-    def find(cls, sample: Sample) -> Self | None:
-        preview = sample.preview
-        if name := sample.chosen_twice():
-            return cls(sample, name) if _holds_turns(sample, name) else None
-        names = [name for name in preview.top_names if name != "source"]  # here, of the data
-        is_pair = usual_pair(names) or (_first(sample, ["source"]) and _first(sample, ["target"]))
-        if not sample.is_open or is_pair or _first(sample, _CHOSEN_NAMES):
-            return None
-        if any(isinstance(row, list) and is_conversation(row) for row in preview.rows):
-            return cls(sample, None)
-        chats = _chat_fields(sample)
-        if len(chats) > 1:
-            raise InputError(
-                f"{sample.name} has a chat in each of {' and '.join(map(excerpt, chats[:4]))}. "
-                "Choose one, by giving its name as both `x=` and `y=`"
-            )
-        reply = _first(sample, ["response", "reply", "completion"])
-        return cls(sample, chats[0], reply) if chats else None
-
-    def pairs(self, record: Any) -> list[Example]:
-        value, turns = self._turns(record)
-        texts = [turn.text for turn in turns]
-        whole = len(turns) == 2
+    @functools.cached_property
+    def filled(self) -> list[Any]:
         return [
-            Example(a.text, b.text, texts, end, None if whole else self._cut(record, value, a, b))
-            for end, (a, b) in enumerate(itertools.pairwise(turns), 1)
+            v for v in self.values if (v.strip() if isinstance(v, str) else v not in (None, []))
         ]
 
-    def texts(self, record: Any) -> list[str]:
-        return [turn.text for turn in self._turns(record)[1]]
+    @functools.cached_property
+    def texts(self) -> list[str]:
+        """The starts of the values that are not lists or objects."""
+        plain = (value for value in self.filled if not isinstance(value, list | dict))
+        return [str(int(v) if isinstance(v, bool) else v)[:200].strip() for v in plain]
 
-    def _turns(self, record: Any) -> tuple[Any, list[Turn]]:
-        value = record if self._chat is None else value_at(record, [self._chat])
-        if not isinstance(value, list | str | None):
-            raise RowError(f"{self._chat or 'the record'!r} is not a list")
-        turns = turns_in(value)
-        reply = reply_text(optional(record, self._reply)) if self._reply else ""
-        if reply.strip() and not (len(turns) > 1 and turns[-1].text == reply):
-            turns.append(Turn(reply, None))
-        return value, turns
+    @functools.cached_property
+    def width(self) -> int:
+        """That of its vectors, or 0."""
+        first = self.filled[0] if self.filled else None
+        is_vector = isinstance(first, list) and any(type(v) in (Number, int, float) for v in first)
+        return len(self.filled[0]) if is_vector else 0
 
-    def _cut(self, record: Any, value: Any, one: Turn, other: Turn) -> dict[str | None, Any]:
-        """The changes that leave only this pair of a longer chat."""
-        if other.message is None:
-            return {self._chat: written_like(value, [one])}
-        changes = {self._chat: written_like(value, [one, other])}
-        return {**changes, self._reply: None} if self._reply else changes
+    @property
+    def holds_numbers(self) -> bool:
+        return bool(self.width) or names.are_numbers(self.texts)
 
+    @property
+    def holds_sentences(self) -> bool:
+        return any(map(is_sentence, self.texts))
 
-class Preference(Chat):
-    """A `chosen` reply beside a `rejected` one, either after a chat or as the end of one."""
+    @property
+    def holds_turns(self) -> bool:
+        is_turns = (isinstance(as_list(v), list) or is_transcript(v) for v in self.filled)
+        return not self.width and any(is_turns)
 
-    def __init__(self, sample: Sample, chat: str, reply: str | None, prompt: str | None) -> None:
-        super().__init__(sample, chat, reply)
-        self._prompt = prompt
-        self.needed += [prompt] if prompt else []
+    @property
+    def holds_objects(self) -> bool:
+        return any(isinstance(value, dict) for value in self.values)
 
-    @classmethod
-    def find(cls, sample: Sample) -> Self | None:
-        chosen, preview = _first(sample, _CHOSEN_NAMES), sample.preview
-        if chosen is None or not sample.is_open or preview.holds_numbers(chosen):
-            return None
-        prompt = _first(sample, _PROMPT_NAMES + X_NAMES)
-        if any(map(_is_exchange, preview.top_values(chosen))):
-            return cls(sample, chosen, None, prompt)
-        if chat := _first(sample, CHAT_NAMES):
-            return cls(sample, chat, chosen, None)
-        others = [preview.top_name(index) for index in wordy_fields(preview)]
-        others = [name for name in others if not name_key(name).startswith(("chosen", "rejected"))]
-        is_asked = any(holds_sentences(preview.top_values(name)) for name in others)
-        if not is_asked and prompt in (None, _first(sample, ["source"])):
-            raise InputError(
-                f"{sample.name} has chosen replies but no context that they answer. "
-                "Add a field named 'prompt', or name the context's field with `x=`"
-            )
-        return None  # a prompt and its reply, which other shapes read
-
-    def _turns(self, record: Any) -> tuple[Any, list[Turn]]:
-        value, turns = super()._turns(record)
-        if len(turns) == 1 and self._prompt:  # the reply alone, in this record
-            prompt = context_text(optional(record, self._prompt))
-            if prompt.strip() and prompt != turns[0].text:
-                turns.insert(0, Turn(prompt, None))
-        return value, turns
+    @property
+    def repeats(self) -> bool:
+        return len(set(self.texts)) < len(self.texts)
 
 
-class ContextAndReply(RecordShape):
-    """Two fields, where the context is a list of turns or has a `history` before it."""
+@dataclass
+class Shape:
+    """How one file is read."""
 
-    def __init__(self, sample: Sample, fields: list[int], extra: str | None = None) -> None:
-        self._fields = fields
-        self._extra = extra
-        names = [sample.preview.top_name(index) for index in fields[:2]]
-        history = _first(sample, ["history", "chathistory"])
-        is_apart = history is not None and history not in names and _holds_turns(sample, history)
-        self._history = history if is_apart else None
-        super().__init__(sample, [*names, extra, self._history])
+    kind: str  # "pair", "choice", "chat", "tree", "mapping", "turns", or "text" for single texts
+    roles: dict[str, SampledField]
+    groups: list[SampledField] = field(default_factory=list)  # say a row's conversation
+    wrong: list[SampledField] = field(default_factory=list)  # hold wrong replies
+    messages: "Shape | None" = None  # of a chat's messages, where they must be read as rows
+    is_nested: bool = False  # the records that count lie in lists inside those of the file
 
-    @classmethod
-    def find(cls, sample: Sample) -> Self | None:
-        shape = cls(sample, _two_fields(sample))
-        return shape if shape._has_turns() else None
+    @functools.cached_property
+    def has_many_ys(self) -> bool:
+        y = self.roles.get("y")
+        return y is not None and bool(rank("positives", y.name)) and y.holds_turns
 
-    def pairs(self, record: Any) -> list[Example]:
-        context, reply = (value_at(record, self.preview.paths[i]) for i in self._fields[:2])
-        x = self._x(record, context)
-        turns = context_turns(context if self._extra is None else x)
-        if self._history and (earlier := optional(record, self._history)):
-            if isinstance(earlier, list):  # perhaps of [question, answer]
-                earlier = [t for one in earlier for t in (one if isinstance(one, list) else [one])]
-            turns = [turn.text for turn in turns_in(earlier)] + turns
-        return [Example(x, reply_text(reply), turns)]
-
-    def _x(self, record: Any, context: Any) -> str:
-        return context_text(context)
-
-    def _has_turns(self) -> bool:
-        values = (v for index in self._fields[:2] for v in self.preview.values(index))
-        listed = any(isinstance(value, list) or is_message(value) for value in values)
-        return self._is_text() and (listed or self._history is not None)
-
-    def _is_text(self) -> bool:
-        kinds = [self.preview.kinds[index] for index in self._fields[:2]]
-        return self.preview.names is not None and "vector" not in kinds
+    @property
+    def is_plain(self) -> bool:
+        """Whether each record is one pair or text, in cells that stand for themselves."""
+        has_more = self.wrong or self.is_nested or self.has_many_ys
+        is_bare = self.roles.keys() <= {"x", "y", "text", "weight", "label"}
+        return self.kind in ("pair", "text") and is_bare and not has_more
 
 
-class Instruction(ContextAndReply):
-    """An instruction and the input that it is about, which together are x."""
-
-    @classmethod
-    def find(cls, sample: Sample) -> Self | None:
-        names = sample.preview.names or []
-        instruction, extra = _first(sample, ["instruction"]), _first(sample, ["input", "context"])
-        if sample.choices.x is not None or instruction not in names or extra not in names:
-            return None
-        y = sample.chosen()[1]
-        if y is None:
-            reply = _first(sample, ["response", "output", *Y_NAMES, *_CHOSEN_NAMES])
-            y = names.index(reply) if reply in names else None
-        if y is None or names[y] in (instruction, extra):
-            return None
-        sample.guesses.append(
-            f"x is {excerpt(instruction)} followed by {excerpt(extra)}, and y is "
-            f"{excerpt(names[y])} (`x=` and `y=` override)"
-        )
-        return cls(sample, [names.index(str(instruction)), y], extra)
-
-    def _x(self, record: Any, context: Any) -> str:
-        extra = context_text(optional(record, str(self._extra)))
-        if not extra.strip() or name_key(extra[:20]) == "noinput":
-            return context_text(context)
-        return "\n".join(filter(None, [context_text(context), extra]))
-
-
-class LabelledPairs(ContextAndReply):
-    """Two fields with a label that says whether they are a true pair, or with wrong replies."""
-
-    @classmethod
-    def find(cls, sample: Sample) -> Self | None:
-        shape = cls(sample, _two_fields(sample))
-        return shape if shape.label or (shape.negatives and shape._is_text()) else None
-
-    def chunks(
-        self, table: FileTable, bad: BadRows, start: Position | None, records: bool, pairs: bool
-    ) -> Iterator[Chunk]:
-        label, values = self.label, self.preview.values
-        everywhere = label is not None and None not in values(label.index)
-        if label is None or (self._is_text() and (self.negatives or not everywhere)):
-            yield from super().chunks(table, bad, start, records, pairs)
+def unnested(record: Any) -> Iterator[Any]:
+    """The records inside one such as SQuAD's, each with the fields around it."""
+    for name, value in record.items() if isinstance(record, dict) else ():
+        if rank("nested", name) and isinstance(value, list) and set(map(type, value)) <= {dict}:
+            for inner in value:
+                yield from unnested({k: v for k, v in record.items() if k != name} | inner)
             return
-        for chunk in table.chunks([*self._fields, label.index], bad, start, records):  # in bulk
-            written = chunk.columns.pop().to_pylist()
-            meanings = {text: label.is_true(text) for text in dict.fromkeys(written)}
-            chunk.is_true = np.fromiter(map(meanings.__getitem__, written), bool, len(written))
-            yield chunk
+    yield record
 
 
-# The first that fits a file is used. Each refuses a file that it fits in two ways.
-SHAPES: list[type[RecordShape]] = [
-    Preference,
-    Chat,
-    RowPerTurn,
-    Instruction,
-    ContextAndReply,
-    LabelledPairs,
-]
+def children_of(message: Any) -> Any:
+    named = (v for k, v in message.items() if rank("children", k)) if type(message) is dict else ()
+    return next((value for value in named if value and not isinstance(value, Number | int)), [])
 
 
-def find_shape(sample: Sample, pairs: bool) -> RecordShape | None:
-    """The file's shape. Single texts are one field of any file but a chat."""
-    if not pairs:
-        return _chat_of_texts(sample) if sample.choices.field is None else None
-    said = len(sample.guesses)
-    for kind in SHAPES:
-        del sample.guesses[said:]
-        if shape := kind.find(sample):
-            return shape
-    return None
+def spelled_label(value: Any) -> str:
+    text = str("" if value is None else value).strip().lower()
+    with contextlib.suppress(ValueError):
+        text = f"{float(text.replace(',', '.')) + 0:g}"
+    return text
 
 
-def _chat_of_texts(sample: Sample) -> RecordShape | None:
-    values = (v for name in sample.preview.top_names for v in sample.preview.top_values(name))
-    if not any(isinstance(v, list) or (isinstance(v, str) and has_end_marks(v)) for v in values):
-        return None
-    if _first(sample, ["text"]):
-        return None
-    return Preference.find(sample) or Chat.find(sample)
+def _leaves(value: Any, path: FieldPath = ()) -> Iterator[FieldPath]:
+    is_whole = path and (rank("mapping", path[-1]) or rank("candidates", path[-1]))
+    is_whole = is_whole or (path and (is_message(value) or children_of(value)))
+    if isinstance(value, dict) and len(path) < _MAX_FIELD_DEPTH and not is_whole:
+        for key, child in value.items():
+            yield from _leaves(child, (*path, key))
+    elif isinstance(value, list) and not path and not is_conversation(value):
+        yield from ((index,) for index in range(len(value)))
+    else:
+        yield path
 
 
-def _two_fields(sample: Sample) -> list[int]:
-    fields, guesses = choose_pair(sample.name, sample.preview, sample.choices)
-    sample.guesses += guesses
-    return fields
-
-
-def _first(sample: Sample, keys: list[str]) -> str | None:
-    """The top-level field that has the earliest of these names."""
-    by_key = {name_key(name): name for name in reversed(sample.preview.top_names)}
-    return next((by_key[key] for key in keys if key in by_key), None)
-
-
-def _holds_turns(sample: Sample, name: str) -> bool:
-    values = sample.preview.top_values(name)
-    is_turns = any(is_list(value) or is_transcript(value) for value in values)
-    return is_turns and not sample.preview.holds_numbers(name)
+def _is_tree(value: Any) -> bool:
+    children = children_of(value)
+    nodes = [value, *children] if children and isinstance(children, list) else [None]
+    return all(isinstance(node, dict) and any(rank("text", k) for k in node) for node in nodes)
 
 
 def _is_exchange(value: Any) -> bool:
-    """Whether a reply is given with the conversation before it."""
     try:
         return is_conversation(value) and len(turns_in(value)) > 1
     except RowError:
         return False
 
 
-def _chat_fields(sample: Sample) -> list[str]:
-    preview = sample.preview
-    lists = [n for n in preview.top_names if any(map(is_list, preview.top_values(n)))]
-    lists = [name for name in lists if not preview.holds_numbers(name)]
-    if named := [name for name in lists if name_key(name) in CHAT_NAMES]:
-        return named[:1]
-    wordy = [preview.top_name(index) for index in wordy_fields(preview)]
-    wordy = [name for name in wordy if name_key(name) not in ("system", "tool")]
-    if len(wordy) == 1:
-        is_named = wordy[0] in lists and name_key(wordy[0]) in _OTHER_CHAT_NAMES
-        return wordy if is_named or any(map(_is_exchange, preview.top_values(wordy[0]))) else []
-    if set(map(name_key, preview.top_names)) & set(Y_NAMES):
-        return []
-    return [name for name in lists if any(map(_is_exchange, preview.top_values(name)))]
+class ShapeFinder:
+    """The fields of some records of `table`, and what can be told from them."""
+
+    def __init__(self, table: RecordTable, records: list[Any], is_named: bool) -> None:
+        self._table, self._choices, self._is_named = table, table.choices, is_named
+        self._count = len(records)
+        paths: dict[tuple[str, ...], FieldPath] = {}
+        for record in records:
+            leaves = list(_leaves(record)) if type(record) is type(records[0]) else []
+            for path in leaves[: len(records[0]) if isinstance(record, list) else None]:
+                known = paths.setdefault(tuple(map(name_key, path)), path)
+                if known != path and known in leaves:  # else it is spelled otherwise here
+                    paths[tuple(map(repr, path))] = path
+        outer = {path[:depth] for path in paths.values() for depth in range(1, len(path))}
+        self.fields: list[SampledField] = []
+        for number, path in enumerate((p for p in paths.values() if p not in outer), 1):
+            found = SampledField(
+                ".".join(map(str, path)) if is_named else f"column {number}", path, []
+            )
+            found.values = list(map(found.of, records))
+            self.fields.append(found)
+        self._whole = SampledField("the record", (), records)
+
+    def for_pairs(self, is_test: bool) -> Shape:
+        """With `is_test`, candidates are what they are called, whatever they hold."""
+        x, y, weight = map(self._chosen, ("x", "y", "weight"))
+        if x and x is y:  # it holds the turns
+            shape = Shape("chat", {"chat": x}) if x.holds_turns else self.of_turns(x)
+        elif self._choices.turn_fields:
+            shape = self._matched(None, None, False, ("chat",)) or self.of_turns(None)
+        else:
+            shape = self._matched(x, y, is_test) or self._by_elimination(x, y, weight)
+        if shape.kind == "chat":
+            shape.messages = self._of_messages(shape.roles["chat"])
+        if shape.kind == "pair" and not (x or y):
+            self._check_is_no_turn(shape)
+        shape.roles |= {"weight": weight} if weight else {}
+        rest = [one for one in self.fields if one not in (*shape.roles.values(), *shape.groups)]
+        if not any(shape.roles[side].width for side in shape.roles.keys() & {"x", "y"}):
+            shape.wrong = [f for f in self._named("wrong") if f in rest and not f.holds_numbers]
+        label = self._label(rest)
+        shape.roles |= {"label": label} if label else {}
+        return shape
+
+    def for_texts(self) -> Shape:
+        """Single texts are one field of any file but a chat."""
+        chosen = self._chosen("field") or self._chosen("text")
+        if not chosen and not any(name_key(one.name) == "text" for one in self.fields):
+            shape = self._matched(None, None, False, ("tree", "mapping", "chat", "pair"))
+            chat = shape.roles.get("chat") if shape else None
+            is_prose = chat and is_transcript(chat.filled[0]) and not has_end_marks(chat.filled[0])
+            if shape and shape.kind != "pair" and not is_prose:
+                return shape
+        found = [chosen] if chosen else self.fields
+        if len(found) > 1:
+            wordy = self._wordy(found)
+            found = self._named("document")[:1] or wordy[not self._is_named and len(wordy) == 2 :]
+            found = found if len(found) == 1 else self._named("text")[:1]
+        if not found:
+            self._refuse(
+                "cannot tell which field holds the text",
+                "Choose it with `field=`, or read whole lines with `format='text'`",
+            )
+        return Shape("text", {"text": found[0]})
+
+    def of_turns(self, text: SampledField | None) -> Shape:
+        """A turn in each row."""
+        given = {role: self._chosen(role) for role in self._choices.turn_fields}
+        roles = {
+            role: one for role, one in {**given, "text": text or given.get("text")}.items() if one
+        }
+        is_settled = "text" in roles
+
+        def free(role: str) -> list[SampledField]:
+            return [one for one in self._holding(role) if one not in roles.values()]
+
+        for role in ("text", "speaker", "parent", "id", "order"):
+            if role not in given and role not in roles:
+                found = free(role) or (free("author") if role == "speaker" else [])
+                roles |= {role: found[0]} if found else {}
+        groups = [roles.pop("conversation")] if "conversation" in roles else []
+        if "conversation" not in given:
+            groups = free("conversation")[:1] or free("place")
+            if not groups and "id" in roles and roles["id"].repeats and "parent" not in roles:
+                groups = [roles.pop("id")]
+        if "text" not in roles:
+            self._refuse("cannot tell which field holds each turn", "Name it with `text=`")
+        if "parent" in roles and "id" not in roles:
+            problem = f"cannot tell which field {excerpt(roles['parent'].name)} refers to"
+            self._refuse(problem, "Name it with `id=`, or pass `parent='none'`")
+        shape = Shape("turns", roles, groups)
+        for one in self.fields:
+            if one not in (*roles.values(), *groups):
+                self._check_is_harmless(one, shape, is_settled)
+        return shape
+
+    def _matched(
+        self,
+        x: SampledField | None,
+        y: SampledField | None,
+        is_test: bool,
+        kinds: tuple[str, ...] = (),
+    ) -> Shape | None:
+        for kind, needed, optional in SHAPES:
+            is_ruled_out = (x or y) and kind not in ("pair", "choice")
+            if is_ruled_out or (kinds and kind not in kinds) or (x and "instruction" in needed):
+                continue
+            given = {"x": x, "answer" if kind == "choice" else "y": y}
+            roles = {role: one for role, one in given.items() if one}
+            for entry in (*needed.split(), *optional.split()):
+                role, _, source = entry.partition("=")
+                if role not in roles:
+                    found = [f for f in self._holding(source or role) if f not in roles.values()]
+                    roles |= {role: found[0]} if found else {}
+                if role not in roles and entry in needed.split():
+                    break
+            else:
+                if kind != "choice" or is_test or _is_choice(roles):
+                    return self.of_turns(None) if kind == "turns" else Shape(kind, roles)
+        return None
+
+    def _named(self, role: str) -> list[SampledField]:
+        ranks = {one: rank(role, one.name) or 0 for one in self.fields if self._is_named}
+        return sorted(filter(ranks.get, ranks), key=ranks.__getitem__)
+
+    def _holding(self, role: str) -> list[SampledField]:
+        """The fields that have a role's names, and hold what it should."""
+        match role:
+            case "usual_x" | "usual_y":
+                usual = names.usual_pair([one.name for one in self.fields])
+                if self._choices.x is not None or self._choices.y is not None:
+                    return self._named(role[-1])
+                return [self.fields[usual[role == "usual_y"]]] if usual else []
+            case "tree":
+                return [f for f in (self._whole, *self.fields) if any(map(_is_tree, f.values))]
+            case "mapping":
+                return [f for f in self._named(role) if any(type(v) is dict for v in f.values)]
+            case "chosen_chat":
+                return [f for f in self._named("chosen") if any(map(_is_exchange, f.values))]
+            case "unnamed_chat":
+                return self._unnamed_chats()
+            case "chat" | "history":
+                return [one for one in self._named(role) if one.holds_turns]
+            case "chosen" | "text":
+                return [f for f in self._named(role) if not f.holds_numbers]
+            case "speaker":
+                by_value = [one for one in self.fields if names.are_speakers(one.texts)]
+                return [f for f in self._named(role) + by_value if not f.holds_sentences]
+            case "author" | "conversation" | "place" | "id" | "parent" | "order":
+                found = (one for one in self._named(role) if one.texts or role == "parent")
+                return [f for f in found if not (f.holds_sentences or names.are_speakers(f.texts))]
+        return self._named(role)
+
+    def _unnamed_chats(self) -> list[SampledField]:
+        wordy = [f for f in self._wordy(self.fields) if name_key(f.name) not in ("system", "tools")]
+        if len(wordy) == 1 and wordy[0] in self._named("other chat") and wordy[0].holds_turns:
+            return wordy
+        chats = [f for f in wordy if any(map(_is_exchange, f.values))]
+        if len(wordy) > 1:  # a transcript beside another text is a context
+            chats = [] if self._named("y") else [f for f in chats if not is_transcript(f.filled[0])]
+        if len(chats) > 1:
+            both = " and ".join(excerpt(chat.name) for chat in chats[:4])
+            self._refuse(f"has a chat in each of {both}", "Give one's name as both `x=` and `y=`")
+        return chats
+
+    def _of_messages(self, chat: SampledField) -> Shape | None:
+        """Messages are rows where their fields are named, or say that the list is not the order."""
+        lists = [value for value in map(as_list, chat.filled) if isinstance(value, list)]
+        messages = [one for value in lists for one in value if isinstance(one, dict)]
+        inner = ShapeFinder(self._table, messages[:SAMPLE_RECORDS], True)
+        is_linked = any(parent.filled for parent in inner._holding("parent"))
+        for order in inner._holding("order")[:1]:
+            ends = ([str(order.of(value[at])) for at in (0, -1)] for value in lists if value)
+            is_linked |= any((len(first), first) > (len(last), last) for first, last in ends)
+        return (
+            inner.of_turns(None) if messages and (is_linked or self._choices.turn_fields) else None
+        )
+
+    def _by_elimination(self, *chosen: SampledField | None) -> Shape:
+        """Two columns, or two fields of text beside numbers, unless one only tags the other."""
+        x, y, _ = chosen
+        found, wanted = [one for one in self.fields if one not in chosen], 2 - bool(x or y)
+        found = found if len(found) == wanted else [one for one in found if one.filled]
+        is_all = len(found) == wanted
+        found = found if is_all else self._wordy(found)
+        advice = (
+            "Name the pair with `x=` and `y=`. For a turn in each row, name `text=`, and any of "
+            "`speaker=`, `conversation=`, `order=`, `id=` and `parent=`"
+        )
+        if len(found) != wanted:
+            self._refuse("cannot tell which two fields make the pair", advice)
+        if wanted == 2 and (found[0] in self._named("y") or found[1] in self._named("x")):
+            found.reverse()
+        pair = [one for one in (x, *found, y) if one]
+        for one, other in (pair, pair[::-1]):
+            if one in found and (tag := self._tag(one, other, is_all)):
+                self._refuse(f"holds no pairs, since {excerpt(one.name)} looks like {tag}", advice)
+        return Shape("pair", {"x": pair[0], "y": pair[1]})
+
+    def _wordy(self, fields: list[SampledField]) -> list[SampledField]:
+        """Those that hold texts or vectors, and not numbers or ids."""
+        filled = (one for one in fields if one.width or (one.filled and not one.holds_numbers))
+        found = [one for one in filled if not ID_NAME.fullmatch(one.name)]
+        vectors = [one for one in found if one.width]
+        return vectors if len(vectors) == 2 else found
+
+    def _tag(self, one: SampledField, other: SampledField, is_all: bool) -> str | None:
+        """What a field looks like, if it only says whose, which or when the text in `other` is."""
+        texts, distinct = one.texts, len(set(one.texts))
+        is_prose = 2 * sum(" " in t or is_sentence(t) for t in other.texts) > len(other.texts)
+        is_prose |= any(other in self._named(role) for role in ("text", "document", "x"))
+        if one in self._named("wrong"):
+            return "a wrong reply"
+        if is_all and not is_prose:
+            return None  # pairs of ids or words, as counting takes
+        if names.are_times(texts[1:] or texts) or one in self._holding("order"):
+            return "a time"
+        if one in self._holding("speaker") + self._holding("author"):
+            return "a speaker"
+        numberings = ([str(at + first) for at in range(len(texts))] for first in (0, 1))
+        if ID_NAME.fullmatch(one.name) or (len(texts) > 1 and texts in numberings):
+            return "an id"
+        if is_all and (not self._is_named or one.holds_numbers or one in self._named("class")):
+            return None
+        is_few = 0 < distinct <= _HANDFUL and 3 * distinct <= 2 * len(texts)
+        return "a category" if is_few and not one.holds_sentences else None
+
+    def _check_is_no_turn(self, shape: Shape) -> None:
+        """A context that never changes within a conversation is its topic."""
+        x, y, groups = shape.roles["x"], shape.roles["y"], self._holding("conversation")
+        if groups and groups[0].repeats and self._holding("speaker") and _follows(x, groups[0]):
+            self._refuse_as_either(x, y)
+
+    def _refuse_as_either(self, x: SampledField, y: SampledField) -> NoReturn:
+        self._refuse(
+            f"may hold pairs of {excerpt(x.name)} and {excerpt(y.name)}, or a turn in each row",
+            "Name the pair with `x=` and `y=`, or the turn with `text=`",
+        )
+
+    def _check_is_harmless(self, one: SampledField, shape: Shape, is_settled: bool) -> None:
+        """Ask about a field beside turns that might pair, link, group or order them."""
+        roles, given, texts = shape.roles, self._choices.turn_fields, one.texts
+        name, distinct = excerpt(one.name), len(set(texts))
+        is_new = 2 * sum(is_sentence(t) and t[0] not in "[{" for t in set(texts)) > self._count
+        is_topic = any(group.repeats and _follows(one, group) for group in shape.groups)
+        if (is_new or one in self._named("y")) and not (is_settled or is_topic):
+            self._refuse_as_either(roles["text"], one)
+        is_linked = "parent" in roles and roles["parent"].filled
+        if is_linked or not texts or one in self._named("aside") or one.holds_sentences:
+            return
+        speaker, is_id = roles.get("speaker"), bool(ID_NAME.fullmatch(one.name))
+        if speaker and speaker.repeats and _follows(one, speaker) and _follows(speaker, one):
+            return
+        is_sparse, ids = len(texts) < self._count, roles.get("id")
+        might = {
+            "parent": ids and is_sparse and {t.removesuffix(".0") for t in texts} <= set(ids.texts),
+            "conversation": not shape.groups
+            and 2 * len(texts) > self._count
+            and (1 < distinct < len(texts) or (is_id and self._count == SAMPLE_RECORDS)),
+            "order": "order" not in roles and not is_sparse and _might_order(one, shape.groups),
+        }
+        for role in (role for role in might if might[role] and role not in given):
+            self._refuse(
+                f"has a turn in each row, and {name} might give its {role}",
+                f"If so, pass `{role}={one.name!r}`. If not, name the field, or `{role}='none'`",
+            )
+
+    def _label(self, rest: list[SampledField]) -> SampledField | None:
+        """The label that the caller names, or a field of a usual name that holds yes and no."""
+        if self._choices.label is not None:
+            return self._chosen("label")
+        for one in (f for f in rest if f in self._named("label") or not self._is_named):
+            values = list(map(spelled_label, one.values))
+            seen, odd = set(values), [value for value in values if value not in TRUE + FALSE]
+            # Another number is another class, while a rare "n/a" is only a gap.
+            has_classes = {"0", "-1"} <= seen or any(map(names.is_number, odd))
+            if not self._is_named:
+                if seen == {"0", "1"} and self._count > 2:
+                    flag = f"`label={self.fields.index(one) + 1}`"
+                    self._table.guesses.append(
+                        f"if 0 in {one.name} marks a false pair, pass {flag}"
+                    )
+            elif not has_classes and 4 * len(odd) < len(values):
+                return one
+            elif seen & set(FALSE):
+                guess = f"{excerpt(one.name)} holds more than 0 and 1, so every pair counts as true"
+                self._table.guesses.append(guess)
+        return None
+
+    def _chosen(self, option: str) -> SampledField | None:
+        """The field that the caller names."""
+        wanted: Field = getattr(self._choices, option)
+        if wanted is None or (wanted == "none" and option in ("label", *TURN_ROLES[1:])):
+            return None
+        found = [one for one in self.fields if one.name == wanted]
+        if not found and str(wanted).isdecimal():
+            found = self.fields[int(wanted) - 1 : int(wanted)] if int(wanted) else []
+        found = found or [one for one in self.fields if same_name(one.name, wanted)]
+        if len(found) != 1:
+            self._refuse(
+                f"has no field {wanted!r} for `{option}=`", "Give a name, or a number from 1"
+            )
+        return found[0]
+
+    def _refuse(self, problem: str, advice: str) -> NoReturn:
+        listed = [f"{excerpt(f.name)} ({excerpt((f.filled or [''])[0])})" for f in self.fields[:20]]
+        name = self._table.source.name + ":" * problem.startswith("cannot")
+        fields = ", ".join(listed + ["..."] * (len(self.fields) > 20)) or "none"
+        raise InputError(f"{name} {problem}. Its fields are {fields}. {advice}")
+
+
+def _follows(one: SampledField, other: SampledField) -> bool:
+    """Whether each value of `other` comes with just one value of `one`."""
+    rows = list(zip(map(str, other.values), map(str, one.values), strict=True))
+    return len(set(rows)) == len(dict(rows))
+
+
+def _might_order(one: SampledField, groups: list[SampledField]) -> bool:
+    """Whether sorting by these times, or by these distinct numbers, could move a turn."""
+    if not one.holds_numbers:
+        return names.are_times(one.texts) and len(set(one.texts)) > 1
+    numbers: dict[str, list[float]] = {}
+    for row, text in enumerate(one.texts):
+        key = str([group.values[row] for group in groups])
+        numbers.setdefault(key, []).append(float(text.replace(",", "")))
+    are_distinct = all(len(set(some)) == len(some) for some in numbers.values())
+    return are_distinct and any(some != sorted(some) for some in numbers.values())
+
+
+def _is_choice(roles: dict[str, SampledField]) -> bool:
+    """Whether the answer picks a candidate, and is not a reply beside some others."""
+    answer, listed = roles["answer"].values[0], as_list(roles["candidates"].values[0])
+    return isinstance(listed, list | dict) and (answer in listed or len(str(answer)) <= 3)
+
+
+def find_shape(table: RecordTable, use: str) -> Shape | None:
+    """None where the table holds no record."""
+    records = [inner for record in table.sample for inner in unnested(record)][:SAMPLE_RECORDS]
+    if not records:
+        return None
+    finder = ShapeFinder(table, records, table.is_named)
+    shape = finder.for_texts() if use in ("texts", "side") else finder.for_pairs(use == "test")
+    shape.is_nested = records[0] is not table.sample[0]
+    return shape

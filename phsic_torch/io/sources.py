@@ -1,15 +1,14 @@
-"""Files and pipes as blocks of decompressed bytes."""
+"""Files and pipes as bytes, and those as lines of UTF-8."""
 
+import codecs
 import contextlib
 import glob
 import io
 import os
-import queue
 import re
-import stat
+import select
 import sys
 import tempfile
-import threading
 import time
 import weakref
 import zipfile
@@ -17,10 +16,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from phsic_torch.errors import InputError
-from phsic_torch.io.options import Paths
+import numpy as np
 
-BLOCK_BYTES = 2**17  # larger blocks are no faster, and fragment the heap so that memory creeps
+from phsic_torch.errors import InputError
+from phsic_torch.io.options import BadRows, Paths, ReadChoices
+
+Position = tuple[int, int]  # where reading can start: an offset, and the number of the line there
+
+START: Position = (0, 1)
+BLOCK_BYTES = 2**18  # larger blocks are no faster, and fragment the heap so that memory creeps
 
 # By suffix, under fsspec's names. An output is compressed by its suffix, an input by its start.
 COMPRESSIONS = {
@@ -39,16 +43,28 @@ _MAGIC = {
     "lz4": rb"\x04\x22\x4d\x18",
     "zip": rb"PK\x03\x04",
 }
-_MAGIC_BYTES = 10
 _LITTER = re.compile(r"~\$.*|_SUCCESS|_(common_)?metadata|Thumbs\.db|desktop\.ini")
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",  # starts like UTF-16's, so it comes first
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+# Given every encoding, chardet takes a few Western accents for Baltic or Central European ones.
+_GUESSABLE = """utf-16-le utf-16-be cp1252 cp1251 koi8-r cp866 cp1253 cp1255 cp1256 cp874
+    cp932 euc-jp gb18030 big5 cp949"""
+
+# A lone surrogate is invalid in UTF-8, so undecodable bytes of any encoding spoil just their line.
+codecs.register_error("phsic-spoil-line", lambda error: ("\udcff", getattr(error, "end", 0)))
 
 
-class BrokenStream(Exception):
+class BrokenStream(InputError):
     """The rest of a file cannot be read."""
 
 
 def open_sources(paths: Paths) -> list["Source"]:
-    return [_open_source(name) for name in expand_globs(paths)]
+    return [Source(p) if p != "-" and Path(p).is_file() else Pipe(p) for p in expand_globs(paths)]
 
 
 def expand_globs(paths: Paths) -> list[str]:
@@ -84,16 +100,6 @@ def _files_in(folder: str) -> list[str]:
     return sorted(files)
 
 
-def _open_source(path: str) -> "Source":
-    if path == "-":
-        return Pipe(path)
-    try:
-        mode = Path(path).stat().st_mode
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    return Source(path) if stat.S_ISREG(mode) else Pipe(path)
-
-
 def format_suffix(path: str) -> str:
     """The suffix under that of any compression: `.tsv` for `A.TSV.gz`."""
     name = Path(path.lower())
@@ -103,7 +109,9 @@ def format_suffix(path: str) -> str:
 class Source:
     """A regular file."""
 
-    stalled = False  # whether the last block was handed over because no more had arrived
+    stalled = False  # whether the last piece was handed over because no more had arrived
+    patience = 0.25  # seconds to wait for more of a piece
+    is_last_pass = False  # a promise, so that a pipe need not be kept
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -112,238 +120,269 @@ class Source:
         self._location = str(Path(path).absolute())  # a cluster worker has another folder
         self._copy: str | None = None
 
-    def blocks(self, offset: int = 0) -> Iterator[bytes]:
-        """The contents from `offset` on. What precedes a BrokenStream is still delivered."""
-        with self._open() as file:
-            kind = _compression_of(file.read(_MAGIC_BYTES))
-            file.seek(0 if kind else offset)
-            yield from without_first(offset if kind else 0, _gathered(self._pieces(file, kind)))
-
-    def head(self) -> bytes:
-        with contextlib.suppress(BrokenStream):  # reading proper reports it, with the line
-            return next(self.blocks(), b"")
-        return b""
+    def pieces(self, offset: int = 0) -> Iterator[bytes]:
+        """The decompressed contents from `offset` on. What precedes a BrokenStream still comes."""
+        with self._open() as raw:
+            kind, held, deadline = _compression_of(raw), bytearray(), 0.0
+            try:
+                file = self._decompressed(raw, kind)
+                if offset:
+                    file.seek(offset)
+                while piece := file.read1(BLOCK_BYTES):
+                    deadline = deadline if held else time.monotonic() + self.patience
+                    held += piece
+                    if self._stalls(raw, deadline) or len(held) >= BLOCK_BYTES:
+                        yield bytes(held)
+                        held.clear()
+            except (InputError, MemoryError):
+                raise
+            except Exception as error:  # each codec has errors of its own
+                yield bytes(held)
+                problem = f"the {kind or 'stored'} data is cut off or damaged ({error})"
+                raise BrokenStream(problem) from None
+            yield bytes(held)
 
     def plain_file(self) -> str:
         """The path of the contents as an uncompressed file, for formats that seek."""
-        with self._open() as file:
-            if not _compression_of(file.read(_MAGIC_BYTES)):
+        with self._open() as raw:
+            if not _compression_of(raw):
                 return self._location
         if self._copy is None:
-            copy = self._temporary_file()
-            with Path(copy).open("wb") as file, self._whole():
-                file.writelines(self.blocks())
+            copy = temporary_file(self)
+            with Path(copy).open("wb") as file:
+                file.writelines(self._whole())
             self._copy = copy
         return self._copy
-
-    def forget_as_read(self) -> None:
-        """Promise that the next pass is the last, so that a pipe need not be kept."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_copy": None}
 
+    def _whole(self) -> Iterator[bytes]:
+        try:
+            yield from self.pieces()
+        except BrokenStream as error:
+            raise InputError(f"{self.name}: {error}") from None
+
     def _open(self) -> Any:
+        if self.path == "-":
+            if sys.stdin is None:
+                raise InputError("standard input is closed")
+            given: Any = sys.stdin.buffer
+            given = given if hasattr(given, "peek") else io.BufferedReader(given)
+            return contextlib.nullcontext(given)
         try:
             return Path(self._location).open("rb")
         except OSError as error:
             raise InputError(f"{self.name}: {error.strerror}") from None
 
-    def _pieces(self, file: Any, kind: str | None) -> Iterator[bytes]:
-        try:
-            if kind == "zip":
-                file = _only_member(file, self.name)
-            elif kind:
-                from fsspec.compression import compr
+    def _stalls(self, raw: Any, deadline: float) -> bool:
+        return False
 
-                file = compr[kind](file, mode="rb")
-            while piece := file.read1(BLOCK_BYTES):
-                yield piece
-        except (InputError, MemoryError):
-            raise
-        except Exception as error:  # each codec has errors of its own
-            if kind is None:
-                raise InputError(f"{self.name}: {error}") from None
-            raise BrokenStream(f"the {kind} data is cut off or damaged ({error})") from None
+    def _decompressed(self, raw: Any, kind: str | None) -> Any:
+        if kind is None:
+            return raw
+        if kind != "zip":
+            from fsspec.compression import compr
 
-    @contextlib.contextmanager
-    def _whole(self) -> Iterator[None]:
-        try:
-            yield
-        except BrokenStream as error:
-            raise InputError(f"{self.name}: {error}") from None
-
-    def _temporary_file(self) -> str:
-        descriptor, path = tempfile.mkstemp(prefix="phsic-")
-        os.close(descriptor)
-        weakref.finalize(self, _remove_own, path, os.getpid())
-        return path
+            return compr[kind](raw, mode="rb")
+        if not raw.seekable():
+            raise InputError(f"{self.name}: a zip archive or a workbook needs a path, not a pipe")
+        archive = zipfile.ZipFile(raw)
+        names = [n for n in archive.namelist() if not n.endswith("/") and "__MACOSX" not in n]
+        if "[Content_Types].xml" in names or "mimetype" in names:
+            raw.seek(0)
+            return raw  # an office document, which is read whole
+        if len(names) != 1:
+            raise InputError(f"{self.name}: the zip archive holds {len(names)} files. Unpack it")
+        return archive.open(names[0])
 
 
 class Pipe(Source):
-    """Standard input or a FIFO. What is read goes to a temporary file, for later passes."""
+    """Bytes that go by once. What is read goes to a temporary file, for later passes."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, arrivals: Iterator[bytes] | None = None) -> None:
         super().__init__(path)
-        self.patience = 0.25  # seconds to wait for more of a block
-        self._spool = self._temporary_file()
-        self._early = b""  # taken to learn that the pipe had not stalled
-        self._keep = True
-        self._incomplete = False
-        self._end: Exception | None = None
-        self._arrivals: queue.Queue[bytes | Exception] | None = None
+        self._arrivals = super().pieces() if arrivals is None else arrivals
+        self._spool = temporary_file(self)
+        self._failure: BaseException | None = None
+        self._is_incomplete = False
 
-    def blocks(self, offset: int = 0) -> Iterator[bytes]:
-        if self._incomplete:
+    def pieces(self, offset: int = 0) -> Iterator[bytes]:
+        if self._is_incomplete:
             raise InputError(f"{self.name} was streamed and cannot be read again")
-        return without_first(offset, self._spooled_then_new())
+        with Path(self._spool).open("rb", buffering=0) as spool:
+            spool.seek(offset)
+            while True:
+                if not (piece := spool.read(2 * BLOCK_BYTES)):
+                    if not (piece := self._receive()):
+                        return
+                    spool.seek(0, os.SEEK_END)
+                yield piece
 
     def plain_file(self) -> str:
-        self._keep = True
-        with self._whole():
-            for _ in self.blocks():
-                pass
+        self.is_last_pass = False
+        for _ in self._whole():
+            pass
         return self._spool
-
-    def forget_as_read(self) -> None:
-        self._keep = False
 
     def __getstate__(self) -> dict[str, Any]:
         self.plain_file()
-        return {**vars(self), "_arrivals": None}
-
-    def _spooled_then_new(self) -> Iterator[bytes]:
-        with Path(self._spool).open("rb", buffering=0) as spool:
-            while True:
-                block = spool.read(BLOCK_BYTES)
-                if not block and (block := self._receive()):
-                    self._store(block)
-                    spool.seek(0, os.SEEK_END)
-                if not block:
-                    break
-                yield block
-        if self._end is not None and not isinstance(self._end, StopIteration):
-            raise self._end
-
-    def _store(self, block: bytes) -> None:
-        if self._keep:
-            with Path(self._spool).open("ab") as spool:
-                spool.write(block)
-        else:
-            self._incomplete = True
+        return {**vars(self), "_arrivals": iter(())}
 
     def _receive(self) -> bytes:
-        """A full block, or what has arrived after a short wait. Empty at the end."""
-        if self._arrivals is None and self._end is None:
-            self._arrivals = queue.Queue(maxsize=32)
-            threading.Thread(target=self._pump, args=(self._arrivals,), daemon=True).start()
-        block, self._early = bytearray(self._early), b""
-        deadline = time.monotonic() + self.patience if block else 0.0
-        self.stalled = False
-        while self._arrivals is not None and self._end is None and not self._early:
-            try:
-                wait = max(deadline - time.monotonic(), 0) if block else None
-                arrival = self._arrivals.get(timeout=wait)
-            except queue.Empty:
-                self.stalled = True
-                break
-            deadline = deadline or time.monotonic() + self.patience
-            if isinstance(arrival, Exception):
-                self._end = arrival
-            elif len(block) < BLOCK_BYTES:
-                block += arrival
-            else:
-                self._early = arrival
-        return bytes(block)
-
-    def _pump(self, arrivals: queue.Queue[bytes | Exception]) -> None:
+        if self._failure:  # or a later pass would take it for the end
+            raise self._failure
         try:
-            with self._open() as file:
-                head = b""
-                # A line shorter than any magic number must not wait for the next one.
-                while len(head) < _MAGIC_BYTES and not head.endswith(b"\n"):
-                    if not (more := file.read(_MAGIC_BYTES - len(head))):
-                        break
-                    head += more
-                stream = io.BufferedReader(_Prefixed(head, file))
-                for piece in self._pieces(stream, _compression_of(head)):
-                    arrivals.put(piece)
-            arrivals.put(StopIteration())
-        except Exception as error:  # raised again in the reading thread
-            arrivals.put(error)
+            piece = next(filter(None, self._arrivals), b"")
+            if self.is_last_pass:
+                self._is_incomplete |= bool(piece)
+            else:
+                with Path(self._spool).open("ab") as spool:
+                    spool.write(piece)
+        except BaseException as error:
+            self._failure = error
+            raise
+        return piece
 
-    def _open(self) -> Any:
-        if self.path != "-":
-            return Path(self._location).open("rb", buffering=0)
-        if sys.stdin is None:
-            raise InputError("standard input is closed")
-        # Python aborts at exit if a thread is still waiting inside the buffered stream.
-        return contextlib.nullcontext(getattr(sys.stdin.buffer, "raw", sys.stdin.buffer))
+    def _stalls(self, raw: Any, deadline: float) -> bool:
+        try:
+            self.stalled = not select.select([raw], [], [], max(deadline - time.monotonic(), 0))[0]
+        except OSError:  # Windows cannot wait for a pipe
+            self.stalled = not raw.seekable()
+        return self.stalled
 
 
-def _remove_own(path: str, owner: int) -> None:
-    if os.getpid() == owner:
+def _compression_of(raw: Any) -> str | None:
+    return next((name for name, magic in _MAGIC.items() if re.match(magic, raw.peek(10))), None)
+
+
+def temporary_file(owner: object) -> str:
+    """The path of a new, private file, which is removed with `owner`."""
+    descriptor, path = tempfile.mkstemp(prefix="phsic-")
+    os.close(descriptor)
+    weakref.finalize(owner, _remove_own, path, os.getpid())
+    return path
+
+
+def _remove_own(path: str, process: int) -> None:
+    if os.getpid() == process:  # and not a fork of it
         Path(path).unlink(missing_ok=True)
 
 
-def _gathered(pieces: Iterator[bytes]) -> Iterator[bytes]:
-    held: list[bytes] = []
-    size = 0
-    try:
-        for piece in pieces:
-            held.append(piece)
-            size += len(piece)
-            if size >= BLOCK_BYTES:
-                yield b"".join(held)
-                held, size = [], 0
-    except BrokenStream:
-        if held:
-            yield b"".join(held)
-        raise
-    if held:
-        yield b"".join(held)
+def first_piece(pieces: Iterator[bytes]) -> bytes:
+    with contextlib.suppress(BrokenStream):  # reading proper reports it, with the line
+        return next(filter(None, pieces), b"")
+    return b""
 
 
-def without_first(count: int, blocks: Iterator[bytes]) -> Iterator[bytes]:
-    """The blocks less their first `count` bytes."""
-    for block in blocks:
-        if count < len(block):
-            yield block[count:]
-        count = max(count - len(block), 0)
+class Text:
+    """A source in UTF-8, with line feeds. An ASCII start leaves the encoding open."""
+
+    def __init__(self, source: Source, choices: ReadChoices) -> None:
+        self.source, self.choices = source, choices
+        self.guesses: list[str] = []
+        start = first_piece(source.pieces())
+        self.mark = next((mark for mark in _MARKS if start.startswith(mark)), b"")
+        self.encoding = _MARKS.get(self.mark, choices.encoding)
+        if self.encoding in ("utf-16", "utf-32"):  # or each piece written back would get a mark
+            self.encoding += "-le"
+        if self.encoding is None and (re.match(rb"\0|.\0.\0", start) or _is_legacy(start)):
+            self._detect(start)
+        self.ends_with_return = False
+        head = first_piece(self.pieces())
+        self.ends_with_return = b"\r" in head[:-1] and b"\n" not in head
+        self.head = head.replace(b"\r", b"\n") if self.ends_with_return else head
+
+    @property
+    def undecodable(self) -> str:
+        return f"the text is not valid {self.encoding} (`encoding=` names another encoding)"
+
+    def pieces(self, offset: int = 0) -> Iterator[bytes]:
+        """The text from `offset` on, cut anywhere."""
+        decoder, before, skipped = None, b"", 0 if offset else len(self.mark)
+        for piece in self.source.pieces(offset and offset + len(self.mark)):
+            piece, skipped = piece[skipped:], 0
+            if self.encoding is None and _is_legacy(piece):
+                self._detect(before[-4096:] + piece)  # a first accent needs some text around it
+            elif self.encoding is None and not piece.isascii():
+                self.encoding = "utf-8"
+            before = piece
+            if self.encoding and self.encoding != "utf-8":
+                decoder = decoder or codecs.getincrementaldecoder(self.encoding)("phsic-spoil-line")
+                piece = decoder.decode(piece).encode("utf-8", "surrogatepass")
+            if self.ends_with_return and b"\n" in piece:
+                raise InputError(f"{self.source.name} mixes CR and LF line ends. Save it with one")
+            yield piece.replace(b"\r", b"\n") if self.ends_with_return else piece
+        if decoder:
+            yield decoder.decode(b"", final=True).encode("utf-8", "surrogatepass")
+
+    def original(self, data: bytes) -> bytes:
+        """Lines from `pieces` as they stood in the file."""
+        data = data.replace(b"\n", b"\r") if self.ends_with_return else data
+        if self.encoding is None or self.encoding == "utf-8":
+            return data
+        return data.decode("utf-8", "replace").encode(self.encoding, "replace")
+
+    def _detect(self, sample: bytes) -> None:
+        import chardet
+
+        known = _GUESSABLE.split() + ["mac-roman"] * (b"\r" in sample and b"\n" not in sample)
+        found = chardet.detect(sample, max_bytes=len(sample), include_encodings=known)["encoding"]
+        if found is None:
+            name = self.source.name
+            raise InputError(f"{name} is not UTF-8 text. If it is text, name its `encoding=`")
+        self.encoding = codecs.lookup(found).name
+        self.guesses.append(f"not UTF-8, so read as {self.encoding} (`encoding=` overrides)")
 
 
-def _compression_of(head: bytes) -> str | None:
-    return next((name for name, magic in _MAGIC.items() if re.match(magic, head)), None)
+def _is_legacy(data: bytes) -> bool:
+    """Text that is mostly UTF-8 is UTF-8: chardet would let one bad byte garble every row."""
+    text = "" if data.isascii() else codecs.utf_8_decode(data, "replace", False)[0]
+    spoilt = text.count("\ufffd") - data.count("\ufffd".encode())
+    return 2 * spoilt > len(text) - len(text.encode("ascii", "ignore"))
 
 
-def _only_member(stream: Any, name: str) -> Any:
-    if not stream.seekable():
-        raise InputError(
-            f"{name}: a zip archive or a workbook cannot be read from a pipe. Give its path"
-        )
-    archive = zipfile.ZipFile(stream)
-    names = [n for n in archive.namelist() if not n.endswith("/") and "__MACOSX" not in n]
-    if "[Content_Types].xml" in names or "mimetype" in names:
-        stream.seek(0)
-        return stream  # an office document, which is read whole
-    if len(names) != 1:
-        raise InputError(
-            f"{name}: the zip archive holds {len(names)} files. Unpack the one to read"
-        )
-    return archive.open(names[0])
+class LineReader:
+    """One pass over a text, in blocks of whole lines that each end in a line feed."""
 
+    def __init__(self, text: Text, bad: BadRows, start: Position = START) -> None:
+        self.offset, self.line = start
+        self._text, self._bad = text, bad
+        self._pieces = text.pieces(self.offset)
+        self._rest = b""
 
-class _Prefixed(io.RawIOBase):
-    """Bytes already taken from a stream, and then the rest of it."""
+    def __iter__(self) -> Iterator[tuple[bytes, int, Position | None]]:
+        """Each block, the number of its first line, and its position if a pass can start there."""
+        while True:
+            offset, line = self.offset, self.line
+            if not (data := self.read()):
+                return
+            yield data, line, (offset, line) if self._text.encoding in (None, "utf-8") else None
 
-    def __init__(self, prefix: bytes, stream: Any) -> None:
-        self._prefix = prefix
-        self._stream = stream
+    def read(self) -> bytes:
+        """The next block. Empty at the end."""
+        held, piece, choices = io.BytesIO(), self._rest, self._text.choices
+        self._rest, place = b"", f"{self._text.source.name}, line {self.line}"
+        while True:
+            end = piece.rfind(b"\n") + 1
+            if held.tell() + (piece.find(b"\n") if end else len(piece)) > choices.max_record_bytes:
+                raise InputError(f"{place}: {choices.too_long}")
+            held.write(piece[: end or None])
+            if end:
+                self._rest = piece[end:]
+                return self._passed(held.getvalue(), 1)
+            try:
+                piece = next(filter(None, self._pieces), b"\n" * bool(held.tell()))
+            except BrokenStream as error:
+                self._bad.report(place, error)
+                return b""
+            if not piece:
+                return b""
 
-    def readable(self) -> bool:
-        return True
+    def unread(self, lines: bytes) -> None:
+        self._rest = self._passed(lines, -1) + self._rest
 
-    def readinto(self, buffer: Any) -> int:
-        data = self._prefix[: len(buffer)] or self._stream.read(min(len(buffer), 2**16))
-        self._prefix = self._prefix[len(data) :]
-        buffer[: len(data)] = data
-        return len(data)
+    def _passed(self, data: bytes, sign: int) -> bytes:
+        self.offset += sign * len(data)
+        self.line += sign * int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+        return data

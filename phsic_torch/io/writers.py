@@ -4,43 +4,59 @@ They keep their format, unless the name of the output asks for another.
 """
 
 import contextlib
+import csv
+import io
 import itertools
 import math
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
-from numpy.lib import format as npy
 
 from phsic_torch.errors import InputError
 from phsic_torch.io.atomic import atomic_write, atomic_writes, check_outputs, is_stream
-from phsic_torch.io.chunks import Chunk, joined, take
-from phsic_torch.io.composing import (
-    Score,
-    csv_cell,
-    emit,
-    parquet_sink,
-    refuse_terminal,
-    row_sink,
-    score_text,
-    tsv_cell,
-    write_text,
-)
-from phsic_torch.io.fields import name_key
-from phsic_torch.io.json_files import parse
-from phsic_torch.io.opener import SUFFIX_FORMATS, OpenedFile, Part
-from phsic_torch.io.options import BadRows, PathLike, warn
+from phsic_torch.io.delimited import Delimited
+from phsic_torch.io.names import same_name
+from phsic_torch.io.opening import SUFFIX_FORMATS, OpenedFile, Part, Sheet
+from phsic_torch.io.options import BadRows, PathLike, excerpt, warn
+from phsic_torch.io.pairing import Items, Pair
 from phsic_torch.io.readers import PairBatch, PairFile
+from phsic_torch.io.shapes import Shape
 from phsic_torch.io.sources import Pipe, format_suffix
-from phsic_torch.io.workbooks import Sheet
+from phsic_torch.io.tables import Chunk, compose, joined, take
+from phsic_torch.io.turns import Number, as_list, utf8
+from phsic_torch.results import visible
 
-Scored = Iterator[tuple[Any, Chunk, list[float]]]
-Sink = Callable[[Any, Any], object]  # takes a file's table and some of its records
-Target = tuple[Sink, Any, int]  # with the mask of the pairs that it takes, and which side's file
+Sink = Callable[[Any], object]  # takes some records
+Scored = Iterator[tuple[Part, list[Items], list[float]]]
 
 _BATCH_ROWS = 8192
+_ROW_GROUP_BYTES = 2**25
+_PLAIN_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
+_STEERING = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
+
+
+def score_text(score: float) -> str:
+    """Seven digits, which is what float32 holds. An unscorable pair is `nan`."""
+    return f"{score:.7g}"
+
+
+def tsv_cell(text: str) -> str:
+    """Tabs, line breaks and terminal escapes spelled out, as `\\t`, `\\n` and `\\x1b`."""
+    return text if text.isprintable() else visible(text)
+
+
+def csv_cell(text: str, separator: str = ",") -> str:
+    """Quoted where needed, with an apostrophe before what a spreadsheet would run as a formula."""
+    if text.lstrip().startswith(("=", "+", "-", "@")) and not _PLAIN_NUMBER.fullmatch(text):
+        text = "'" + text
+    # A spreadsheet may split at any of these, whichever one the file uses.
+    if any(character in text for character in f'{separator},;\t"\r\n'):
+        return '"' + text.replace('"', '""') + '"'
+    return text
 
 
 def write_scored(
@@ -53,245 +69,209 @@ def write_scored(
 ) -> None:
     """Write each record with a field named `label` added, or with `score_only` one number a line.
 
-    The output's suffix may name another format. Otherwise aligned files come out as TSV, less any
-    side that holds vectors. Text is written in UTF-8.
+    The output's suffix may name another format. Pairs that no record can hold alone, such as those
+    of aligned files or of a tree, come out as x, y and the score. Text is written in UTF-8.
     """
     check_outputs([output], pairs.paths)
     sides = [side for part in pairs._parts for side in part.sides]
-    aligned = len(sides) > len(pairs._parts)
-    piped = not aligned and any(isinstance(side.source, Pipe) for side in sides)
-    if is_stream(output) and not piped:
-        for _ in pairs._chunks():  # what is printed cannot be taken back, so find bad rows first
-            pass
-    scored = _scored(pairs, score_batch, records=not (score_only or aligned), once=piped)
+    is_aligned = len(sides) > len(pairs._parts)
+    is_piped = not is_aligned and any(isinstance(side.source, Pipe) for side in sides)
+    for _ in pairs._items() if is_stream(output) and not is_piped else ():
+        pass  # what is printed cannot be taken back, so find bad rows first
+    shapes = [side.shape for side in sides if side.shape]
+    is_once = is_piped and all(shape.kind != "turns" for shape in shapes)
+    scored = _scored(pairs, score_batch, is_once)
+    scored = itertools.chain([first := next(scored)], scored)
+    is_bare = is_aligned or pairs.format in ("npy", "text") or any(map(_is_bare, shapes))
     with atomic_write(output) as stream:
-        named = SUFFIX_FORMATS.get(format_suffix(os.fspath(output)))
-        if score_only:
-            _write_cells(stream, scored, 0, None, label)
-        elif aligned or sides[0].table.format in ("npy", "text"):
-            _write_cells(stream, scored, 2, named, label)
-        elif other := _other_format(output, table := _common_table(sides)):
-            _write_converted(stream, scored, table, other, label)
-        else:
-            _WRITERS.get(table.format, _write_delimited)(stream, scored, table, label)
+        if not (score_only or is_bare):
+            _write_records(stream, scored, _common_table(sides), output, label)
+            return
+        cells = [] if score_only else [cells for items in first[1] for cells in items.cells]
+        shown = [at for at, column in enumerate(cells[:2]) if not isinstance(column, np.ndarray)]
+        own = pairs.format if pairs.format in ("csv", "json", "jsonl", "parquet") else "tsv"
+        named = SUFFIX_FORMATS.get(format_suffix(os.fspath(output)), own)
+        format = "tsv" if score_only or named == "npy" else named
+        names = [*("xy"[at] for at in shown), label]
+        with _row_sink(stream, format, names, format.startswith("json"), label) as put:
+            for _, both, scores in scored:
+                cells = [cells for items in both for cells in items.cells]
+                columns = [*(cells[at].to_pylist() for at in shown), map(_as_value, scores)]
+                put([dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)])
+
+
+def _is_bare(shape: Shape) -> bool:
+    return shape.kind in ("tree", "mapping") or shape.is_nested or shape.has_many_ys
+
+
+def _as_value(score: float) -> Any:
+    return Number(score_text(score)) if math.isfinite(score) else score
+
+
+def _scored(pairs: PairFile, score_batch: Callable[[PairBatch], Any], once: bool) -> Scored:
+    for part, whole in pairs._items(once, whole=True):
+        for start in range(0, len(whole[0]), _BATCH_ROWS):
+            both = [items[start : start + _BATCH_ROWS] for items in whole]
+            result = score_batch(
+                pairs._batch([c for one in both for c in one.cells], both[0].pairs)
+            )
+            scores = result.tolist() if hasattr(result, "tolist") else list(result)
+            if len(scores) != len(both[0]):
+                raise ValueError(f"got {len(scores)} scores for a batch of {len(both[0])} pairs")
+            yield part, both, scores
+
+
+def _write_records(
+    stream: BinaryIO, scored: Scored, table: Any, output: PathLike, label: str
+) -> None:
+    names, format = _field_names(table), _other_format(output, table) or table.format
+    free = itertools.chain([label], (f"{label}_{number}" for number in itertools.count(2)))
+    label = next(name for name in free if not any(same_name(name, taken) for taken in names))
+    if format == table.format == "parquet":
+        field = pa.field(label, pa.float64())
+        with _parquet_sink(stream, table.schema.append(field)) as put:
+            for chunk, rows, changes, scores in _by_record(scored):
+                batch = _rows_of(chunk.raw, rows)
+                for name in {name for change in changes for name in change}:
+                    both = zip(changes, batch[name].to_pylist(), strict=True)
+                    at = batch.schema.get_field_index(name)
+                    cells = pa.array([new.get(name, old) for new, old in both], batch[name].type)
+                    batch = batch.set_column(at, batch.schema.field(at), cells)
+                put(batch.append_column(field, pa.array(scores, field.type)))
+        return
+    dialect = table.dialect if isinstance(table, Delimited) and format == table.format else None
+    if dialect and format == "csv" and table.text.mark:
+        _emit(stream, "\ufeff")  # without it, Excel does not read UTF-8
+    header = [*table.names, label] if table.names else table.is_named
+    with _row_sink(stream, format, [*names, label], header, label, dialect) as put:
+        for chunk, rows, changes, scores in _by_record(scored):
+            records = chunk.records()
+            written: list[Any] = []
+            for row, change, score in zip(rows, changes, map(_as_value, scores), strict=True):
+                if isinstance(record := change.get(None, records[row]), list):
+                    written.append([*record, score])
+                elif label in record:
+                    raise InputError(f"a later record has {label!r}, which the first ones lack")
+                else:
+                    change = {k: v for k, v in change.items() if v is not None or k in record}
+                    written.append({**record, **change, label: score})
+            put(written)
+
+
+def _by_record(scored: Scored) -> Iterator[tuple[Chunk, Any, list[dict[Any, Any]], list[float]]]:
+    """Chunks, with the row of each reply, the changes that leave its pair alone, and its score."""
+    for part, batches in itertools.groupby(scored, lambda batch: batch[0]):
+        side = part.sides[0]
+        waiting: dict[int, float] = {}
+        for _, (items,), scores in batches:
+            if items.chunk and side.shape:
+                rows = items.records - items.first
+                chats = items.chunk.records() if side.shape.kind == "chat" else None
+                changes = [
+                    _cut(side.shape, chats[row], pair) if chats else {}
+                    for row, pair in zip(rows.tolist(), items.pairs, strict=True)
+                ]
+                yield items.chunk, rows, changes, scores
+            else:  # a row's pair may come long before or after it
+                waiting.update(zip(items.records.tolist(), scores, strict=True))
+        for chunk, first in _chunks(side) if waiting else ():
+            rows = [row for row in range(len(chunk.numbers)) if first + row in waiting]
+            yield chunk, rows, [{}] * len(rows), [waiting[first + row] for row in rows]
+
+
+def _cut(shape: Shape, record: Any, pair: Pair) -> dict[Any, Any]:
+    """New values for a chat's fields, so that it holds just this pair. None names the record."""
+    chat, turns = shape.roles["chat"], [turn for turn in (pair.context, pair.reply) if turn]
+    value, messages = chat.of(record), [turn.message for turn in turns if turn.message is not None]
+    if chat.path[1:] or (len(as_list(value)) <= len(messages) and "reply" not in shape.roles):
+        return {}
+    cleared = [shape.roles.get("reply")] if turns[-1].message is not None else []
+    cleared += [] if pair.is_last else [*shape.wrong, shape.roles.get("label")]
+    if not isinstance(value, str):
+        cut: Any = messages
+    elif isinstance(as_list(value), list):
+        cut = compose(messages)
+    else:
+        cut = "".join(messages).strip(" ")
+    return {field.path[0]: None for field in cleared if field} | {(*chat.path, None)[0]: cut}
 
 
 def write_selected(
     pairs: PairFile,
     keep: Any,
-    outputs: Sequence[PathLike],
-    rejected: Sequence[PathLike] = (),
+    outputs: Sequence[PathLike] | PathLike,
+    rejected: Sequence[PathLike] | PathLike = (),
 ) -> None:
-    """Write the records whose flag in `keep` is true, in order.
+    """Write the records of the pairs whose flag in `keep` is true, unchanged and in order.
 
-    `outputs` has one path for a table and two for aligned files. The other records go to
-    `rejected`, if given. No file is replaced until all are complete.
+    A record of several pairs is kept if they all are. Where each turn has its own record, a pair
+    takes both of its records. `outputs` has one path for a table and two for aligned files. The
+    others go to `rejected`, if given. No file is replaced until all are complete.
     """
     keep = np.asarray(keep)
     if keep.dtype != bool or keep.ndim != 1:
         raise TypeError(f"keep must hold one bool a pair, got {keep.dtype} of shape {keep.shape}")
-    groups = [_as_list(outputs), *([_as_list(rejected)] if rejected else [])]
-    side_count = len(pairs._parts[0].sides)
-    if any(len(group) != side_count for group in groups):
-        raise ValueError(
-            "two aligned files need two outputs, one for each side"
-            if side_count == 2
-            else "one table needs one output"
+    origins = pair_origins(pairs)
+    if (count := sum(len(records) for records, _ in origins)) != len(keep):
+        raise InputError(
+            f"{pairs._first.source.name} holds {count:,} pairs, but {len(keep):,} were judged. "
+            "Did it change while it was being read?"
         )
-    paths = [path for group in groups for path in group]
+    kept, others = [], []
+    ends = np.cumsum([len(records) for records, _ in origins])
+    for (replies, contexts), flags in zip(origins, np.split(keep, ends[:-1]), strict=True):
+        good, bad = (np.union1d(replies[some], contexts[some]) for some in (flags, ~flags))
+        kept.append(good if (replies != contexts).any() else np.setdiff1d(good, bad))
+        others.append(bad)
+    write_records(pairs, [(outputs, kept), *([(rejected, others)] if rejected else [])])
+
+
+def pair_origins(pairs: PairFile) -> list[tuple[Any, Any]]:
+    """For each file, the places from 0 of the record of each y, and of that of each x."""
+    found: dict[int, list[Any]] = {id(part): [np.zeros((2, 0), np.intp)] for part in pairs._parts}
+    for part, (items, *_) in pairs._items():
+        contexts = items.records if items.chunk else [pair.context.record for pair in items.pairs]
+        found[id(part)].append(np.array([items.records, contexts]))
+    return [tuple(np.concatenate(parts, axis=1)) for parts in found.values()]
+
+
+def write_records(pairs: PairFile, outputs: list[tuple[Any, list[Any]]]) -> None:
+    """Each output is a path for each side, and for each file its records' places, ascending."""
+    by_side = list(zip(*(part.sides for part in pairs._parts), strict=True))
+    groups = [[p] if isinstance(p, str | os.PathLike) else list(p) for p, _ in outputs]
+    if any(len(group) != len(by_side) for group in groups):
+        problem = "two aligned files need two outputs, one for each side"
+        raise ValueError(problem if by_side[1:] else "one table needs one output")
+    paths = [path for sides in zip(*groups, strict=True) for path in sides]
     check_outputs(paths, pairs.paths)
-    with atomic_writes(paths) as streams:
-        _copy(pairs, [keep, ~keep][: len(groups)], paths, streams)
+    with atomic_writes(paths) as streams, contextlib.ExitStack() as stack:
+        targets = zip(paths, streams, strict=True)
+        for sides in by_side:
+            table, sinks = _common_table(sides), []
+            for (_, places), (path, stream) in zip(outputs, targets, strict=False):
+                sink = _selection_sink(stream, path, table, sum(map(len, places)))
+                sinks.append((stack.enter_context(sink), places))
+            for file, side in enumerate(sides):
+                for chunk, first in _chunks(side):
+                    for put, places in sinks:
+                        ends = np.searchsorted(places[file], [first, first + len(chunk.numbers)])
+                        if ends[0] < ends[1]:
+                            put((side.table, chunk, places[file][ends[0] : ends[1]] - first))
 
 
-def _as_list(paths: Sequence[PathLike] | PathLike) -> list[PathLike]:
-    return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+def _chunks(side: OpenedFile) -> Iterator[tuple[Chunk, int]]:
+    """Each with the place of its first record. An earlier pass has told of any bad rows."""
+    first = 0
+    for chunk in side.table.chunks(BadRows(skip=True)):
+        yield chunk, first
+        first += len(chunk.numbers)
 
 
-def _copy(
-    pairs: PairFile, masks: list[Any], paths: list[PathLike], streams: list[BinaryIO]
-) -> None:
-    by_side = zip(*(part.sides for part in pairs._parts), strict=True)
-    tables = [_common_table(list(sides)) for sides in by_side]
-    targets = [(mask, side) for mask in masks for side in range(len(tables))]
-    total = len(masks[0])
-    with contextlib.ExitStack() as stack:
-        opened = []
-        for (mask, side), path, stream in zip(targets, paths, streams, strict=True):
-            sink = _selection_sink(stream, path, tables[side], int(mask.sum()))
-            opened.append((stack.enter_context(sink), mask, side))
-        done = 0
-        for part, chunks in itertools.groupby(pairs._chunks(records=True), lambda both: both[0]):
-            rest = [(sink, mask[done:], side) for sink, mask, side in opened]
-            spans = part.sides[0].shape and part.sides[0].shape.spans_records
-            done += (_copy_turns if spans else _copy_records)(part, (c for _, c in chunks), rest)
-        if done != total:
-            raise InputError(
-                f"{pairs.paths[0]} holds {done:,} pairs, but {total:,} were judged. "
-                "Did it change while it was being read?"
-            )
-
-
-def _copy_records(part: Part, chunks: Iterator[Chunk], targets: list[Target]) -> int:
-    done = 0
-    for chunk in chunks:
-        for sink, mask, side in targets:
-            rows = np.flatnonzero(mask[done : done + len(chunk)])
-            sink(part.sides[side].table, take(chunk.records[side], rows))
-        done += len(chunk)
-    return done
-
-
-def _copy_turns(part: Part, chunks: Iterator[Chunk], targets: list[Target]) -> int:
-    """Where each turn has its own record, a pair is written as both of its records."""
-    examples = (one for chunk in chunks if chunk.examples is not None for one in chunk.examples)
-    rows = np.fromiter((one.rows for one in examples), (np.intp, 2))
-    wanted = np.zeros((len(targets), rows.max() + 1), dtype=bool)
-    for flags, (_, mask, _) in zip(wanted, targets, strict=True):
-        flags[rows[np.flatnonzero(mask[: len(rows)])]] = True
-    every = part.sides[0].table.objects([], BadRows(skip=True), None, records=True)
-    _copy_records(part, every, [(t[0], w[1:], 0) for t, w in zip(targets, wanted, strict=True)])
-    return len(rows)
-
-
-def _scored(
-    pairs: PairFile, score_batch: Callable[[PairBatch], Any], records: bool, once: bool
-) -> Scored:
-    for part, whole in pairs._chunks(records, once):
-        for start in range(0, len(whole), _BATCH_ROWS):
-            chunk = whole[start : start + _BATCH_ROWS]
-            result = score_batch(pairs._batch_of(chunk))
-            scores = result.tolist() if hasattr(result, "tolist") else list(result)
-            if len(scores) != len(chunk):
-                raise ValueError(f"got {len(scores)} scores for a batch of {len(chunk)} pairs")
-            yield part.sides[0].table, chunk, scores
-
-
-def _score_name(label: str, taken: Collection[str]) -> str:
-    keys = {name_key(name) for name in taken}
-    names = itertools.chain([label], (f"{label}_{number}" for number in itertools.count(2)))
-    return next(name for name in names if name_key(name) not in keys)
-
-
-def _write_cells(
-    stream: BinaryIO, scored: Scored, sides: int, format: str | None, label: str
-) -> None:
-    """The texts of the first `sides` sides, and the score."""
-    first = next(scored, None)
-    if first is None:
-        return
-    shown = [i for i in range(sides) if not isinstance(first[1].columns[i], np.ndarray)]
-    names = [*("xy"[index] for index in shown), label]
-    format = format if format not in (None, "npy") else "tsv"
-    with row_sink(stream, format, names, format.startswith("json"), label) as sink:
-        for _, chunk, scores in itertools.chain([first], scored):
-            columns = [*(chunk.columns[index].to_pylist() for index in shown), _as_scores(scores)]
-            sink(list(map(list, zip(*columns, strict=True))))
-
-
-def _write_converted(stream: BinaryIO, scored: Scored, first: Any, format: str, label: str) -> None:
-    names, has_header = _field_names(first)
-    name = _score_name(label, names)
-    with row_sink(stream, format, [*names, name], has_header, name) as sink:
-        for table, chunk, scores in scored:
-            both = zip(table.values(chunk.records[0]), _as_scores(scores), strict=True)
-            sink([{**r, name: score} if isinstance(r, dict) else [*r, score] for r, score in both])
-
-
-def _as_scores(scores: list[float]) -> Iterator[Score]:
-    return (Score(score_text(score)) for score in scores)
-
-
-def _field_names(table: Any) -> tuple[list[str], bool]:
-    """The names of a record's top-level fields, and whether they are the file's own."""
-    if table.format == "parquet":
-        return table.schema.names, True
-    if table.preview is None:
-        return [], False
-    return getattr(table, "keys", None) or table.preview.top_names, table.preview.names is not None
-
-
-def _write_split(stream: BinaryIO, scored: Scored, first: Any, label: str) -> None:
-    gap = f" {first.separator.strip()} " if first.separator.strip() else first.separator
-    names = first.preview.names
-    header = gap.join([*names, _score_name(label, names)]) + "\n" if names else ""
-    for table, chunk, scores in scored:
-        both = zip(table.values(chunk.records[0]), scores, strict=True)
-        rows = (gap.join([*map(tsv_cell, cells), score_text(score)]) for cells, score in both)
-        emit(stream, header + "".join(row + "\n" for row in rows))
-        header = ""
-
-
-def _write_delimited(stream: BinaryIO, scored: Scored, first: Any, label: str) -> None:
-    header = ""
-    if first.preview and first.preview.names:
-        names = first.preview.names
-        header = _composed_row(first, [*names, _score_name(label, names)])
-    if first.format == "csv" and first.lines.mark:
-        header = "\ufeff" + header  # without it, Excel does not read UTF-8
-    for table, chunk, scores in scored:
-        rows = map(_delimited_row, itertools.repeat(table), chunk.records[0].to_pylist(), scores)
-        emit(stream, header + "".join(rows))
-        header = ""
-
-
-def _delimited_row(table: Any, record: str, score: float) -> str:
-    dialect = table.dialect
-    line = record.removesuffix("\n").removesuffix("\r")
-    whole = table.format == "tsv" and line.count("\t") == dialect.width - 1
-    if whole and line.replace("\t", "").isprintable():
-        return f"{line}\t{score_text(score)}\n"
-    return _composed_row(table, [*table.cells(record), score_text(score)])
-
-
-def _composed_row(table: Any, cells: list[str]) -> str:
-    if table.format == "tsv":
-        return "\t".join(map(tsv_cell, cells)) + "\n"
-    separator: str = table.dialect.separator
-    return separator.join(csv_cell(cell, separator) for cell in cells) + "\n"
-
-
-def _write_json(stream: BinaryIO, scored: Scored, first: Any, label: str) -> None:
-    name = _score_name(label, first.keys)
-    opening, between, closing = ("[\n", ",\n", "\n]\n") if first.format == "json" else ("", "", "")
-    for _, chunk, scores in scored:
-        records = map(_json_record, chunk.records[0].to_pylist(), itertools.repeat(name), scores)
-        text = between.join(records) if between else "".join(record + "\n" for record in records)
-        emit(stream, opening + text)
-        opening = between
-    emit(stream, closing)
-
-
-def _json_record(record: str, name: str, score: float) -> str:
-    text = record.strip()
-    number = score_text(score) if math.isfinite(score) else "null"
-    if text.startswith("["):
-        return f"{text[:-1].rstrip()}, {number}]"
-    if f'"{name}"' in text:
-        name = _score_name(name, [*parse(text)])
-    return f'{text[:-1].rstrip()}, "{name}": {number}}}'
-
-
-def _write_parquet(stream: BinaryIO, scored: Scored, first: Any, label: str) -> None:
-    field = pa.field(_score_name(label, first.schema.names), pa.float64())
-    with parquet_sink(stream, first.schema.append(field)) as sink:
-        for _, chunk, scores in scored:
-            sink(chunk.records[0].append_column(field, pa.array(scores, field.type)))
-
-
-_WRITERS = {
-    "json": _write_json,
-    "jsonl": _write_json,
-    "parquet": _write_parquet,
-    "split": _write_split,
-}
-
-
-def _common_table(sides: list[OpenedFile]) -> Any:
+def _common_table(sides: Sequence[OpenedFile]) -> Any:
     """The first file that has records, checked to have the layout of all the others."""
-    tables = [side.table for side in sides if side.table.preview] or [sides[0].table]
+    tables = [side.table for side in sides if side.table.sample] or [sides[0].table]
     for table in tables[1:]:
-        if _layout(table) != _layout(tables[0]):
+        if table.layout != tables[0].layout:
             raise InputError(
                 f"{tables[0].source.name} and {table.source.name} differ in format, columns or "
                 "encoding, so their records cannot go into one file. Run them one by one"
@@ -299,24 +279,10 @@ def _common_table(sides: list[OpenedFile]) -> Any:
     return tables[0]
 
 
-def _layout(table: Any) -> object:
-    match table.format:
-        case "npy":
-            return table.dtype, table.shape[1:]
-        case "parquet":
-            return table.schema.remove_metadata()
-        case "tsv" | "csv":
-            columns = (table.dialect.separator, table.dialect.width, table.preview.names)
-            return columns, table.lines.encoding or "utf-8"
-        case "split":
-            return (
-                table.separator,
-                table.width,
-                table.preview.names,
-                table.lines.encoding or "utf-8",
-            )
-        case _:
-            return table.format, table.lines.encoding or "utf-8"
+def _field_names(table: Any) -> list[str]:
+    """Those of the first records, or the numbers of their places in a list."""
+    keys = (r if isinstance(r, dict) else map(str, range(1, len(r) + 1)) for r in table.sample)
+    return list(dict.fromkeys(itertools.chain.from_iterable(keys)))
 
 
 def _other_format(output: PathLike, table: Any) -> str | None:
@@ -330,57 +296,154 @@ def _other_format(output: PathLike, table: Any) -> str | None:
     return named
 
 
+def _rows_of(batch: Any, rows: Any) -> Any:
+    """Arrow cannot pick rows from columns of string views, but can join slices of them."""
+    if "_view" not in str(batch.schema.types):
+        return take(batch, rows)
+    return pa.concat_batches([batch.slice(0, 0), *(batch.slice(row, 1) for row in rows)])
+
+
 @contextlib.contextmanager
 def _selection_sink(stream: BinaryIO, path: PathLike, first: Any, count: int) -> Iterator[Sink]:
-    """Takes `count` records of files like `first`. Leaving it makes the output complete."""
+    """Takes `count` records of files like `first`, each time as a table, a chunk and its rows."""
     # Records that keep their file's suffix keep their bytes, even if that suffix was wrong.
-    other = (
-        None
-        if format_suffix(os.fspath(path)) == first.source.suffix
-        else _other_format(path, first)
-    )
+    is_alike = format_suffix(os.fspath(path)) == first.source.suffix
+    other = None if is_alike else _other_format(path, first)
     if other or isinstance(first.source, Sheet):
-        with row_sink(stream, other or "csv", *_field_names(first)) as put:
-            yield lambda table, records: put(table.values(records))
+        names = _field_names(first)
+        with _row_sink(stream, other or "csv", names, first.names or first.is_named) as put:
+            yield lambda some: put(list(map(some[1].records().__getitem__, some[2])))
     elif first.format == "parquet":
-        with parquet_sink(stream, first.schema) as put:
-            yield lambda _, records: put(records)
+        with _parquet_sink(stream, first.schema) as put:
+            yield lambda some: put(_rows_of(some[1].raw, some[2]))
+    elif first.format == "npy":
+        _refuse_terminal(stream, ".npy")
+        header = np.lib.format.header_data_from_array_1_0(np.empty(0, first.dtype))
+        np.lib.format.write_array_header_1_0(stream, header | {"shape": (count, *first.shape[1:])})
+        yield lambda some: stream.write(some[1].raw[some[2]].tobytes())
     else:
-        is_npy = first.format == "npy"
-        with _npy_sink(stream, first, count) if is_npy else _text_sink(stream, first) as sink:
-            yield sink
+        gaps = itertools.chain([b"\n"], itertools.repeat(b",\n"))
+
+        def write(data: bytes, table: Any = first) -> None:
+            if stream.isatty():
+                _emit(stream, data.decode("utf-8", "replace"))
+            else:
+                stream.write(table.text.original(data))
+
+        def copy(some: Any) -> None:
+            records = take(some[1].raw, some[2])
+            if first.format == "json":
+                write(next(gaps) + ",\n".join(records.to_pylist()).encode(), some[0])
+            else:
+                write(joined(records), some[0])
+
+        stream.write(b"" if stream.isatty() else first.text.mark)
+        write(b"[" if first.format == "json" else first.preamble)
+        yield copy
+        write(b"\n]\n" * (first.format == "json"))
+
+
+def _emit(stream: BinaryIO, text: str) -> None:
+    """Write the text now, for whoever reads the other end of a pipe."""
+    if stream.isatty():  # users' text must not steer a terminal
+        text = _STEERING.sub(lambda found: visible(found[0]), text)
+    stream.write(utf8(text))
+    if hasattr(stream, "raw"):  # flushing a compressor would only make the file larger
+        stream.flush()
 
 
 @contextlib.contextmanager
-def _text_sink(stream: BinaryIO, first: Any) -> Iterator[Sink]:
-    before = b"[\n"
+def _row_sink(
+    stream: BinaryIO,
+    format: str,
+    names: list[str],
+    header: list[str] | bool,
+    score: str | None = None,
+    dialect: Any = None,
+) -> Iterator[Sink]:
+    """Takes records whose fields have these names. `header` says if they show, or as what."""
 
-    def put(table: Any, data: bytes) -> None:
-        if stream.isatty():
-            write_text(stream, data.decode("utf-8", "replace"))
-        else:
-            stream.write(table.lines.original(data))
+    def cells(record: Any) -> list[str | None]:
+        values = record if isinstance(record, list) else [record.get(name) for name in names]
+        unknown = [key for key in record if key not in names] if isinstance(record, dict) else []
+        if unknown or len(values) != len(names):
+            raise InputError(
+                f"a later record has {excerpt((unknown or [record])[0])}, which the first ones "
+                "lack, so the records make no table. Name an output that ends in .jsonl"
+            )
+        return [_cell_text(value, name == score) for name, value in zip(names, values, strict=True)]
 
-    def put_elements(table: Any, records: Any) -> None:
-        nonlocal before
-        if len(records):
-            put(table, before + ",\n".join(records.to_pylist()).encode())
-            before = b",\n"
+    def line(texts: Sequence[str | None]) -> str:
+        row, separator = [text or "" for text in texts], dialect.separator if dialect else ","
+        if format == "csv":
+            return separator.join(csv_cell(text, separator) for text in row) + "\n"
+        if score:
+            gap = f" {separator.strip()} " if format == "split" and separator.strip() else "\t"
+            return gap.join(map(tsv_cell, row)) + "\n"
+        csv.writer(quoted := io.StringIO(), "excel-tab").writerow(row)
+        return quoted.getvalue().removesuffix("\r\n") + "\n"
 
-    if not stream.isatty():
-        stream.write(first.lines.mark)
-    if first.format == "json":
-        yield put_elements
-        put(first, b"\n]\n" if before == b",\n" else b"[]\n")
+    def as_json(record: Any) -> str:
+        return compose(record if header or isinstance(record, list) else list(record.values()))
+
+    if format == "jsonl":
+        yield lambda records: _emit(stream, "".join(as_json(r) + "\n" for r in records))
+    elif format == "json":
+        gaps = itertools.chain(["\n"], itertools.repeat(",\n"))
+        _emit(stream, "[")
+        yield lambda records: _emit(stream, "".join(next(gaps) + as_json(r) for r in records))
+        _emit(stream, "\n]\n")
+    elif format == "parquet":
+        texts = pa.schema([(name, pa.string()) for name in names])
+        schema = pa.schema([(n, pa.float64() if n == score else pa.string()) for n in names])
+        with _parquet_sink(stream, schema) as put:
+            yield lambda records: put(
+                pa.RecordBatch.from_pylist(
+                    [dict(zip(names, cells(r), strict=True)) for r in records], schema=texts
+                )
+            )
     else:
-        put(first, getattr(first, "preamble", b""))
-        yield lambda table, records: put(table, joined(records))
+        _emit(stream, line(names if header is True else header) if header else "")
+        yield lambda records: _emit(stream, "".join(line(cells(r)) for r in records))
+
+
+def _cell_text(value: Any, is_score: bool) -> str | None:
+    if value is None or (isinstance(value, float) and math.isnan(value) and not is_score):
+        return None
+    return utf8(compose(value) if isinstance(value, list | dict | bool) else str(value)).decode()
 
 
 @contextlib.contextmanager
-def _npy_sink(stream: BinaryIO, first: Any, count: int) -> Iterator[Sink]:
-    refuse_terminal(stream, ".npy")
-    shape = (count, *first.shape[1:])
-    header = {"descr": npy.dtype_to_descr(first.dtype), "fortran_order": False, "shape": shape}
-    npy.write_array_header_1_0(stream, header)
-    yield lambda _, records: stream.write(np.ascontiguousarray(records).tobytes())
+def _parquet_sink(stream: BinaryIO, schema: Any) -> Iterator[Sink]:
+    """Takes Arrow batches, which are cast to `schema`."""
+    import pyarrow.parquet as pq
+
+    _refuse_terminal(stream, "Parquet")
+    # Through a buffer, because the writer adds its footer even after an error.
+    buffer, held = _Buffer(), []
+
+    def put(batch: Any) -> None:
+        held.extend([] if batch is None else [batch])
+        if held and (batch is None or sum(one.nbytes for one in held) > _ROW_GROUP_BYTES):
+            writer.write_table(pa.Table.from_batches(held).cast(schema))
+            stream.writelines(buffer.pieces)
+            held.clear()
+            buffer.pieces.clear()
+
+    with pq.ParquetWriter(buffer, schema) as writer:
+        yield put
+        put(None)
+    stream.writelines(buffer.pieces)
+
+
+class _Buffer:
+    closed = False
+
+    def __init__(self) -> None:
+        self.pieces: list[bytes] = []
+        self.write = self.pieces.append
+
+
+def _refuse_terminal(stream: BinaryIO, kind: str) -> None:
+    if stream.isatty():
+        raise ValueError(f"{kind} is binary and is not written to a terminal. Name an output file")

@@ -136,7 +136,10 @@ def test_guesses_are_said_once_in_one_line(write, caplog):
     pairs = read_pairs(write("a.csv", spreadsheet(delimiter=";").encode("cp1252")))
     assert list(pairs) == list(pairs)
     (line,) = caplog.messages
-    assert all(word in line for word in ("a.csv", "`encoding=`", "`separator=`", "`header=False`"))
+    assert all(word in line for word in ("a.csv", "cp1252", "`encoding=`"))
+    assert pairs.account.endswith(
+        "a.csv: CSV split at ';' with a header; x is context, y is response; 4 pairs"
+    )
 
 
 def test_a_clean_file_needs_no_guess(write, caplog):
@@ -177,7 +180,7 @@ def test_fields_by_name_or_number(write):
     assert list(read_pairs(path, x="THREE", y=1)) == [("c", "a"), ("f", "d")]
     (batch,) = read_pairs(path, x="2", y="three", weight="n").batches(9)
     assert (batch.xs, batch.weights.tolist()) == (["b", "e"], [2, 0.5])
-    with pytest.raises(InputError, match=r"'one', 'two', 'three'.*`x=` and `y=`"):
+    with pytest.raises(InputError, match=r"'one' \('a'\), 'two' \('b'\).*`x=` and `y=`"):
         list(read_pairs(path))
     with pytest.raises(InputError, match="no field 'four' for `x=`"):
         list(read_pairs(path, x="four", y=1))

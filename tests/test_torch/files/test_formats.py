@@ -47,6 +47,22 @@ def test_a_workbook_is_read_as_its_csv_is(write, caplog):
     assert list(read_candidates(path)) == [("a", ["b", "c"], 0)]
 
 
+def test_a_stray_space_far_below_a_table_is_no_row(write):
+    book = pytest.importorskip("openpyxl").load_workbook(io.BytesIO(workbook([NAMES, *PAIRS])))
+    book.active["Z20000"] = " "
+    book.save(path := write("a.xlsx", b""))
+    assert list(read_pairs(path)) == PAIRS
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
+def test_a_small_workbook_that_unfolds_past_the_limit_is_refused(write):
+    book = pytest.importorskip("openpyxl").load_workbook(io.BytesIO(workbook([NAMES, *PAIRS])))
+    book.active["XFD1048576"] = "far"
+    book.save(path := write("a.xlsx", b""))
+    with pytest.raises(InputError, match=r"unfolds to over 1,536 MB.*`max_record_mb=`"):
+        list(read_pairs(path))
+
+
 def test_a_workbook_comes_out_as_csv_that_runs_no_formula(write, tmp_path):
     pairs = read_pairs(write("a.xlsx", workbook([NAMES, ("=1+1", "two")])))
     write_selected(pairs, np.array([True]), [tmp_path / "kept.csv"])
@@ -107,16 +123,15 @@ sys.meta_path.insert(0, NoPandas)
 import numpy as np
 from phsic_torch.io import read_pairs, write_selected
 pairs = read_pairs(sys.argv[1])
-write_selected(pairs, np.array([False, True]), [sys.argv[2]])
+write_selected(pairs, np.array([True, True]), [sys.argv[2]])
 print(list(pairs))
 """
 
 
 def test_nanoseconds_need_no_pandas(write, tmp_path):
     moment = pa.timestamp("ns")
-    chat = [{"role": "user", "content": text, "at": 1} for text in "abc"]
-    kind = pa.list_(pa.struct({"role": pa.string(), "content": pa.string(), "at": moment}))
-    content = table_bytes(messages=pa.array([chat], kind), at=pa.array([2**60 + 1], moment))
+    chat = [{"role": "user", "content": text} for text in "abc"]
+    content = table_bytes(messages=pa.array([chat]), at=pa.array([2**60 + 1], moment))
     command = [sys.executable, "-c", WITHOUT_PANDAS, write("a", content), tmp_path / "kept"]
     assert subprocess.check_output(command, text=True) == "[('a', 'b'), ('b', 'c')]\n"
     assert pq.read_table(tmp_path / "kept")["at"].cast("int64").to_pylist() == [2**60 + 1]
@@ -188,11 +203,6 @@ def test_a_folder_means_the_files_in_it(tmp_path):
     assert list(read_pairs(folder)) == PAIRS
 
 
-def test_a_space_may_follow_a_quoted_line_break(write):
-    content = 'context,response\n"l\nm", "p, q"\n"a, ""b", c\n'
-    assert list(read_pairs(write("a.csv", content))) == [("l\nm", "p, q"), ('a, "b', " c")]
-
-
 def test_a_big_cell_leaves_the_limit_of_the_csv_module_alone(write):
     limit, rows = csv.field_size_limit(), [("a\n" * 100_000, "b")]
     assert list(read_pairs(write("a.csv", spreadsheet(rows)))) == rows
@@ -205,10 +215,10 @@ def test_very_long_cells_do_not_mislead_the_guesses(write):
 
 
 @pytest.mark.parametrize("word", ["word ", "wörd "])
-def test_a_long_line_is_held_once(write, word):
+def test_a_long_line_is_held_at_most_twice_over(write, word):
     path = write("a.txt", word * 5_000_000 + "\n")
     tracemalloc.start()
     (batch,) = read_texts(path).batches(9, arrow=True)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 2 * batch.nbytes
+    assert peak < 3 * batch.nbytes

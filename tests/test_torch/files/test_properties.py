@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from phsic_torch import InputError, read_candidates, read_conllu, read_pairs, read_texts
 from phsic_torch.io import read_conversations, read_json_lines, write_scored, write_selected
-from phsic_torch.io.delimited import Grid
+from phsic_torch.io.delimited import Delimited
 
 from .samples import COMPRESSORS, FORMATS, PAIRS, json_lines, parquet, tsv
 from .test_shapes import FILES, LABELLED, TURN_ROWS
@@ -142,5 +142,5 @@ def test_bulk_cutting_agrees_with_reading_row_by_row(write, monkeypatch, separat
     path = write("a", f'context{separator}response\n"a"{separator}b\n' + "".join(body))
     with warnings.catch_warnings(action="ignore"), monkeypatch.context() as patch:
         in_bulk = list(read_pairs(path, skip_bad_rows=True))
-        patch.setattr(Grid, "_may_be_blank", lambda grid: np.ones(len(grid.bounds) - 1, dtype=bool))
+        patch.setattr(Delimited, "_in_bulk", lambda *_: None)
         assert list(read_pairs(path, skip_bad_rows=True)) == in_bulk

@@ -1,5 +1,6 @@
 """Model-written records in the layouts of public data sets."""
 
+import itertools
 import json
 import pickle
 
@@ -105,13 +106,18 @@ def test_every_layout_of_a_chat_gives_its_turns(write, name):
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_the_chosen_pairs_of_a_chat_can_be_read_again(write, tmp_path, name):
+def test_a_chat_is_scored_pair_by_pair_and_selected_whole(write, tmp_path, name):
     chats, output = read_conversations(write(name, FILES[name])), tmp_path / f"out-{name}"
-    write_selected(chats, np.array([True, False, True]), [output])
-    assert list(read_pairs(output)) == [("Tea?", "Yes, please."), ("Sugar?", "No.")]
+    write_selected(chats, np.array([True, True, True]), [output])
+    assert list(read_conversations(output)) == EVERY_TURN
+    write_selected(chats, np.array([True, False, True]), [tmp_path / "kept"], [output])
+    assert list(read_conversations(output)) == EVERY_TURN
+    assert b"Tea?" not in (tmp_path / "kept").read_bytes()
     seen = []
     write_scored(chats, lambda batch: seen.extend(batch.xs) or [0.5] * len(batch.xs), output)
     assert seen == [turns for turns, _ in EVERY_TURN]
+    if name not in ("bare.jsonl", "dailydialog.txt"):  # these have no place for a score
+        assert list(read_pairs(output)) == list(itertools.pairwise(TURNS))
 
 
 ASK, ANSWER = messages(["Tea?", "Yes."])
@@ -287,19 +293,17 @@ def test_vectors_may_be_labelled(write):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ('{"chosen": "Yes.", "rejected": "Paris."}\n', "no context"),
-        ("id,response\n1,Yes.\n2,No.\n", "one field of text, 'response'.*an id"),
+        ('{"chosen": "Yes.", "rejected": "Paris."}\n', "a wrong reply"),
+        ("id,response\n1,Yes.\n2,No.\n", "'id' looks like an id"),
         ('{"uuid": "a-1", "text": "Yes."}\n', "an id"),
         ("1\tYes, please.\n2\tNo thanks.\n", "an id"),
-        ('{"chosen": "Yes.", "rejected": "Paris.", "source": "web"}\n', "no context"),
+        ('{"chosen": "Yes.", "rejected": "Paris.", "source": "web"}\n', "cannot tell"),
         ('{"response": "Yes.", "rejected": "Paris."}\n', "a wrong reply"),
-        ("chat_id,speaker,message,reply\n1,Ann,Tea?,Yes.\n1,Bo,Milk?,No.\n", "cannot tell"),
-        ("chat,role,text,date\n1,bot,Yes.,2031-03-02\n1,user,Tea?,2031-03-01\n", "need sorting"),
+        ("chat_id,speaker,message,reply\n1,Ann,Tea?,Yes.\n1,Bo,Milk?,No.\n", "or a turn"),
         ("1,user,Tea?\n1,agent,Yes.\n", "a speaker"),
         ("author,text\nAnn,Good fun\nBo,Too long\n", "a speaker"),
         (json_lines([{"chat_a": [ASK, ANSWER], "chat_b": [ASK, ANSWER]}]), "'chat_a' and 'chat_b'"),
         ("conv_id,context,speaker,utterance\n1,sad,4,Tea?\n1,sad,5,Yes.\n", "or a turn in each"),
-        ("chat_id,turn,speaker,text\n1,2,agent,Yes.\n1,1,user,Tea?\n", "line 3.*need sorting"),
     ],
 )
 def test_a_file_of_no_shape_or_of_two_is_refused(write, content, cause):

@@ -173,6 +173,7 @@ def test_a_glob_reads_files_in_order_each_with_its_own_header(write, tmp_path, c
     write("part-2.csv", FORMATS["csv"](PAIRS[2:]))
     write("part-1.csv", FORMATS["csv"](PAIRS[:2]))
     write("part-3.csv", "")
+    caplog.set_level("INFO")
     pairs = read_pairs(tmp_path / "part-*.csv")
     assert list(pairs) == PAIRS
     assert len(pairs.paths) == 3

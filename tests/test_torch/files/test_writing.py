@@ -25,7 +25,7 @@ from phsic_torch.io import (
 )
 
 from .samples import COMPRESSORS, FORMATS, PAIRS, json_lines, numbered, parquet, spreadsheet, tsv
-from .test_structured import CHATS, said
+from .test_structured import CHATS
 
 ALTERNATE = np.array([True, False, True, False])
 
@@ -164,11 +164,11 @@ def test_aligned_files_stay_aligned(write, tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "dump"), [("jsonl", json_lines), ("parquet", parquet)])
-def test_a_longer_chat_comes_out_pair_by_pair(write, tmp_path, kind, dump):
+def test_a_chat_is_kept_only_if_all_its_pairs_are(write, tmp_path, kind, dump):
     pairs = read_pairs(write(f"a.{kind}", dump(CHATS)))
-    write_selected(pairs, np.array([False, True, True]), [tmp_path / "out"])
-    expected = [{"messages": said(("assistant", "b"), ("user", "c"))}, CHATS[2]]
-    assert READERS[kind](tmp_path / "out") == expected
+    write_selected(pairs, np.array([False, True, True]), [tmp_path / "out"], [tmp_path / "rest"])
+    assert READERS[kind](tmp_path / "out") == CHATS[2:]
+    assert READERS[kind](tmp_path / "rest") == CHATS[:1]
 
 
 @pytest.mark.parametrize("suffix", COMPRESSORS)

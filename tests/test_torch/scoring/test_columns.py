@@ -4,7 +4,9 @@ import pyarrow as pa
 import pytest
 import torch
 
+from phsic_torch import InputError, read_conversations, read_pairs
 from phsic_torch.data.memory import batches
+from phsic_torch.data.pairs import as_conversations, as_pairs
 
 
 def from_polars(values):
@@ -89,3 +91,51 @@ def test_what_is_no_column_is_refused(column):
 def test_ragged_vectors_are_refused():
     with pytest.raises(ValueError, match="one width"):
         list(batches([[1.0], [1.0, 2.0]], 2))
+
+
+HOLDERS = {
+    "dicts": list,
+    "generator": iter,
+    "pandas": pd.DataFrame,
+    "arrow": pa.Table.from_pylist,
+    "polars": lambda rows: pytest.importorskip("polars").DataFrame(rows),
+    "dataset": lambda rows: pytest.importorskip("datasets").Dataset.from_list(rows),
+}
+TABLES = {
+    "backwards": [{"answer": "Yes.", "question": "Tea?"}],
+    "instruction": [{"instruction": "Tea?", "input": None, "output": "Yes."}],
+    "turns": [
+        {"room_id": 1, "speaker": "user", "text": "Tea?"},
+        {"room_id": 2, "speaker": "user", "text": "Cake?"},
+        {"room_id": 1, "speaker": "agent", "text": "Yes."},
+    ],
+    "chat": [{"messages": [{"role": "a", "content": "Tea?"}, {"role": "b", "content": "Yes."}]}],
+}
+
+
+def listed(pairs):
+    both = (zip(xs.listed(), ys.listed(), strict=True) for xs, ys in pairs.batches(9))
+    return [pair for some in both for pair in some]
+
+
+@pytest.mark.parametrize("name", TABLES)
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_table_is_read_as_its_csv_would_be(holder, name):
+    assert listed(as_pairs(HOLDERS[holder](TABLES[name]))) == [("Tea?", "Yes.")]
+    chats = as_conversations(HOLDERS[holder](TABLES[name]))
+    assert listed(chats) == listed(*chats.shards(1)) == [(["Tea?"], "Yes.")]
+
+
+def test_two_columns_of_numbers_or_labels_stay_what_they_are():
+    frame = pd.DataFrame({"user_id": [7, 7, 9], "height": [1.5, 2.5, 0.5]})
+    assert listed(as_pairs(frame)) == [(7, 1.5), (7, 2.5), (9, 0.5)]
+    frame = pd.DataFrame({"text": ["Good fun.", "Too long.", "Fine."], "label": [1, 0, 1]})
+    assert listed(as_pairs(frame)) == [("Good fun.", 1), ("Too long.", 0), ("Fine.", 1)]
+
+
+def test_a_frame_of_no_shape_is_refused_and_can_be_named():
+    frame = pd.DataFrame({"a": ["Tea?", "Yes."], "b": ["Tee?", "Ja."], "c": ["Thé ?", "Oui."]})
+    with pytest.raises(InputError, match=r"'a' \('Tea\?'\).*`x=` and `y=`"):
+        as_pairs(frame)
+    assert list(read_pairs(frame, x="a", y="c")) == [("Tea?", "Thé ?"), ("Yes.", "Oui.")]
+    assert list(read_conversations(frame, text="b")) == [(["Tee?"], "Ja.")]

@@ -1,0 +1,492 @@
+"""Records of a known shape, as pairs or as single texts."""
+
+import contextlib
+import datetime
+import itertools
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from phsic_torch.errors import InputError
+from phsic_torch.io.names import are_times, is_number
+from phsic_torch.io.options import BadRows, RowError, excerpt
+from phsic_torch.io.shapes import FALSE, SampledField, Shape, children_of, spelled_label, unnested
+from phsic_torch.io.sources import Position
+from phsic_torch.io.tables import Cells, Chunk, RecordTable, strings, take
+from phsic_torch.io.turns import (
+    Number,
+    Turn,
+    as_list,
+    chained,
+    context_turns,
+    replies_in,
+    reply_text,
+    role_of,
+    said,
+    silent_roles,
+    text_of,
+    turns_in,
+)
+
+_MOST_ITEMS = 8192  # at a time, however many one record holds
+
+
+@dataclass(slots=True, eq=False)
+class Pair:
+    """A pair that is more than two cells."""
+
+    x: Any
+    y: Any
+    context: Turn | None = None  # its last turn, where that is not simply x
+    reply: Turn | None = None  # y as a turn, where it is one of a conversation
+    wrong: Sequence[str] = ()
+    answer: int = 0  # the place of y among the wrong replies, as candidates
+    is_true: bool = True
+    is_last: bool = True  # of its record, whose label and wrong replies therefore concern it
+    weight: str = ""
+
+
+@dataclass
+class Items:
+    """Some of a file's pairs or texts."""
+
+    cells: list[Cells]  # x, y and any weights; or the texts
+    records: Any  # the place in the file of the record that holds each y or text, from 0
+    pairs: Any  # a `Pair` or None for each
+    is_true: Any
+    is_bad: Any  # such items stay until an aligned file can drop them too
+    chunk: Chunk | None = None  # the records, unless the items span several chunks
+    first: int = 0  # the place in the file of the chunk's first record
+    conversations: int = 0  # how many start here
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, rows: Any) -> "Items":
+        cells = [take(column, rows) for column in self.cells]
+        flat = self.records[rows], self.pairs[rows], self.is_true[rows], self.is_bad[rows]
+        return Items(cells, *flat, self.chunk, self.first)
+
+
+def read_items(
+    table: RecordTable,
+    shape: Shape,
+    bad: BadRows,
+    as_texts: bool,
+    start: tuple[Position | None, int],
+    whole_records: bool,
+) -> Iterator[Items]:
+    """From a chunk's position and the place of its first record."""
+    fields = [*shape.roles.values(), *shape.groups, *shape.wrong]
+    is_flat = all(field.path for field in fields) and not (shape.is_nested or whole_records)
+    keys = list({str(field.path[0]): None for field in fields}) if is_flat else None
+    position, first = start
+    chunks = table.chunks(bad, position, keys)
+    if shape.kind == "turns":
+        yield from _from_rows(table, shape, chunks, bad)
+        return
+    for chunk in chunks:
+        in_bulk = _in_bulk(shape, chunk, first)
+        for items in [in_bulk] if in_bulk else _singly(table, shape, chunk, first, bad, as_texts):
+            items.chunk, items.first = chunk, first
+            yield _checked(
+                items, lambda row, c=chunk, f=first: table.place(c.numbers[row - f]), bad
+            )
+        first += len(chunk.numbers)
+
+
+def _sides(shape: Shape) -> list[SampledField]:
+    return [shape.roles[role] for role in ("x", "y", "text", "weight") if role in shape.roles]
+
+
+def _in_bulk(shape: Shape, chunk: Chunk, first: int) -> Items | None:
+    """Columns of strings, integers or whole vectors, without a Python object each."""
+    if not shape.is_plain or isinstance(chunk.content, list):
+        return None
+    cells, count = [], len(chunk.numbers)
+    for field in _sides(shape):
+        column = chunk.content[str(field.path[0])]
+        if not isinstance(column, np.ndarray) and (column := _plain(column, field)) is None:
+            return None
+        cells.append(column)
+    is_true = np.ones(count, dtype=bool)
+    if label := shape.roles.get("label"):
+        written = chunk.content[str(label.path[0])].tolist()
+        written = (
+            [str(label.of({label.path[0]: v})) for v in written] if label.path[1:] else written
+        )
+        meanings = {str(v): spelled_label(v) not in FALSE for v in set(map(str, written))}
+        is_true = np.fromiter((meanings[str(value)] for value in written), bool, count)
+    is_bad = np.zeros(count, dtype=bool) if chunk.is_bad is None else chunk.is_bad
+    return Items(cells, np.arange(first, first + count), _no_pairs(count), is_true, is_bad)
+
+
+def _no_pairs(count: int) -> Any:
+    return np.broadcast_to(np.array(None), count)
+
+
+def _plain(column: Any, field: SampledField) -> Cells | None:
+    column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+    if column.type == pa.large_string() and not column.null_count:
+        return column
+    if column.type in (pa.string(), pa.large_string()) or pa.types.is_integer(column.type):
+        column = column.cast(pa.large_string())
+        return column.fill_null("") if column.null_count else column
+    if not field.width or field.path[1:] or column.null_count or column.flatten().null_count:
+        return None
+    if (np.asarray(column.value_lengths()) != field.width).any():
+        return None
+    vectors = column.flatten().to_numpy(zero_copy_only=False).reshape(-1, field.width)
+    return vectors.astype(np.result_type(vectors.dtype, np.float32))
+
+
+def _checked(items: Items, place: Callable[..., str], bad: BadRows) -> Items:
+    """With the weights as numbers, and unusable vectors and weights marked as bad."""
+
+    def mark(are_good: Any, problem: str) -> None:
+        for row in np.flatnonzero(~are_good & ~items.is_bad).tolist():
+            bad.report(place(int(items.records[row])), problem)
+        items.is_bad = items.is_bad | ~are_good
+
+    for column in items.cells[:2]:
+        if isinstance(column, np.ndarray):
+            mark(np.isfinite(column).all(axis=1), "a vector holds NaN or infinity")
+    if len(items.cells) == 3:
+        try:
+            weights = np.array(items.cells[2].cast("float64").to_numpy())
+        except ValueError:
+            weights = np.array(list(map(_number, items.cells[2].to_pylist())), dtype=np.float64)
+        mark(np.isfinite(weights) & (weights >= 0), "the weight is not a number of at least 0")
+        items.cells[2] = weights
+    return items
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return np.nan
+
+
+def _singly(
+    table: RecordTable, shape: Shape, chunk: Chunk, first: int, bad: BadRows, as_texts: bool
+) -> Iterator[Items]:
+    pairs: list[Pair] = []
+    records: list[int] = []
+    conversations, is_chat = 0, shape.kind in ("chat", "tree", "mapping")
+    length = len(table.sample[0]) if not is_chat and isinstance(table.sample[0], list) else None
+    for row, record in enumerate(chunk.records()):
+        try:
+            if chunk.is_bad is not None and chunk.is_bad[row]:
+                continue
+            if length and isinstance(record, list) and len(record) != length:
+                raise RowError(f"the list's length is {len(record)}, not {length}")
+            found: list[Pair] = []
+            for inner in unnested(record) if shape.is_nested else (record,):
+                found += _judged(shape, inner, _pairs_in(shape, inner, as_texts))
+        except RowError as error:
+            bad.report(table.place(chunk.numbers[row]), error)
+            continue
+        pairs += found
+        records += [first + row] * len(found)
+        conversations += is_chat and bool(found)
+    return _as_items(shape, pairs, records, conversations, as_texts)
+
+
+def _as_items(
+    shape: Shape, pairs: list[Pair], records: list[int], conversations: int, as_texts: bool
+) -> Iterator[Items]:
+    def column(values: list[Any], *roles: str) -> Cells:
+        width = max(shape.roles[role].width if role in shape.roles else 0 for role in roles)
+        return np.array(values) if width else strings([value.encode() for value in values])
+
+    for at in range(0, len(pairs), _MOST_ITEMS):
+        some = pairs[at : at + _MOST_ITEMS]
+        cells = [] if as_texts else [column([pair.x for pair in some], "x")]
+        cells.append(column([pair.y for pair in some], "y", "text"))
+        cells += [strings([p.weight.encode() for p in some])] if "weight" in shape.roles else []
+        is_true = np.array([pair.is_true for pair in some])
+        flat = np.array(records[at : at + _MOST_ITEMS]), np.fromiter(some, object), is_true
+        yield Items(cells, *flat, np.zeros_like(is_true), conversations=0 if at else conversations)
+
+
+def _judged(shape: Shape, record: Any, pairs: list[Pair]) -> list[Pair]:
+    """The record's label and wrong replies concern its pairs, or the last of a conversation."""
+    label, weight = shape.roles.get("label"), shape.roles.get("weight")
+    if shape.wrong or label:
+        wrong = [text for field in shape.wrong for text in replies_in(field.of(record))]
+        for pair in pairs:
+            pair.is_last = pair.reply is None or pair is pairs[-1]
+            if pair.is_last:
+                pair.wrong = pair.wrong or wrong
+                pair.is_true = not label or spelled_label(label.of(record)) not in FALSE
+    for pair in pairs if weight else ():
+        pair.weight = text_of(shape.roles["weight"].of(record, required=True))
+    return pairs
+
+
+def _pairs_in(shape: Shape, record: Any, as_texts: bool) -> list[Pair]:
+    """A single text is the y of a pair with no x."""
+    roles = shape.roles
+    if shape.kind == "text":
+        return [Pair("", _cell(roles["text"], record, text_of))]
+    if shape.kind not in ("pair", "choice"):
+        turns = _turns_in(shape, record)
+        if as_texts:
+            return [Pair("", turn.text) for turn in turns if turn.text]
+        return _exchanges(turns)
+    x, value = _cell(roles["x"], record, text_of), roles["x"].of(record)
+    if "input" in roles:
+        extra = text_of(roles["input"].of(record))
+        if extra.strip() and not re.fullmatch(r"\W*no\W?input\W*", extra[:20], re.I):
+            value = x = "\n".join(filter(None, [x, extra]))
+    turns = []
+    if "history" in roles and (earlier := as_list(roles["history"].of(record))):
+        if isinstance(earlier, list) and not any(map(role_of, earlier)):  # of [question, answer]
+            earlier = [t for one in earlier for t in (one if isinstance(one, list) else [one])]
+        turns = turns_in(earlier)
+    has_turns = turns or (isinstance(value, list | dict) and not roles["x"].width)
+    context = chained(turns + context_turns(value or ""))[-1] if has_turns else None
+    if shape.kind == "choice":
+        wrong, answer = _candidates(roles["candidates"].of(record), roles["answer"].of(record))
+        return [Pair(x, wrong.pop(answer), context, wrong=wrong, answer=answer)]
+    if shape.has_many_ys:
+        ys = dict.fromkeys(replies_in(roles["y"].of(record, required=True)))
+        return [Pair(x, y, context) for y in ys]
+    return [Pair(x, _cell(roles["y"], record, reply_text), context)]
+
+
+def _cell(field: SampledField, record: Any, as_text: Callable[[Any], str]) -> Any:
+    value = field.of(record, required=True)
+    if not field.width:
+        return as_text(value)
+    kinds = set(map(type, value)) if isinstance(value, list) else {str}
+    if not kinds <= {Number, int, float} or len(value) != field.width:
+        raise RowError(f"a list of {field.width} numbers is expected, got {excerpt(value)}")
+    return np.fromiter(map(float, value), np.float64, field.width)
+
+
+def _candidates(listed: Any, right: Any) -> tuple[list[str], int]:
+    """The candidates, and which is right: given by its text, its letter or its index."""
+    letters = list("ABCDEFGHIJKLMNOPQRSTUVWXYZ")
+    if isinstance(listed := as_list(listed), dict):  # by letter, or as lists of labels and texts
+        letters, listed = listed.get("label", list(listed)), listed.get("text", [*listed.values()])
+    if not isinstance(listed, list) or len(listed) < 2 or not isinstance(letters, list):
+        raise RowError("the candidates are not a list of two or more")
+    candidates, text = list(map(text_of, listed)), text_of(right)
+    for known in ([] if type(right) in (Number, int, float) else candidates, letters):
+        if text in known[: len(candidates)]:
+            return candidates, known.index(text)
+    if re.fullmatch(r"\d{1,9}(\.0)?", text) and float(text) < len(candidates):
+        return candidates, int(float(text))
+    places = f"its letter or index from 0 to {len(candidates) - 1}"
+    raise RowError(f"the answer {excerpt(text)} is neither a candidate, nor {places}")
+
+
+def _exchanges(turns: list[Turn]) -> list[Pair]:
+    return [Pair(t.before.text, t.text, t.before, t) for t in turns if t.before and t.text]
+
+
+def _turns_in(shape: Shape, record: Any) -> list[Turn]:
+    """The turns of a conversation that lies in one record, each linked to what it answers."""
+    roles = shape.roles
+    value = roles[shape.kind].of(record, required=True)
+    if shape.kind == "chat" and not shape.messages:
+        if not isinstance(value, list | str | None):
+            raise RowError(f"{excerpt(roles['chat'].name)} is not a list")
+        turns = turns_in(value)
+        reply = reply_text(roles["reply"].of(record)) if "reply" in roles else ""
+        if reply.strip() and not (len(turns) > 1 and turns[-1].text == reply):
+            turns.append(Turn(reply))
+        prompt = text_of(roles["prompt"].of(record)) if "prompt" in roles else ""
+        if len(turns) == 1 and prompt.strip() and prompt != turns[0].text:  # the reply stood alone
+            turns.insert(0, Turn(prompt))
+        return chained(turns)
+    if shape.messages:
+        if not isinstance(messages := as_list(value) or [], list):
+            raise RowError(f"{excerpt(roles['chat'].name)} is not a list")
+        rows = [_row(shape.messages, one, at, one) for at, one in enumerate(messages)]
+        return _threaded(shape.messages, rows)
+    if shape.kind == "tree":
+        nodes: list[tuple[Any, str, str]] = [(value, "0", "")]
+        for message, own, _ in nodes:  # which grow
+            if not isinstance(children := children_of(message), list):
+                raise RowError("the replies to a message are not a list")
+            nodes += [(child, str(at), own) for at, child in enumerate(children, len(nodes))]
+    elif isinstance(value, dict) and all(isinstance(node, dict) for node in value.values()):
+        nodes = [(v.get("message"), key, str(v.get("parent"))) for key, v in value.items()]
+    else:
+        raise RowError("the mapping is not an object of messages")
+    rows = [
+        _Row(Turn(said(one, role_of(one), []), one), role_of(one), own, parent)
+        for one, own, parent in nodes
+    ]
+    return _by_parent(_silenced(rows, False))
+
+
+@dataclass(slots=True)
+class _Row:
+    """A turn, and what its row says of its place."""
+
+    turn: Turn
+    speaker: str
+    id: str
+    parent: str
+    order: str = ""
+    group: tuple[str, ...] = ()
+
+
+def _row(shape: Shape, record: Any, place: int, message: Any = None) -> _Row:
+    def cell(role: str) -> str:
+        return text_of(shape.roles[role].of(record)).strip() if role in shape.roles else ""
+
+    speaker = cell("speaker")
+    turn = Turn(said([shape.roles["text"].of(record)], speaker, []), message, record=place)
+    # pandas writes whole numbers with a point, in a column that has gaps.
+    own, parent = (cell(role).removesuffix(".0") for role in ("id", "parent"))
+    group = tuple(text_of(field.of(record)).strip() for field in shape.groups)
+    return _Row(turn, speaker, own, parent, cell("order"), group)
+
+
+def _from_rows(
+    table: RecordTable, shape: Shape, chunks: Iterator[Chunk], bad: BadRows
+) -> Iterator[Items]:
+    """A turn in each row. They are all held, since the last row may belong first."""
+    rows: list[_Row] = []
+    judgements: dict[int, Pair] = {}
+    numbered = (zip(chunk.numbers, chunk.records(), strict=True) for chunk in chunks)
+    for place, (number, record) in enumerate(itertools.chain.from_iterable(numbered)):
+        try:
+            if shape.wrong or shape.roles.keys() & {"label", "weight"}:
+                (judgements[place],) = _judged(shape, record, [Pair("", "")])
+            rows.append(_row(shape, record, place))
+        except RowError as error:
+            bad.report(table.place(number), error)
+    try:
+        pairs = _exchanges(_threaded(shape, rows))
+    except RowError as error:
+        raise InputError(f"{table.source.name}: {error}") from None
+    replies = [pair.reply for pair in pairs if pair.reply]
+    for pair, reply in zip(pairs, replies, strict=True):
+        if judged := judgements.get(reply.record):
+            pair.wrong, pair.is_true, pair.weight = judged.wrong, judged.is_true, judged.weight
+    count = len({reply.conversation[0] for reply in replies})
+    for items in _as_items(shape, pairs, [reply.record for reply in replies], count, False):
+        yield _checked(items, lambda row: f"{table.source.name}, record {row + 1}", bad)
+
+
+def _silenced(rows: list[_Row], system_may_speak: bool) -> list[_Row]:
+    speakers = {row.speaker for row in rows}
+    silent = silent_roles(speakers)
+    if system_may_speak and len(speakers) == 2:  # task-oriented corpora call the assistant so
+        silent = {speaker for speaker in silent if speaker.lower() != "system"}
+    for row in rows:
+        row.turn.text = "" if row.speaker in silent else row.turn.text
+    return rows
+
+
+def _threaded(shape: Shape, rows: list[_Row]) -> list[Turn]:
+    """The turns, linked. Each conversation's fill its rows' places, in their true order."""
+    named = [row.group for row in _silenced(rows, True) if any(row.group)]
+    if rows and any(rows[0].group) and len(set(named)) == len(named):
+        for above, row in itertools.pairwise(rows):  # a spreadsheet may name it in one row only
+            row.group = row.group if any(row.group) else above.group
+    if any(row.parent for row in rows):
+        return _by_parent(rows)
+    groups: dict[tuple[str, ...], list[int]] = {}
+    for at, row in enumerate(rows):
+        groups.setdefault(row.group, []).append(at)
+    orders = list(groups.values())
+    if field := shape.roles.get("order"):
+        try:
+            orders, *others = (_sorted(orders, ranks) for ranks in _ranks([r.order for r in rows]))
+            if others not in ([], [orders]):
+                raise RowError("its dates may have the day or the month first")
+        except RowError as error:
+            raise RowError(
+                f"the turns cannot be put in order of {excerpt(field.name)}, since {error}. "
+                "Name another field with `order=`, or keep the rows' order with `order='none'`"
+            ) from None
+    turns = [row.turn for row in rows]
+    for places, order in zip(groups.values(), orders, strict=True):
+        records = [rows[at].turn.record for at in places]
+        chained([rows[at].turn for at in order if rows[at].turn.text])
+        for place, at in zip(places, order, strict=True):
+            turns[place], rows[at].turn.conversation = rows[at].turn, records
+    return turns
+
+
+def _sorted(groups: list[list[int]], ranks: list[Any]) -> list[list[int]]:
+    """Equal ranks keep their order, or its reverse where the newest come first."""
+    steps = [(ranks[a], ranks[b]) for group in groups for a, b in itertools.pairwise(group)]
+    is_backwards = any(a > b for a, b in steps) and not any(a < b for a, b in steps)
+    orders = []
+    for group in (group[::-1] if is_backwards else group for group in groups):
+        orders.append(sorted(group, key=ranks.__getitem__))
+        if orders[-1] != group and len({ranks[at] for at in group}) < len(group):
+            raise RowError("rows that are out of order share a value (is `conversation=` right?)")
+    return orders
+
+
+def _ranks(values: list[str]) -> list[list[Any]]:
+    """The values as numbers, once for each way to read their dates. A blank is the one above."""
+    days = [found for value in values if (found := re.match(r"\W?(\d\d?)\W(\d\d?)\W", value))]
+    ways = [way for way in (True, False) if all(int(day[1 + way]) <= 12 for day in days)]
+    values = list(itertools.accumulate(values, lambda above, value: value or above))
+    readings = []
+    for day_first in (ways or [True]) if days else [False]:
+        known = {value: _rank(value, day_first) for value in dict.fromkeys(values) if value}
+        readings.append([known.get(value, -np.inf) for value in values])
+    return readings
+
+
+def _rank(value: str, day_first: bool) -> Any:
+    if numbered := re.fullmatch(r"\D{0,20}?(-?\d{1,30})", value):  # such as turn_3
+        return int(numbered[1])
+    if is_number(value):
+        return float(value.replace(",", "." if re.fullmatch(r"\d+,\d+", value) else ""))
+    moment = None
+    with contextlib.suppress(ValueError):
+        moment = datetime.datetime.fromisoformat(value)
+    if moment is None and are_times([value]):
+        from dateutil import parser
+
+        with (
+            contextlib.suppress(ValueError, OverflowError),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            moment = parser.parse(value.strip("[]"), dayfirst=day_first)
+    if moment is None:
+        raise RowError(f"{excerpt(value)} is no number or time")
+    return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
+
+
+def _by_parent(rows: list[_Row]) -> list[Turn]:
+    """The turns, each linked to its nearest spoken ancestor. An absent parent starts a thread."""
+    by_id: dict[tuple[tuple[str, ...], str], _Row] = {}
+    for row in rows:
+        if row.id and by_id.setdefault((row.group, row.id), row) is not row:
+            raise RowError(f"two turns have the id {excerpt(row.id)}. Check `id=`")
+    children: dict[Turn | None, list[Turn]] = {}
+    for row in rows:
+        spellings = row.parent, re.sub(r"^t[13]_", "", row.parent)  # as Reddit has it
+        parent = next(filter(None, (by_id.get((row.group, s)) for s in spellings)), row)
+        children.setdefault(None if parent is row else parent.turn, []).append(row.turn)
+    for root in children.pop(None, []):
+        thread = [root]
+        for turn in thread:  # which grows
+            for child in children.pop(turn, []):
+                child.before = turn if turn.text else turn.before
+                child.number = turn.number + bool(turn.text)
+                thread.append(child)
+        records = sorted(turn.record for turn in thread)
+        for turn in thread:
+            turn.conversation = records
+    if children:
+        raise RowError("some turns answer each other in a circle. Check `id=` and `parent=`")
+    return [row.turn for row in rows]
