@@ -72,12 +72,6 @@ class Pluggable(ABC):
         ]
         return f"{type(self).__name__}({', '.join([repr(base), *shown] if base else shown)})"
 
-    def __getattr__(self, name: str) -> Any:  # MOVING
-        return object.__getattribute__(self, _MOVED.get(name, name))
-
-    def _to_state(self) -> Any:  # MOVING
-        return self.to_state()
-
     def __getstate__(self) -> Any:
         """A copy, since another thread may add an attribute while this one is being pickled."""
         state = super().__getstate__()
@@ -321,22 +315,3 @@ def _alike(first: Tensor | None, second: Tensor | None) -> bool:
         and bool((first - second).norm() <= 0.01 * second.norm())
         and torch.allclose(first, second, rtol=0.01, atol=0.05)
     )
-
-
-_MOVED = {
-    "_fit": "fit_features",
-    "_restore": "restore_features",
-    "_sample_size": "rows_to_sample",
-    "_terms": "weighted_terms",
-    "_for_text": "for_text",
-    "_takes_vectors": "takes_vectors",
-    "_is_exact": "has_exact_features",
-    "_grows": "features_grow",
-    "_same_as": "same_as",
-    "_bandwidth_for": "bandwidth_for",
-    "_norm": "norm_order",
-    "_variant": "with_inner_layer",
-    "_encode_side": "encode_side",
-    "_load": "load_model",
-    "_ngrams": "ngrams",
-}

@@ -242,6 +242,3 @@ def _shape_of(character: str) -> int:
     if category[0] in "LM":
         return UPPER if character.isupper() else LOWER
     return ord(character)
-
-
-_mixed = mixed_bits  # MOVING

@@ -482,6 +482,3 @@ def _inverse_root(gram: Tensor, floor: float) -> Tensor:
     kept = values > floor
     root: Tensor = (vectors[:, kept] / values[kept].sqrt()).T
     return root.to(gram.dtype)
-
-
-_converted, _replaced = converted, replaced  # MOVING

@@ -1,3 +1,0 @@
-from phsic_kernels.encoders.word_vectors import StoredVectors
-
-__all__ = ["StoredVectors"]  # MOVING

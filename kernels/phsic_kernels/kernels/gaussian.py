@@ -1,3 +1,0 @@
-from phsic_kernels.kernels.stationary import Gaussian
-
-__all__ = ["Gaussian"]  # MOVING

@@ -1,3 +1,0 @@
-from phsic_kernels.kernels.base import LandmarkMap
-
-__all__ = ["LandmarkMap"]  # MOVING

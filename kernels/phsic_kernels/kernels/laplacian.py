@@ -1,3 +1,0 @@
-from phsic_kernels.kernels.stationary import Laplacian
-
-__all__ = ["Laplacian"]  # MOVING
