@@ -146,7 +146,7 @@ class HashedNgrams(Encoder):
             For each kind, the hashes and the row of each one's text.
         """
         lower, shape = _symbols(f" {'  '.join(texts)} ", device)
-        sizes = torch.tensor([len(text) + 2 for text in texts], device=device)
+        sizes = torch.tensor([len(text) + 2 for text in texts], dtype=torch.long, device=device)
         rows = torch.repeat_interleave(sizes, output_size=len(lower))
         # Where ideographs count as words, runs of them are too rare to add anything but noise.
         letters = lower.masked_fill(shape == IDEOGRAPH, SPACE) if self.words else lower
@@ -155,7 +155,7 @@ class HashedNgrams(Encoder):
             words = _words(lower, shape, rows)
             yield from (_windows(words, length, _WORD) for length in self.words)
         if self.style:
-            sizes = sizes if whole_sizes is None else torch.tensor(whole_sizes + 2, device=device)
+            sizes = sizes if whole_sizes is None else torch.from_numpy(whole_sizes + 2).to(device)
             yield from _style(words, _Run(shape, rows), sizes)
 
 
