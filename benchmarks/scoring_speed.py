@@ -13,7 +13,7 @@ import torch
 from benchmarks.common import SCRATCH, print_row, read_columns, run_parts, timed
 from benchmarks.dialogue import training_pairs
 from phsic_kernels.encoders.sentence import DEFAULT_MODEL
-from phsic_kernels.inputs import Inputs
+from phsic_kernels.features import Inputs
 from phsic_torch import PHSIC, Gaussian, HashedNgrams, KernelPMI, Linear, SentenceEncoder
 
 
@@ -133,7 +133,7 @@ def hashed(device):
             encode(batch)
 
     our_seconds = timed(
-        lambda: through(lambda b: ours._encode_side(b, "x", torch.device(device))), 3
+        lambda: through(lambda b: ours.encode_side(b, "x", torch.device(device))), 3
     )[0]
     peer_seconds = timed(lambda: through(peer.transform))[0]
     # The hashes differ, so it is the similarities between texts that must agree.
