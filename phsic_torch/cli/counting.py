@@ -1,16 +1,14 @@
 """`phsic pmi`. An option that is None was not given, so a resumed count keeps its own."""
 
-import contextlib
 import functools
 import signal
 import sys
-import threading
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from phsic_kernels.checks import warn, whole_number
 from phsic_torch.cli.console import print_table, say
 from phsic_torch.cli.options import Scheduler, connect
 from phsic_torch.cli.read_options import ReadOptions
@@ -144,11 +142,10 @@ def pmi(
         raise ValueError("--save needs a file, since the lists go to standard output")
     if bool(show.word) + bool(show.cue) + (show.best is not None) + show.health > 1:
         raise ValueError("give only one of --word, --cue, --best and --health")
-    if show.best is not None and show.best < 1:
-        raise ValueError(f"--best must be at least 1, got {show.best}")
+    whole_number("--best", 1 if show.best is None else show.best)
     start_quickly()
     from phsic_torch import saving
-    from phsic_torch.counting.checkpoints import sole_writer
+    from phsic_torch.counting.checkpoints import handling, sole_writer
     from phsic_torch.io import check_outputs, expand_globs
 
     check_outputs([save, show.output or "-"], [counting.stop_words])
@@ -160,8 +157,9 @@ def pmi(
         if files:
             options = asdict(reading) | pairing.keywords(model.ledger.stream.pairings)
             options |= {"checkpoint": save, "checkpoint_every": checkpoint_every}
+            sigterm_as_ctrl_c = handling([signal.SIGTERM], signal.default_int_handler)
             try:
-                with connect(scheduler) as client, without_blas(), _sigterm_as_ctrl_c():
+                with connect(scheduler) as client, without_blas(), sigterm_as_ctrl_c:
                     model.update_files(files, client=client, **options)
             except KeyboardInterrupt:
                 say("interrupted" + (f": what was counted is saved in {save}" if save else ""))
@@ -172,20 +170,7 @@ def pmi(
     _report(model, show)
 
 
-@contextlib.contextmanager
-def _sigterm_as_ctrl_c() -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, earlier)
-
-
 def _report(model: "StreamingPMI", show: ShowOptions) -> None:
-    from phsic_kernels.checks import warn
     from phsic_streaming.word_rules import SEGMENTING_HINT, lacks_spaces
     from phsic_torch.cli.table_files import write_table
 

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +31,7 @@ def sole_writer(path: PathLike | None, *, wait: bool) -> Iterator[None]:
         held = lock.acquire(timeout=0)
     except filelock.Timeout:
         if not wait:
-            raise OSError(
-                f"another count is saving to {path}: wait for it and load what it saved, or give "
-                "another `checkpoint=` and merge the two"
-            ) from None
+            raise OSError(f"another count is saving to {path}: wait, then load its file") from None
         logging.getLogger("phsic_torch").warning("waiting for another count to save %s", path)
         held = lock.acquire()
     with held:
@@ -74,18 +71,22 @@ def checkpoints(save: Task, progress: Task, seconds: float) -> Iterator[None]:
 
 
 @contextmanager
+def handling(numbers: list[signal.Signals], handler: Any) -> Iterator[None]:
+    """Handle signals in another way for a while. No other thread than the main one gets any."""
+    with ExitStack() as stack:
+        for number in numbers if threading.current_thread() is threading.main_thread() else ():
+            stack.callback(signal.signal, number, signal.signal(number, handler))
+        yield
+
+
+@contextmanager
 def uninterrupted() -> Iterator[None]:
     """Run Python's handlers of SIGINT and SIGTERM after the block, not inside it."""
-    handlers: dict[int, Any] = {}
+    handlers: dict[Any, Any] = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM)}
     held: list[tuple[int, Any]] = []
-    if threading.current_thread() is threading.main_thread():  # no other thread is interrupted
-        for number in (signal.SIGINT, signal.SIGTERM):
-            if callable(signal.getsignal(number)):
-                handlers[number] = signal.signal(number, lambda *arguments: held.append(arguments))
     try:
-        yield
+        with handling([n for n in handlers if callable(handlers[n])], lambda *s: held.append(s)):
+            yield
     finally:
-        for caught, handler in handlers.items():
-            signal.signal(caught, handler)
-        for arguments in held[:1]:
-            handlers[arguments[0]](*arguments)
+        for number, frame in held[:1]:
+            handlers[number](number, frame)

@@ -13,9 +13,8 @@ from phsic_kernels.devices import plain_mode
 from phsic_streaming.counts import StreamCounts
 from phsic_streaming.fork import Fork
 from phsic_streaming.health import CountHealth, check_health, complaint
-from phsic_streaming.lists import Ranked
+from phsic_streaming.lists import Ranked, best_per_word
 from phsic_streaming.measures import check_at_hand
-from phsic_streaming.queries import word_lists
 from phsic_torch.counting.checkpoints import uninterrupted
 
 
@@ -48,7 +47,9 @@ class Ledger:
 
     def lists(self) -> Ranked:
         with self.reading() as stream:
-            self._lists = self._lists or word_lists(stream)
+            if self._lists is None:
+                k, device = stream.settings.top_k, stream.device
+                self._lists = best_per_word(stream.listed_pairs(), stream.score, k, device)
             return self._lists
 
     def top(self, x: int) -> Ranked:

@@ -134,12 +134,11 @@ class Phrases:
             raise ValueError("the documents hold no words to find phrases in")
         tokens = int(sum((ids >= 0).sum() for ids in batches))
         words = np.array(vocabulary.words[:], object)
-        known = [number for number in map(vocabulary.find, self.connectors) if number != LEFT_OUT]
-        is_connector = torch.zeros(len(words), dtype=torch.bool, device=self.device)
-        is_connector[known] = True
+        known = list(map(vocabulary.find, self.connectors))
+        is_connector = backend.upload(np.isin(np.arange(len(words)), known))
         rows: list[tuple[str, float, int]] = []
         for runs in scored_runs(batches, is_connector, self.min_count, self.max_words):
-            ids, scores, counts = (part[runs.scores >= self.threshold].cpu() for part in runs)
+            ids, scores, counts = (part[runs[1] >= self.threshold].cpu() for part in runs)
             phrases = map(" ".join, words[ids.numpy()])
             rows += zip(phrases, scores.tolist(), counts.tolist(), strict=True)
         rows.sort(key=lambda row: (-row[2], row[0]))
@@ -261,8 +260,7 @@ class _Found:
     def spans(self, tokens: list[Any], gaps: list[str] | None = None) -> Iterator[tuple[int, int]]:
         """Where each phrase starts and stops. In a text, `gaps` is what follows each token."""
         spelling, tree = RULES[self.word_rules].spelling, self._tree
-        words: list[Any] = [spelling(token, True) if token else None for token in tokens]
-        words.append(None)
+        words: list[Any] = [spelling(token, True) if token else None for token in (*tokens, None)]
         done = 0
         for start in [place for place, word in enumerate(words) if word in tree]:
             if start < done:

@@ -89,6 +89,8 @@ class Cursor:
         self.found: dict[Bookmark, bool] = {}  # True if at the same place as in its own input
         self._batches = source.columns() if batches is None else batches
         self._waiting: Columns | None = None
+        self.held: list[Columns] | None = None  # set to keep what is read, so as to `restart`
+        self._room = _PIPE_BYTES_HELD
         self._hashes = [xxhash.xxh3_64() for _ in range(5)]
 
     def __iter__(self) -> Iterator[Columns]:
@@ -98,8 +100,15 @@ class Cursor:
 
     def peek(self, most: int = 1) -> Columns | None:
         """At least one of the next records, without passing them. None at the end."""
-        self._waiting = self._waiting or next(self._batches, None)
+        if not self._waiting and (columns := next(self._batches, None)):
+            self.held = [*self.held, columns] if self.held is not None and self._room >= 0 else None
+            self._waiting, self._room = columns, self._room - sum(c.nbytes for c in columns)
         return self._waiting and _rows(self._waiting, 0, most)
+
+    def restart(self) -> "Cursor | None":
+        """A cursor at the start of the same pipe, if all that was read is still held."""
+        held = self.held
+        return None if held is None else Cursor(self.source, itertools.chain(held, self._batches))
 
     def skip_to(self, records: int) -> bool:
         """Pass records until this many are behind, and tell whether there were enough."""
@@ -214,7 +223,7 @@ def _differ(first: Columns, second: Columns | None) -> bool:
     return second is None or any(a[0] != b[0] for a, b in zip(first, second, strict=True))
 
 
-class Overlap:
+class SharedStart:
     """What the start of one input has in common with some bookmarks, and where it goes on from."""
 
     def __init__(self, source: Input, marks: list[Bookmark]) -> None:
@@ -222,22 +231,13 @@ class Overlap:
         self.matches: dict[Bookmark, bool] = {}  # it holds all of these; True if the last has grown
         self.shared: dict[Bookmark, int] = {}  # it starts with at least so many records of these
         self.mark: Bookmark | None = None  # the match that it goes on from
-        self._held: list[Columns] | None = []  # the start of a pipe, which cannot be read again
-        batches = source.columns()
-        cursor = Cursor(source, batches if source.is_file else self._holding(batches))
+        cursor = Cursor(source)
+        cursor.held = None if source.is_file else []
         self.name, self.folder = cursor.mark.name, cursor.mark.folder
         self._compare(cursor, marks)
-        self._pipe = None if source.is_file else (cursor, batches)
+        self._pipe = None if source.is_file else cursor  # a file is closed until its turn
         ends = source.is_file and self.matches and cursor.skip_to(cursor.mark.records + 1)
         self._whole = cursor.mark if ends and not cursor.peek() else None  # of all its records
-
-    def _holding(self, batches: Iterator[Columns]) -> Iterator[Columns]:
-        size = 0
-        for columns in batches:
-            if self._held is not None:
-                self._held = [*self._held, columns] if size <= _PIPE_BYTES_HELD else None
-                size += sum(column.nbytes for column in columns)
-            yield columns
 
     def _compare(self, cursor: Cursor, marks: list[Bookmark]) -> None:
         while marks:
@@ -276,7 +276,7 @@ class Overlap:
         with suppress(InputError):  # then it is no longer what was counted
             if original not in given and original.is_file():
                 source = replace(self.source, path=str(original), may_be_empty=True)
-                return not Overlap(source.opened(), [mark]).matches
+                return not SharedStart(source.opened(), [mark]).matches
         return True
 
     def check(self, free: list[Bookmark]) -> None:
@@ -334,14 +334,12 @@ class Overlap:
 
     def _cursor(self, records: int) -> Cursor:
         """A cursor that has passed no more than this many records."""
-        if self._pipe is None:
-            return Cursor(self.source)
-        (cursor, rest), held, self._held = self._pipe, self._held, None
-        if cursor.mark.records <= records:
-            return cursor
-        if held is None:
+        cursor, self._pipe = self._pipe or Cursor(self.source), None
+        earlier = cursor if cursor.mark.records <= records else cursor.restart()
+        if earlier is None:
             raise self._differing(max(self.shared, key=self.shared.__getitem__))
-        return Cursor(self.source, itertools.chain(held, rest))
+        cursor.held = None
+        return earlier
 
     def sought(self, marks: list[Bookmark]) -> list[Bookmark]:
         """The bookmarks whose records could turn up further on. Like lines would prove nothing."""
@@ -382,21 +380,21 @@ class Overlap:
         return cursor
 
 
-def overlaps(sources: list[Input], marks: list[Bookmark]) -> Iterator[Overlap]:
+def shared_starts(sources: list[Input], marks: list[Bookmark]) -> Iterator[SharedStart]:
     """Each input with the bookmark that it goes on from. A pipe is read only in its turn."""
-    files = {at: Overlap(source, marks) for at, source in enumerate(sources) if source.is_file}
+    files = {at: SharedStart(source, marks) for at, source in enumerate(sources) if source.is_file}
     free = _assign(list(files.values()), marks)
     for at, source in enumerate(sources):
         if at not in files:
-            files[at] = Overlap(source, free)
+            files[at] = SharedStart(source, free)
             free = _assign([files[at]], free)
         yield files.pop(at)
 
 
-def _assign(inputs: list[Overlap], marks: list[Bookmark]) -> list[Bookmark]:
+def _assign(inputs: list[SharedStart], marks: list[Bookmark]) -> list[Bookmark]:
     """Hand out the bookmarks, check the inputs, and give the bookmarks that are left."""
 
-    def order(option: tuple[Overlap, Bookmark]) -> tuple[int, ...]:
+    def order(option: tuple[SharedStart, Bookmark]) -> tuple[int, ...]:
         """The longest go first: a short one, such as a banner alone, may fit several inputs."""
         one, mark = option
         return -mark.records, one.matches[mark], one.folder != mark.folder, one.name != mark.name

@@ -28,7 +28,7 @@ from phsic_torch.counting.cluster import count_on_cluster
 from phsic_torch.counting.feed import Feed
 from phsic_torch.counting.inputs import Input
 from phsic_torch.counting.ledger import Ledger
-from phsic_torch.counting.resume import Bookmark, count_from, overlaps
+from phsic_torch.counting.resume import Bookmark, count_from, shared_starts
 from phsic_torch.errors import InputError, import_extra
 from phsic_torch.io import PairFile, PathLike, Paths, check_outputs, expand_globs
 from phsic_torch.results import Table, html_table, progress_bar
@@ -214,8 +214,7 @@ class StreamingPMI:
         before = [Pairing(), *(p for p in ledger.stream.pairings if not (p.pairs or pairs))][-1]
         sentences = before.sentences if sentences is None else sentences
         paragraphs = before.paragraphs if paragraphs is None else paragraphs
-        tags: Any = pos
-        pairing = Pairing(window, two_sided, sentences, paragraphs, pairs, tags, lemmas)
+        pairing = Pairing(window, two_sided, sentences, paragraphs, pairs, pos, lemmas)
         options = {name: value for name, value in options.items() if value is not None}
         ledger.stream.check_can_grow()
         check_outputs([checkpoint], names)
@@ -228,9 +227,9 @@ class StreamingPMI:
             )
         if client is not None and not all(source.is_file for source in sources):
             raise ValueError("a cluster counts files that its workers can read, not pipes")
-        saving = checkpoint and partial(save, self, checkpoint)
-        saves = checkpoints(saving, ledger.records_read, checkpoint_every) if saving else None
-        with sole_writer(checkpoint, wait=False), saves or nullcontext():
+        write = partial(save, self, checkpoint or "")
+        saves = checkpoints(write, ledger.records_read, checkpoint_every)
+        with sole_writer(checkpoint, wait=False), nullcontext() if checkpoint is None else saves:
             self._count_files(sources, client)
         return self
 
@@ -238,16 +237,16 @@ class StreamingPMI:
         """An input that was begun before is finished here, even if there is a cluster."""
         ledger, marks, remote = self.ledger, list(self.ledger.bookmarks), []
         with progress_bar("Counting", unit=" records") as bar:
-            for overlap in overlaps(sources, marks):
-                source = overlap.source
-                if client is None or overlap.mark:
-                    cursor = overlap.resume(ledger)
-                    cursor.sought = overlap.sought(marks)
+            for start in shared_starts(sources, marks):
+                source = start.source
+                if client is None or start.mark:
+                    cursor = start.resume(ledger)
+                    cursor.sought = start.sought(marks)
                     for message in count_from(cursor, ledger, bar.update):
                         warn(message)
                 elif source.nbytes > 4096 or next(source.columns(), None):
                     whole = Input(str(Path(source.path).absolute()), source.pairing, source.options)
-                    remote.append((whole.opened(), overlap.sought(marks)))
+                    remote.append((whole.opened(), start.sought(marks)))
             if remote:
                 count_on_cluster(ledger, remote, client, bar.update)
         if not ledger.bookmarks:
@@ -560,7 +559,7 @@ class StreamingPMI:
     def _key(self, x: Word, y: Word) -> torch.Tensor | None:
         stream = self.ledger.stream
         key = stream.id_of(x) << 32 | stream.id_of(y)
-        return None if key < 0 else torch.tensor([key], device=stream.device)
+        return None if key < 0 else stream.marginals.left.new_tensor([key])
 
     @in_plain_mode
     def to_state(self) -> dict[str, Any]:

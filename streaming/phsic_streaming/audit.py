@@ -1,22 +1,16 @@
 """A small exact sample of the stream, by which approximate counts and lists are judged."""
 
 import copy
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from phsic_streaming.backends import Backend
 from phsic_streaming.counters.exact import ExactCounter
-from phsic_streaming.keys import (
-    both_orders,
-    count_keys,
-    hash_pairs,
-    join,
-    select,
-    split,
-    sum_by_key,
-)
+from phsic_streaming.keys import both_orders, count_keys, select, split, sum_by_key
 from phsic_streaming.saved_state import State, saved_int, saved_vector
+from phsic_streaming.words import Vocabulary
 
 AUDIT_BYTES = 2**20
 _KEPT_HASHES = 4096
@@ -30,9 +24,9 @@ class Audit:
     whenever the rows outgrow `AUDIT_BYTES`. Nothing here is used to make the lists.
     """
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, vocabulary: Vocabulary, backend: Backend) -> None:
         self.rows = ExactCounter(0, 0, backend.device, backend)
-        self.halvings = 0
+        self.vocabulary, self.halvings = vocabulary, 0
         self._least_hashes = torch.zeros(0, dtype=torch.int64, device=backend.device)
 
     def fork(self) -> "Audit":
@@ -40,29 +34,28 @@ class Audit:
         fork.rows = self.rows.fork()
         return fork
 
-    def sampled(self, word_hashes: Tensor) -> Tensor:
-        return word_hashes & (1 << self.halvings) - 1 == 0
+    def is_sampled(self, ids: Tensor) -> Tensor:
+        hashes = self.vocabulary.hashes(ids.device).index_select(0, ids)
+        return hashes & (1 << self.halvings) - 1 == 0
 
-    def observe(self, keys: Tensor, counts: Tensor, word_hashes: Tensor, symmetric: bool) -> None:
-        self.notice(hash_pairs(keys, word_hashes, symmetric))
+    def observe(self, keys: Tensor, counts: Tensor, symmetric: bool) -> None:
+        self.notice(self.vocabulary.pair_hashes(keys, symmetric))
         if symmetric:  # only the pairs that hold a sampled word are worth turning round
-            xs, ys = (self.sampled(word_hashes).index_select(0, side) for side in split(keys))
+            xs, ys = map(self.is_sampled, split(keys))
             keys, counts = both_orders(*select((keys, counts), xs | ys))
-        self._add_rows(keys, counts, word_hashes)
+        self._add_rows(keys, counts)
 
-    def _add_rows(self, keys: Tensor, counts: Tensor, word_hashes: Tensor) -> None:
-        rows = select((keys, counts), self.sampled(word_hashes).index_select(0, keys >> 32))
-        self.rows.add(*sum_by_key(*rows))
+    def _add_rows(self, keys: Tensor, counts: Tensor) -> None:
+        self.rows.add(*sum_by_key(*select((keys, counts), self.is_sampled(keys >> 32))))
         if self.rows.nbytes > AUDIT_BYTES:
             self.rows.merge_runs()
             while self.rows.nbytes > 0.75 * AUDIT_BYTES and self.halvings < _MAX_HALVINGS:
-                self.thin(self.halvings + 1, word_hashes)
+                self._thin(self.halvings + 1)
 
-    def thin(self, halvings: int, word_hashes: Tensor) -> None:
+    def _thin(self, halvings: int) -> None:
         if halvings > self.halvings:
             self.halvings = halvings
-            sampled = self.sampled(word_hashes)
-            self.rows.retain(lambda keys, _: sampled[keys >> 32])
+            self.rows.retain(lambda keys, _: self.is_sampled(keys >> 32))
 
     def notice(self, pair_hashes: Tensor) -> None:
         hashes = pair_hashes & 2**62 - 1
@@ -77,12 +70,11 @@ class Audit:
             return len(self._least_hashes)
         return (_KEPT_HASHES - 1) * 2**62 // max(int(self._least_hashes[-1]), 1)
 
-    def merge(self, other: "Audit", new_ids: Tensor, word_hashes: Tensor) -> None:
-        self.thin(other.halvings, word_hashes)
-        self.notice(other._least_hashes.to(new_ids.device))
+    def merge(self, other: "Audit", renumber: Callable[[Tensor], Tensor]) -> None:
+        self._thin(other.halvings)
+        self.notice(other._least_hashes.to(self.rows.device))
         for keys, counts in other.rows.chunks():
-            xs, ys = split(keys.to(new_ids.device))
-            self._add_rows(join(new_ids[xs], new_ids[ys]), counts.to(new_ids.device), word_hashes)
+            self._add_rows(renumber(keys), counts.to(self.rows.device))
 
     @property
     def nbytes(self) -> int:

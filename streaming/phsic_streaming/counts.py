@@ -1,7 +1,6 @@
 """One count of one stream, with its merging and its saved state."""
 
 import operator
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Self
 
@@ -12,23 +11,13 @@ from phsic_kernels.checks import warn
 from phsic_streaming import measures
 from phsic_streaming.audit import Audit
 from phsic_streaming.backends import BUFFER_PAIRS, STEP, Backend
-from phsic_streaming.buffer import Buffer
 from phsic_streaming.counters import COUNTERS
+from phsic_streaming.counters.blocks import Chunks
 from phsic_streaming.counters.exact import ExactCounter
-from phsic_streaming.keys import (
-    KeyChunk,
-    both_orders,
-    concatenate,
-    gathered,
-    hash_pairs,
-    join,
-    select,
-    split,
-    sum_by_key,
-)
+from phsic_streaming.keys import both_orders, concatenate, gathered, join, select, split, sum_by_key
 from phsic_streaming.lists import Candidates
 from phsic_streaming.pairing import Pairing
-from phsic_streaming.records import GivenPairs, Records
+from phsic_streaming.records import Buffer, GivenPairs, Records
 from phsic_streaming.saved_state import State, require, saved_vector
 from phsic_streaming.settings import CountSettings, format_size
 from phsic_streaming.word_rules import RULES, SEGMENTING_HINT, UNSPACED_SCRIPT, Tokenizer
@@ -47,12 +36,13 @@ class StreamCounts:
         self.vocabulary, self.marginals = Vocabulary(*treatment), measures.Marginals(device)
         self.counter = COUNTERS[settings.counter](settings.memory, settings.seed, device)
         self.backend = self.table.backend if self.counter.keeps_keys else Backend(device)
+        self._step = 2**62 if self.counter.keeps_keys else STEP  # the keys that it takes at once
         if kept := settings.candidates_kept:
             # The size of a step decides which updates see each other, so it is the CPU's.
             self.backend.step, self.backend.buffer_pairs = STEP, BUFFER_PAIRS
         self.buffer = Buffer(settings.buffer, self.backend)
         self.candidates = Candidates(kept, device) if kept else None
-        self.audit = Audit(self.backend) if kept else None  # a table needs none until it is pruned
+        self.audit = Audit(self.vocabulary, self.backend) if kept else None  # or once it is pruned
         self.symmetric = False
         self.pairings: list[Pairing] = []
         self.revision = 0  # goes up whenever the counter may change, which outdates a fork of it
@@ -67,9 +57,6 @@ class StreamCounts:
     @property
     def tokenizer(self) -> Tokenizer:
         return RULES[self.settings.word_rules].tokenizers[self.settings.tokenizer]
-
-    def word_hashes(self) -> Tensor:
-        return self.vocabulary.hashes(self.device)
 
     def word_totals(self) -> Tensor:
         """c(x) + c(y) of each word."""
@@ -108,7 +95,7 @@ class StreamCounts:
                 self.count(*chunk)
             self._rebuild_candidates()
 
-    def keyed(self, records: Records) -> Iterator[KeyChunk]:
+    def keyed(self, records: Records) -> Chunks:
         """The records' pairs as the counter keys them. A key may come in several chunks."""
         unfolding = records.pairing.symmetric and not self.symmetric
         for chunk in (chunk for piece in records.pieces() for chunk in piece.chunks()):
@@ -142,15 +129,14 @@ class StreamCounts:
         self._rebuild_candidates()
         return stuck
 
-    def _ordered(self, keys: Tensor, counts: Tensor) -> KeyChunk:
+    def _ordered(self, keys: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
         return both_orders(keys, counts) if self.symmetric else (keys, counts)
 
     def check_adoption(self, symmetric: bool) -> None:
         if self.symmetric and not symmetric and not self.counter.keeps_keys:
             raise ValueError(
-                f"this {self.settings.counter} sketch holds unordered pairs ({self.pairings[0]}) "
-                "and cannot take ordered ones: count the ordered pairs first, or use the "
-                "default counter"
+                f"this sketch holds unordered pairs ({self.pairings[0]}) and cannot take ordered "
+                "ones: count the ordered pairs first, or use the default counter"
             )
 
     def _adopt(self, symmetric: bool, pairings: list[Pairing]) -> None:
@@ -170,13 +156,13 @@ class StreamCounts:
         for chunk in gathered(unordered.chunks(), self.backend.step):
             keys, counts = sum_by_key(*both_orders(*chunk))
             if self.audit:
-                self.audit.notice(hash_pairs(keys, self.word_hashes(), unordered=False))
+                self.audit.notice(self.vocabulary.pair_hashes(keys, unordered=False))
             self.store(keys, counts)
 
     def count(self, keys: Tensor, counts: Tensor) -> None:
         """Count distinct ascending keys, unordered ones if the count is symmetric."""
         if self.audit:
-            self.audit.observe(keys, counts, self.word_hashes(), self.symmetric)
+            self.audit.observe(keys, counts, self.symmetric)
         self.store(keys, counts)
         if self.candidates:
             for part in torch.split(keys, STEP):
@@ -186,11 +172,8 @@ class StreamCounts:
 
     def store(self, keys: Tensor, counts: Tensor) -> None:
         """Add to the counter alone, and keep it within its budget."""
-        if not self.counter.keeps_keys:
-            for at in range(0, len(keys), STEP):
-                self.counter.add(self._addresses(keys[at : at + STEP]), counts[at : at + STEP])
-            return
-        self.counter.add(keys, counts)
+        for at in range(0, len(keys), step := self._step):
+            self.counter.add(self._addresses(keys[at : at + step]), counts[at : at + step])
         if self.counter.is_full():
             self.prune()
 
@@ -201,9 +184,9 @@ class StreamCounts:
     def _audited(self) -> Audit:
         """The audit. A table without one is still exact, and gets the one it would have had."""
         if self.audit is None:
-            audit = Audit(self.backend)
+            audit = Audit(self.vocabulary, self.backend)
             for chunk in self.table.chunks():
-                audit.observe(*chunk, self.word_hashes(), self.symmetric)
+                audit.observe(*chunk, self.symmetric)
             self.audit = audit
         return self.audit
 
@@ -247,18 +230,19 @@ class StreamCounts:
     def joint(self, keys: Tensor) -> Tensor:
         """The count of each ordered pair."""
         stored = join(*split(keys), unordered=True) if self.symmetric else keys
-        parts = (stored,) if self.counter.keeps_keys else torch.split(stored, STEP)
+        parts = torch.split(stored, self._step)
         counts = torch.cat([self.counter.get(self._addresses(part)) for part in parts])
         return self.marginals.clamp(keys, counts)
 
-    def listed_pairs(self) -> Iterator[KeyChunk]:
+    def listed_pairs(self) -> Chunks:
         """The pairs that lists are made from: the candidates, or else all that the table holds."""
+        measures.check_at_hand(self.settings.measure)
         if not self.candidates:
             return self.stored_pairs(self.settings.min_count)
         counts = self.joint(self.candidates.keys)
         return iter([select((self.candidates.keys, counts), counts >= self.settings.min_count)])
 
-    def stored_pairs(self, min_count: int) -> Iterator[KeyChunk]:
+    def stored_pairs(self, min_count: int) -> Chunks:
         for chunk in self.table.chunks():
             keys, counts = self._ordered(*select(chunk, chunk[1] >= min_count))
             yield keys, counts if self.counter.is_exact else self.marginals.clamp(keys, counts)
@@ -266,7 +250,7 @@ class StreamCounts:
     def _addresses(self, keys: Tensor) -> Tensor:
         """Sketches go by the words' content, so that they merge across vocabularies."""
         is_table = self.counter.keeps_keys
-        return keys if is_table else hash_pairs(keys, self.word_hashes(), self.symmetric)
+        return keys if is_table else self.vocabulary.pair_hashes(keys, self.symmetric)
 
     def check_mergeable(self, other: Self) -> None:
         self.check_can_grow()
@@ -308,7 +292,7 @@ class StreamCounts:
         self.marginals.make_room(len(self.vocabulary))
         self.marginals.merge(other.marginals, new_ids)
 
-        def renumber(keys: Tensor, symmetric: bool) -> Tensor:
+        def renumber(keys: Tensor, symmetric: bool = False) -> Tensor:
             xs, ys = (new_ids.index_select(0, side) for side in split(keys.to(self.device)))
             return join(xs, ys, unordered=symmetric)
 
@@ -318,11 +302,11 @@ class StreamCounts:
             add(*sum_by_key(renumber(keys, self.symmetric), counts.to(self.device)))
 
         if other.audit:
-            self._audited().merge(other.audit, new_ids, self.word_hashes())
+            self._audited().merge(other.audit, renumber)
         self.counter.merge(other.counter, recount)
         if self.candidates and other.candidates:
-            keys = renumber(other.candidates.keys, symmetric=False)
-            self.candidates.keys = torch.cat([self.candidates.keys, keys])
+            kept = self.candidates.keys, renumber(other.candidates.keys)
+            self.candidates.keys = torch.cat(kept)
             self._rebuild_candidates()
 
     def summary(self) -> dict[str, str | int | float]:
@@ -380,7 +364,7 @@ class StreamCounts:
             stream._check_keys(stream.candidates.keys)
         tables = [stream.table] if is_table else []
         if state["audit"] is not None or stream.candidates or not stream.counter.is_exact:
-            stream.audit = Audit(stream.backend)
+            stream.audit = Audit(stream.vocabulary, stream.backend)
             stream.audit.restore(state["audit"])
             tables.append(stream.audit.rows)
         for keys, _ in (chunk for table in tables for chunk in table.chunks()):

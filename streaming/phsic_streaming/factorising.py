@@ -4,7 +4,7 @@ The settings are those of Levy, Goldberg and Dagan (2015): contexts smoothed by 
 shift, and singular vectors that are not weighted by their singular values.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -20,25 +20,15 @@ _OVERSAMPLING = 20
 _POWER_STEPS = 6
 _ROUNDING = 1e-5  # bits, under which a float32 PMI cannot be told from zero
 
+Product = Callable[[Tensor], Tensor]  # of a sparse square matrix with a dense one
 
-class _Rows(NamedTuple):
-    """A sparse square matrix: where each row starts, and its entries' columns and values."""
 
-    starts: Tensor
-    columns: Tensor
-    values: Tensor
-
-    @classmethod
-    def positive(cls, xs: Tensor, ys: Tensor, values: Tensor, size: int) -> "_Rows":
-        kept = (values > _ROUNDING).nonzero()[:, 0]
-        starts = torch.searchsorted(xs.index_select(0, kept), torch.arange(size, device=xs.device))
-        return cls(starts, ys.index_select(0, kept), values.index_select(0, kept))
-
-    def __matmul__(self, dense: Tensor) -> Tensor:
-        """A weighted bag of rows is this product, and is faster than torch's sparse one."""
-        return embedding_bag(
-            self.columns, dense, self.starts, mode="sum", per_sample_weights=self.values
-        )
+def _positive_part(xs: Tensor, ys: Tensor, values: Tensor, size: int) -> Product:
+    """A weighted bag of rows is this product, and is faster than torch's sparse one."""
+    kept = (values > _ROUNDING).nonzero()[:, 0]
+    xs, ys, values = (entries.index_select(0, kept) for entries in (xs, ys, values))
+    starts = torch.searchsorted(xs, torch.arange(size, device=xs.device))
+    return lambda dense: embedding_bag(ys, dense, starts, mode="sum", per_sample_weights=values)
 
 
 def frequent_words(stream: StreamCounts, max_words: int | None) -> Tensor:
@@ -60,11 +50,13 @@ def word_vectors(stream: StreamCounts, words: Tensor, dim: int) -> Tensor:
     as_word, as_context = totals.log2().float(), (contexts / contexts.sum()).log2().float()
     joint = counts.float().log2_()
     matrix, transposed = (
-        _Rows.positive(xs, ys, joint - x.index_select(0, xs) - y.index_select(0, ys), len(words))
+        _positive_part(xs, ys, joint - x.index_select(0, xs) - y.index_select(0, ys), len(words))
         for x, y in ((as_word, as_context), (as_context, as_word))
     )
-    vectors = _singular_vectors(matrix, transposed, dim, stream.settings.seed)
-    return normalize(vectors, dim=1)
+    shape = len(words), min(dim + _OVERSAMPLING, len(words))
+    seeded = torch.Generator().manual_seed(stream.settings.seed)  # a CPU's, for every device
+    basis = torch.randn(shape, generator=seeded, dtype=torch.float32, device="cpu")
+    return normalize(_singular_vectors(matrix, transposed, basis.to(words.device), dim), dim=1)
 
 
 def _both_ways(stream: StreamCounts, words: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,15 +72,11 @@ def _both_ways(stream: StreamCounts, words: Tensor) -> tuple[Tensor, Tensor]:
     return sum_by_key(*both_orders(keys, counts + counts * twice))
 
 
-def _singular_vectors(matrix: _Rows, transposed: _Rows, dim: int, seed: int) -> Tensor:
+def _singular_vectors(matrix: Product, transposed: Product, basis: Tensor, dim: int) -> Tensor:
     """The left singular vectors U of the `dim` largest singular values, by subspace iteration."""
-    shape = len(matrix.starts), min(dim + _OVERSAMPLING, len(matrix.starts))
-    generator = torch.Generator().manual_seed(seed)  # on the CPU, so that every device starts alike
-    basis = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-    basis = basis.to(matrix.starts.device)
     for _ in range(_POWER_STEPS + 1):
-        basis = torch.linalg.qr(transposed @ (matrix @ basis)).Q.contiguous()
-    projected = matrix @ basis  # U S, but for a rotation
+        basis = torch.linalg.qr(transposed(matrix(basis))).Q.contiguous()
+    projected = matrix(basis)  # U S, but for a rotation
     squares, rotation = torch.linalg.eigh(projected.double().T @ projected.double())
     squares, rotation = squares.flip(0)[:dim], rotation.flip(1)[:, :dim]
     weights = torch.where(squares > 1e-10 * squares[0], squares.rsqrt(), 0)

@@ -15,12 +15,11 @@ import functools
 import torch
 
 from phsic_streaming.backends import STEP
-from phsic_streaming.buffer import Buffer
 from phsic_streaming.counters.exact import ExactCounter
 from phsic_streaming.counts import StreamCounts
 from phsic_streaming.keys import KeyChunk, add_sorted, gathered, join, select, split, sum_by_key
 from phsic_streaming.lists import Ranked
-from phsic_streaming.records import Documents, Records
+from phsic_streaming.records import Buffer, Documents, Records
 from phsic_streaming.word_table import Ints
 
 _RECENT_KEYS = 4096
@@ -40,7 +39,7 @@ def _tail_limit(stream: StreamCounts) -> int:
 
 def _most_keys(records: Records) -> Ints | range:
     """A bound on the distinct pairs up to each record, which rises by at least 1 with each."""
-    if isinstance(records, Documents) and records.pairing.whole_documents:
+    if isinstance(records, Documents) and not records.pairing.window:
         return (records.lengths**2 + 1).cumsum()
     return records.running_costs()
 

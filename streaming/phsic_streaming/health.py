@@ -113,7 +113,7 @@ def _audited_rates(stream: StreamCounts, audit: Audit, lists: Ranked) -> tuple[f
     true_lists = best_per_word(truth, stream.score, stream.settings.top_k, stream.device)
     bars = lists.scores.new_full((len(stream.vocabulary),), math.inf)
     bars.scatter_reduce_(0, true_lists.keys >> 32, true_lists.scores, "amin")
-    listed = lists.keys[audit.sampled(stream.word_hashes())[lists.keys >> 32]]
+    listed = lists.keys[audit.is_sampled(lists.keys >> 32)]
     true_counts = audit.rows.get(listed)
     reaches = stream.score(listed, true_counts) >= bars[listed >> 32] - 1e-12
     right = int(torch.count_nonzero(reaches & (true_counts >= min_count)))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phsic_streaming.backends import Backend
+from phsic_streaming.backends import Backend, on_arrays
 
 # Distinct keys in ascending order, and their positive counts.
 KeyChunk = tuple[Tensor, Tensor]
@@ -44,8 +44,7 @@ def count_keys(keys: Tensor) -> KeyChunk:
     """How often each key occurs. Negative keys are left out."""
     keys = sort_keys(keys)
     present = keys[int(torch.searchsorted(keys, 0)) :]
-    distinct, counts = torch.unique_consecutive(present, return_counts=True)
-    return distinct, counts
+    return tuple(torch.unique_consecutive(present, return_counts=True))
 
 
 def sum_by_key(keys: Tensor, counts: Tensor) -> KeyChunk:
@@ -79,15 +78,13 @@ def widen(narrow: Tensor, y_bits: int) -> Tensor:
 def add_sorted(backend: Backend, first: KeyChunk, second: KeyChunk) -> KeyChunk:
     """The sum of two chunks."""
     if loops := backend.loops(len(first[0])):
-        keys, counts = loops.add_sorted(*(part.numpy() for part in (*first, *second)))
-        return torch.from_numpy(keys), torch.from_numpy(counts)
+        return on_arrays(loops.add_sorted, *first, *second)
     return sum_by_key(*concatenate([first, second]))
 
 
 def concatenate(chunks: list[KeyChunk]) -> KeyChunk:
-    if len(chunks) == 1:
-        return chunks[0]
-    return torch.cat([keys for keys, _ in chunks]), torch.cat([counts for _, counts in chunks])
+    keys, counts = zip(*chunks, strict=True)
+    return chunks[0] if len(chunks) == 1 else (torch.cat(keys), torch.cat(counts))
 
 
 def gathered(chunks: Iterable[KeyChunk], size: int) -> Iterator[KeyChunk]:
@@ -123,10 +120,8 @@ def mix(values: Tensor, salt: int = 0) -> Tensor:
     return values
 
 
-def hash_pairs(keys: Tensor, word_hashes: Tensor, unordered: bool) -> Tensor:
-    xs, ys = (word_hashes.index_select(0, side) for side in split(keys))
-    first, second = (xs.maximum(ys), xs.minimum(ys)) if unordered else (xs, ys)
-    return mix(first * _signed(_GOLDEN) + second)
+def hash_pairs(x_hashes: Tensor, y_hashes: Tensor) -> Tensor:
+    return mix(x_hashes * _signed(_GOLDEN) + y_hashes)
 
 
 def cell_indices(keys: Tensor, width: int, salt: int) -> Tensor:

@@ -55,10 +55,6 @@ def pmi(c: PairCounts) -> Tensor:
     return (c.joint / c.y * (c.n / c.x)).log2()
 
 
-def positive_pmi(c: PairCounts) -> Tensor:
-    return pmi(c).clamp(min=0)
-
-
 def smoothed_pmi(c: PairCounts) -> Tensor:
     """PMI with c(y) raised to 0.75, which tempers rare y (Levy, Goldberg and Dagan 2015)."""
     return (c.joint / c.y**SMOOTHING * ((c.all_y.double() ** SMOOTHING).sum() / c.x)).log2()
@@ -70,47 +66,26 @@ def npmi(c: PairCounts) -> Tensor:
     return ratio.masked_fill(c.joint == 0, -1).masked_fill(c.joint == c.n, 1)
 
 
-def log_dice(c: PairCounts) -> Tensor:
-    return 14 + (2 * c.joint / (c.x + c.y)).log2()
-
-
-def t_score(c: PairCounts) -> Tensor:
-    return (c.joint - c.x * c.y / c.n) / c.joint.sqrt()
-
-
 def log_likelihood(c: PairCounts) -> Tensor:
     """Dunning's G^2 over the 2 x 2 table. It is large for avoidance as well as attraction."""
     not_x, not_y = c.n - c.x, c.n - c.y
-    cells = (
-        (c.joint, c.x * c.y),
-        (c.x - c.joint, c.x * not_y),
-        (c.y - c.joint, not_x * c.y),
-        (not_x - c.y + c.joint, not_x * not_y),
-    )
-    terms = [torch.xlogy(seen, seen * c.n / margins.clamp(min=1)) for seen, margins in cells]
-    return 2 * (terms[0] + terms[1] + terms[2] + terms[3]).clamp(min=0)
-
-
-def signed_log_likelihood(c: PairCounts) -> Tensor:
-    """G^2, negative for pairs that avoid each other."""
-    return log_likelihood(c) * (c.joint * c.n - c.x * c.y).sign()
-
-
-def average_mi(c: PairCounts) -> Tensor:
-    """The mutual information in bits of "is x" and "is y": Rosenfeld's trigger-pair measure."""
-    return log_likelihood(c) / (2 * c.n * math.log(2))
+    seen = c.joint, c.x - c.joint, c.y - c.joint, not_x - c.y + c.joint
+    margins = c.x * c.y, c.x * not_y, not_x * c.y, not_x * not_y
+    terms = (torch.xlogy(o, o * c.n / m.clamp(min=1)) for o, m in zip(seen, margins, strict=True))
+    return 2 * sum(terms, torch.zeros_like(c.joint)).clamp(min=0)
 
 
 MEASURES: dict[str, Callable[[PairCounts], Tensor]] = {
     "pmi": pmi,
-    "ppmi": positive_pmi,
+    "ppmi": lambda c: pmi(c).clamp(min=0),
     "smoothed-pmi": smoothed_pmi,
     "npmi": npmi,
-    "log-dice": log_dice,
-    "t-score": t_score,
+    "log-dice": lambda c: 14 + (2 * c.joint / (c.x + c.y)).log2(),
+    "t-score": lambda c: (c.joint - c.x * c.y / c.n) / c.joint.sqrt(),
     "log-likelihood": log_likelihood,
-    "signed-log-likelihood": signed_log_likelihood,
-    "average-mi": average_mi,
+    "signed-log-likelihood": lambda c: log_likelihood(c) * (c.joint * c.n - c.x * c.y).sign(),
+    # The mutual information in bits of "is x" and "is y": Rosenfeld's measure for trigger pairs.
+    "average-mi": lambda c: log_likelihood(c) / (2 * c.n * math.log(2)),
 }
 
 
@@ -156,20 +131,16 @@ def apply_measure(measure: Measure, counts: PairCounts) -> Tensor:
     if not callable(measure):
         return MEASURES[one_of("measure", measure, MEASURES)](counts)
     check_at_hand(measure)
-    joint, label = counts.joint, measure_label(measure)
-    if not len(joint):
+    if not len(joint := counts.joint):
         return joint
     try:
         # `all_y` is the count's own tensor, which the function must not be able to change.
         given = measure(counts._replace(all_y=counts.all_y.clone()))
         scores = torch.as_tensor(given, dtype=torch.float64, device=joint.device).detach()
+        if scores.shape != joint.shape:
+            raise ValueError(f"it must give one score for each pair, got {tuple(scores.shape)}")
     except Exception as error:
-        raise MeasureError(f"the measure, {label}, failed: {error!r}") from error
-    if scores.shape != joint.shape:
-        raise MeasureError(
-            f"the measure, {label}, must give one score for each pair: "
-            f"shape {tuple(joint.shape)}, got {tuple(scores.shape)}"
-        )
+        raise MeasureError(f"the measure, {measure_label(measure)}, failed: {error!r}") from error
     return scores.masked_fill(scores.isnan(), -math.inf)
 
 
@@ -228,10 +199,9 @@ class Marginals:
         return counts.clamp((x + y - self.total).clamp_(min=0), torch.minimum(x, y))
 
     def restore(self, state: State, words: int) -> None:
-        left, right = (
-            saved_vector(state, side, self.left.device, size=words, within=(0, MAX_PAIRS))
-            for side in ("left", "right")
-        )
+        device, within = self.left.device, (0, MAX_PAIRS)
+        left = saved_vector(state, "left", device, size=words, within=within)
+        right = saved_vector(state, "right", device, size=words, within=within)
         fits = max(left.double().sum(), right.double().sum()) < 2 * MAX_PAIRS
         require(fits and left.sum() == right.sum(), "marginals")
         self.left, self.right, self._total = pad(left, (0, 1)), pad(right, (0, 1)), left.sum()

@@ -5,35 +5,19 @@ counts pairs of two overlapping runs of the length before, and most places soon 
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from phsic_streaming.keys import (
-    KeyChunk,
-    concatenate,
-    join,
-    select,
-    sort_together,
-    split,
-    sum_by_key,
-)
+from phsic_streaming.keys import concatenate, join, select, sort_together, split, sum_by_key
 from phsic_streaming.measures import PairCounts, npmi
 
-
-class ScoredRuns(NamedTuple):
-    """Runs of one length n: word ids (m, n), scores (m,) and counts (m,)."""
-
-    words: Tensor
-    scores: Tensor
-    counts: Tensor
+# Runs of one length n: word ids (m, n), scores (m,) and counts (m,).
+Runs = Iterator[tuple[Tensor, Tensor, Tensor]]
 
 
-def scored_runs(
-    batches: list[Tensor], is_connector: Tensor, min_count: int, max_words: int
-) -> Iterator[ScoredRuns]:
+def scored_runs(batches: list[Tensor], is_connector: Tensor, min_count: int, longest: int) -> Runs:
     """The frequent runs that neither start nor end with a connector, shortest first.
 
     `batches` are int32 word ids, in which -1 ends a run. They are overwritten. A run is cut in
@@ -47,7 +31,7 @@ def scored_runs(
     words = torch.arange(len(counts), device=counts.device)[:, None]
     # In column j: the count of a run's words up to j, and of those from j on.
     up_to = onwards = counts[:, None]
-    for _ in range(max_words - 1):
+    for _ in range(longest - 1):
         keys, counts = _frequent_neighbours(batches, min_count)
         if not len(keys):
             return
@@ -61,13 +45,13 @@ def scored_runs(
         sides = counts[:, None].double(), before.double(), onwards[:, 1:].double()
         scores = npmi(PairCounts(*sides, tokens, counts)).masked_fill(~content[:, 1:], 1).amin(1)
         whole = content[:, 0] & content[:, -1]
-        yield ScoredRuns(words[whole], scores[whole], counts[whole])
+        yield words[whole], scores[whole], counts[whole]
 
 
-def _frequent_neighbours(batches: list[Tensor], min_count: int) -> KeyChunk:
+def _frequent_neighbours(batches: list[Tensor], min_count: int) -> tuple[Tensor, Tensor]:
     """Count the pairs of adjacent numbers, and put each frequent pair's number in their place."""
     distinct: list[Tensor] = []
-    counted: list[KeyChunk] = []
+    counted: list[tuple[Tensor, Tensor]] = []
     for numbers in batches:  # first each pair is numbered within its batch
         places = ((numbers[:-1] | numbers[1:]) >= 0).nonzero()[:, 0]
         first, second = (side.index_select(0, places).long() for side in (numbers, numbers[1:]))

@@ -18,7 +18,7 @@ class Pairing:
     sentences: bool = False
     paragraphs: bool = False
     pairs: bool = False
-    pos: tuple[str, ...] = ()
+    pos: Any = ()  # given in any way, and kept as a sorted tuple of tags
     lemmas: bool = False
 
     def __post_init__(self) -> None:
@@ -36,13 +36,9 @@ class Pairing:
             raise ValueError("`sentences=True` and `paragraphs=True` are not for `pairs=True`")
 
     @property
-    def whole_documents(self) -> bool:
-        return not (self.pairs or self.window)
-
-    @property
     def symmetric(self) -> bool:
         """Whether (x, y) always comes with (y, x), so that one key can stand for both."""
-        return self.two_sided or self.whole_documents
+        return self.two_sided or not (self.pairs or self.window)
 
     def __str__(self) -> str:
         unit = "pairs" if self.pairs else f"window {self.window}" if self.window else "documents"

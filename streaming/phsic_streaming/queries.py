@@ -8,8 +8,7 @@ from torch import Tensor
 
 from phsic_streaming.counts import StreamCounts
 from phsic_streaming.keys import both_orders, concatenate, count_keys, join, select, split
-from phsic_streaming.lists import Ranked, best_overall, best_per_word
-from phsic_streaming.measures import check_at_hand
+from phsic_streaming.lists import Ranked, best_overall
 from phsic_streaming.word_table import Word
 
 
@@ -91,14 +90,8 @@ def rows_of(kind: type[Row], stream: StreamCounts, ranked: Ranked, cued: bool = 
     return rows
 
 
-def word_lists(stream: StreamCounts) -> Ranked:
-    check_at_hand(stream.settings.measure)
-    return best_per_word(stream.listed_pairs(), stream.score, stream.settings.top_k, stream.device)
-
-
 def best_pairs(stream: StreamCounts, k: int) -> Ranked:
     """Where order does not matter, a pair is given once, the earlier word first."""
-    check_at_hand(stream.settings.measure)
     pairs = stream.listed_pairs()
     if stream.symmetric and stream.settings.measure != "smoothed-pmi":
         if stream.candidates:  # a pair may be on the list of either word alone

@@ -12,8 +12,6 @@ from phsic_streaming.measures import MEASURES, Measure, UnsavedMeasure, function
 from phsic_streaming.saved_state import State
 from phsic_streaming.word_rules import LATEST_RULES, RULES
 
-MIN_MEMORY = 64
-
 
 @dataclass(frozen=True)
 class CountSettings:
@@ -36,11 +34,8 @@ class CountSettings:
             if name in least or getattr(self, name) is not None:
                 value = whole_number(name, getattr(self, name), low)
                 object.__setattr__(self, name, whole_number(name, value, low, 2**60))
-        if self.memory < MIN_MEMORY:
-            raise ValueError(
-                f"memory must be at least {MIN_MEMORY} bytes, got {self.memory}: "
-                "give it a unit, as in '32MB'"
-            )
+        if self.memory < 64:
+            raise ValueError(f"memory must be 64 bytes or more, got {self.memory}: give it a unit")
         if type(self.word_rules) is not int or self.word_rules not in RULES:
             raise ValueError("its rules for words are unknown: install a newer phsic-torch")
         one_of("counter", self.counter, COUNTERS)

@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from phsic_streaming.backends import Backend
+from phsic_streaming.keys import hash_pairs, split
 from phsic_streaming.saved_state import State, require, saved_vector
 from phsic_streaming.sentences import as_texts, text_bytes
 from phsic_streaming.word_rules import RULES, Tokenizer
@@ -70,7 +71,7 @@ class Vocabulary:
         ids = np.fromiter(known, np.int64, len(spellings))
         unseen = np.flatnonzero(ids == _UNSEEN)
         if len(unseen):
-            ids[unseen] = self._add_unseen(list(map(spellings.__getitem__, unseen.tolist())))
+            ids[unseen] = self._add_unseen([spellings[at] for at in unseen.tolist()])
         return ids
 
     def _add_unseen(self, spellings: list[Any]) -> Ints:
@@ -109,9 +110,8 @@ class Vocabulary:
 
     def merge(self, other: "Vocabulary") -> Ints:
         """The id here of each of another vocabulary's words, which are taken as they are."""
-        starts = range(0, len(other) + 1, _WORDS_A_STEP)
-        parts = (other.words[at : at + _WORDS_A_STEP] for at in starts)
-        return np.concatenate(list(map(self.words.add, parts)))
+        steps = range(0, len(other) + 1, _WORDS_A_STEP)
+        return np.concatenate([self.words.add(other.words[i : i + _WORDS_A_STEP]) for i in steps])
 
     def truncate(self, size: int) -> None:
         """Forget the words after the first `size`, as if a failed call had never added them."""
@@ -133,6 +133,10 @@ class Vocabulary:
             self._hashes[start : start + len(fresh)] = torch.from_numpy(digests.view(np.int64))
         self._hashed = size
         return self._hashes[:size]
+
+    def pair_hashes(self, keys: Tensor, unordered: bool) -> Tensor:
+        xs, ys = (self.hashes(keys.device).index_select(0, side) for side in split(keys))
+        return hash_pairs(xs.maximum(ys), xs.minimum(ys)) if unordered else hash_pairs(xs, ys)
 
     @property
     def nbytes(self) -> int:

@@ -52,6 +52,12 @@ class Backend:
         return self.host_loops(items) if is_cpu(self.device) else None
 
 
+def on_arrays(loop: Any, *arguments: Any) -> tuple[Any, ...]:
+    """Run a compiled loop on tensors."""
+    arrays = (value.numpy() if isinstance(value, torch.Tensor) else value for value in arguments)
+    return tuple(map(torch.from_numpy, loop(*arrays)))
+
+
 def ahead(items: Iterator[Item]) -> Iterator[Item]:
     """The same items, each made in another thread while the one before it is used."""
     with ThreadPoolExecutor(1) as worker:

@@ -85,7 +85,7 @@ class Counter(ABC):
 
     def remedy(self, needed: str, default: str) -> str:
         """What would mend unreliable lists: the memory `needed`, or the `default` counter."""
-        return f"Memory {needed} would do, or {default}"
+        return f"Memory {needed} would do" + f", or {default}" * (not self.keeps_keys)
 
 
 class Sketch(Counter):
@@ -94,6 +94,14 @@ class Sketch(Counter):
     keeps_keys = False
     # Bytes per distinct key at which collisions stop spoiling lists: docs/benchmarks-counting.md.
     ample_bytes_per_key: ClassVar[int]
+    cells: Tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.cells.nbytes
+
+    def to_state(self) -> State:
+        return {"cells": self.cells}
 
     def memory_needed(self, distinct_keys: int, table_bytes: int) -> int:
         return distinct_keys * self.ample_bytes_per_key

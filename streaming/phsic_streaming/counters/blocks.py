@@ -8,6 +8,7 @@ Packed int64 words: the number of values, the number of stop words, a byte per o
 """
 
 import copy
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from phsic_streaming.backends import BLOCK_KEYS, GPU_KEYS, Backend
+from phsic_streaming.backends import BLOCK_KEYS, GPU_KEYS, Backend, on_arrays
 from phsic_streaming.keys import KeyChunk, add_sorted, gathered, select, split, widen
 from phsic_streaming.saved_state import State, require, saved_vector
 
@@ -84,9 +85,8 @@ class BlockRun:
     def decode_row(self, block: Block, x: int) -> KeyChunk:
         """The keys of a block whose left word is x."""
         if loops := self.backend.loops(BLOCK_KEYS):
-            packed = block.gaps.numpy(), block.counts.numpy()
-            row = loops.unpack_row(*packed, block.first, block.y_bits, x, GROUP)
-            return torch.from_numpy(row[0]), torch.from_numpy(row[1])
+            place = block.first, block.y_bits, x
+            return on_arrays(loops.unpack_row, block.gaps, block.counts, *place, GROUP)
         chunk = self.decode(block)
         return select(chunk, chunk[0] >> 32 == x)
 
@@ -126,18 +126,13 @@ def add_streams(backend: Backend, first: Chunks, second: Chunks) -> Chunks:
         yield add_sorted(backend, behind, (keys[:cut], counts[:cut])) if cut else behind
         ahead = (keys[cut:], counts[cut:]) if cut < len(keys) else next(first, None)
         behind = next(second, None)
-    for chunk, rest in ((ahead, first), (behind, second)):
-        if chunk:
-            yield chunk
-            yield from rest
+    yield from itertools.chain(filter(None, (ahead, behind)), first, second)
 
 
 def pack(values: Tensor, backend: Backend) -> Tensor:
     """Pack at least one int64 value, each below 2^61."""
-    if loops := backend.loops(len(values)):
-        orders, stops, tails = map(torch.from_numpy, loops.pack(values.numpy(), GROUP))
-    else:
-        orders, stops, tails = _golomb_code(values)
+    loops = backend.loops(len(values))
+    orders, stops, tails = on_arrays(loops.pack, values, GROUP) if loops else _golomb_code(values)
     header = values.new_full((2,), len(values))
     header[1:].fill_(len(stops))
     return torch.cat([header, pad(orders, (0, -len(orders) % 8)).view(torch.int64), stops, tails])

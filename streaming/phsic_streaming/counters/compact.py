@@ -103,12 +103,6 @@ class CompactCounter(ExactCounter):
             return super().memory_needed(distinct_keys, table_bytes)
         return max(table_bytes, math.ceil(MARGIN * self.memory))
 
-    def remedy(self, needed: str, default: str) -> str:
-        return f"Memory {needed} would do"
-
-    def load(self) -> float:
-        return self.nbytes / self.memory
-
     def to_state(self) -> State:
         return super().to_state() | {"prunings": self.prunings}
 

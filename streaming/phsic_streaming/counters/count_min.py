@@ -54,15 +54,8 @@ class CountMin(Sketch):
         self.saturated |= bool((counts >= _CELL_MAX).any())
         return counts.clamp(max=_CELL_MAX).int()
 
-    @property
-    def nbytes(self) -> int:
-        return self.cells.nbytes
-
     def load(self) -> float:
         return int(self.cells.count_nonzero()) / len(self.cells)
-
-    def to_state(self) -> State:
-        return {"cells": self.cells}
 
     def restore(self, state: State) -> None:
         self.cells = saved_vector(state, "cells", self.device, torch.int32, size=len(self.cells))

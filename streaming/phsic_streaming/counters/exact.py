@@ -116,7 +116,7 @@ class ExactCounter(Counter):
         return sum(run.nbytes for run in self.runs)
 
     def load(self) -> float:
-        return 0.0
+        return self.nbytes / self.memory if self.bounded else 0.0
 
     def merge(self, other: Self, recount: Callable[[Tensor, Tensor], None]) -> None:
         for chunk in gathered(other.chunks(), min(2 * self.backend.step, GPU_KEYS)):

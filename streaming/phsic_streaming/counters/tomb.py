@@ -21,10 +21,7 @@ class _Layer(NamedTuple):
     first_byte: int
     width: int
     salt: int
-
-    @property
-    def height(self) -> int:
-        return (1 << self.bits) - 1
+    height: int  # the most that a cell holds
 
 
 class Tomb(Sketch):
@@ -54,14 +51,13 @@ class Tomb(Sketch):
         for depth, (bits, percent) in enumerate(_LAYERS):
             size = memory * percent // 100
             salt = (seed * len(_LAYERS) + depth) * _HASHES
-            self.layers.append(_Layer(bits, first_byte, size * 8 // bits, salt))
+            self.layers.append(_Layer(bits, first_byte, size * 8 // bits, salt, 2**bits - 1))
             first_byte += size
         levels = range(sum(layer.height for layer in self.layers) + 1)
         values = [min((BASE**level - 1) / (BASE - 1), 2.0**62) for level in levels]
         self._values = torch.tensor(values, dtype=torch.float64, device=device)
         stay = [1 - BASE**-level for level in levels]
-        self._log_stay = torch.tensor(stay, dtype=torch.float64, device=device).log()
-        self._log_stay.clamp_(max=-(2.0**-62))
+        self._log_stay = self._values.new_tensor(stay).log().clamp(max=-(2.0**-62))
 
     def add(self, keys: Tensor, counts: Tensor) -> None:
         before = self._levels(keys)
@@ -128,10 +124,6 @@ class Tomb(Sketch):
         positions = highest >> 8
         rises = ((highest & 255) - self._read(layer, positions)).clamp(min=0)
         self.cells.index_add_(0, positions >> 3, (rises << (positions & 7)).to(torch.uint8))
-
-    @property
-    def nbytes(self) -> int:
-        return self.cells.nbytes
 
     def load(self) -> float:
         """The share of bits set in the first layer."""
