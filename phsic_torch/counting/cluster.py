@@ -33,7 +33,7 @@ NewInput = tuple[Input, list[Bookmark]]  # with the bookmarks to look out for in
 def count_on_cluster(ledger: Ledger, inputs: list[NewInput], client: Any, progress: Any) -> None:
     """Add new inputs to a count, all or none."""
     distributed = import_extra("distributed", "dask")
-    pieces, level, sizes, marks = -(-_MIN_SHARDS // len(inputs)), [], [], []
+    pieces, level, sizes, marks = -(-_MIN_SHARDS // len(inputs)), [], list[Any](), []
     # Workers make no lists, so a measure that is a function need not travel to them.
     recipe = replace(ledger.stream.settings, measure="pmi"), ledger.stream.device
     for source, sought in inputs:

@@ -56,7 +56,7 @@ class Bookmark:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Bookmark":
-        mark = cls(**state | {"pairing": Pairing.from_state(state["pairing"])})
+        mark = replace(cls(**state), pairing=Pairing.from_state(state["pairing"]))
         texts = [mark.name, mark.folder, mark.digest] + mark.milestones  # noqa: RUF005
         require(all(isinstance(text, str) for text in texts), "bookmarks")
         numbers = mark.head + mark.tail + mark.last + list(bytes(mark.tail_sizes[:]))

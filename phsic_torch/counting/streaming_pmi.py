@@ -216,7 +216,6 @@ class StreamingPMI:
         paragraphs = before.paragraphs if paragraphs is None else paragraphs
         pairing = Pairing(window, two_sided, sentences, paragraphs, pairs, pos, lemmas)
         options = {name: value for name, value in options.items() if value is not None}
-        ledger.stream.check_can_grow()
         check_outputs([checkpoint], names)
         may_be_empty = len(names) > 1 or bool(ledger.bookmarks)
         sources = [Input(name, pairing, options, may_be_empty).opened() for name in names]

@@ -17,7 +17,7 @@ from phsic_streaming.counters.exact import ExactCounter
 from phsic_streaming.keys import both_orders, concatenate, gathered, join, select, split, sum_by_key
 from phsic_streaming.lists import Candidates
 from phsic_streaming.pairing import Pairing
-from phsic_streaming.records import Buffer, GivenPairs, Records
+from phsic_streaming.records import Buffer, GivenPairs, Records, pieces_of
 from phsic_streaming.saved_state import State, require, saved_vector
 from phsic_streaming.settings import CountSettings, format_size
 from phsic_streaming.word_rules import RULES, SEGMENTING_HINT, UNSPACED_SCRIPT, Tokenizer
@@ -83,8 +83,7 @@ class StreamCounts:
         if self.buffer.full or any(p.pairing != records.pairing for p in self.buffer.parts[:1]):
             self.flush()
         for part in self.buffer.fill(records):
-            for piece in part.pieces():
-                self.marginals.add(piece)
+            self.marginals.add(part)
             if self.buffer.full:
                 self.flush()
 
@@ -98,7 +97,7 @@ class StreamCounts:
     def keyed(self, records: Records) -> Chunks:
         """The records' pairs as the counter keys them. A key may come in several chunks."""
         unfolding = records.pairing.symmetric and not self.symmetric
-        for chunk in (chunk for piece in records.pieces() for chunk in piece.chunks()):
+        for chunk in (chunk for piece in pieces_of(records) for chunk in piece.chunks()):
             yield sum_by_key(*both_orders(*chunk)) if unfolding else chunk
 
     def amend(self, half: Records, whole: Records) -> int:
@@ -143,9 +142,10 @@ class StreamCounts:
         """Make ready for pairs of this kind."""
         self.check_adoption(symmetric)
         if not self.pairings:
-            self.symmetric = symmetric
+            self.symmetric, self.revision = symmetric, self.revision + 1
         elif self.symmetric and not symmetric:
             self._unfold()
+            self.revision += 1
         self.pairings += [pairing for pairing in pairings if pairing not in self.pairings]
 
     def _unfold(self) -> None:

@@ -65,8 +65,8 @@ def _both_ways(stream: StreamCounts, words: Tensor) -> tuple[Tensor, Tensor]:
     places[words] = torch.arange(len(words), device=words.device)
     kept = [(words[:0], words[:0])]
     for keys, counts in stream.table.chunks():
-        renamed = join(*(places.index_select(0, side) for side in split(keys)))
-        kept.append(select((renamed, counts), renamed >= 0))
+        xs, ys = (places.index_select(0, side) for side in split(keys))
+        kept.append(select((join(xs, ys), counts), xs | ys >= 0))
     keys, counts = concatenate(kept)
     twice = True if stream.symmetric else torch.eq(*split(keys))
     return sum_by_key(*both_orders(keys, counts + counts * twice))

@@ -26,12 +26,6 @@ _RECENT_KEYS = 4096
 _SCANS_BEFORE_MIRROR = 2
 
 
-def _origin(stream: StreamCounts) -> tuple[object, ...]:
-    """What a fork depends on, beside the records in the buffer."""
-    chosen_by = stream.settings if stream.candidates else None
-    return stream.revision, stream.symmetric, chosen_by
-
-
 def _tail_limit(stream: StreamCounts) -> int:
     """The pairs that fit an eighth of the budget at 16 bytes each. Candidates allow no tail."""
     return 1 if stream.candidates else max((stream.settings.memory - 2**13) // 128, 1)
@@ -48,7 +42,7 @@ class Fork:
     """A count that has counted the buffer of another, but for a few `recent` keys."""
 
     def __init__(self, origin: StreamCounts) -> None:
-        self._origin = _origin(origin)
+        self._revision, self._settings = origin.revision, origin.settings
         self.checked: object = None  # the settings under which its health was last judged
         self.stream = stream = copy.copy(origin)
         stream.buffer = Buffer(origin.settings.buffer, origin.backend)
@@ -64,7 +58,8 @@ class Fork:
 
     def is_of(self, origin: StreamCounts) -> bool:
         """Whether it can still follow this count, whose counter may have changed."""
-        return self._origin == _origin(origin)
+        same_choice = not origin.candidates or origin.settings == self._settings
+        return same_choice and origin.revision == self._revision
 
     def _share(self, origin: StreamCounts) -> None:
         stream = self.stream

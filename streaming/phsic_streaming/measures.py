@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from phsic_kernels.checks import one_of
 from phsic_streaming.keys import split
-from phsic_streaming.records import Records
+from phsic_streaming.records import Records, pieces_of
 from phsic_streaming.saved_state import State, require, saved_vector
 
 MAX_PAIRS = 2**60
@@ -172,16 +172,15 @@ class Marginals:
         self._promised += pairs
 
     def add(self, records: Records, sign: int = 1) -> None:
-        (xs, x_counts), (ys, y_counts) = records.marginals()
-        self.left.scatter_add_(0, xs, x_counts if sign > 0 else -x_counts)
-        self.right.scatter_add_(0, ys, y_counts if sign > 0 else -y_counts)
-        self._total = self._total + sign * x_counts.sum()
+        for (xs, x_counts), (ys, y_counts) in (piece.marginals() for piece in pieces_of(records)):
+            self.left.scatter_add_(0, xs, x_counts if sign > 0 else -x_counts)
+            self.right.scatter_add_(0, ys, y_counts if sign > 0 else -y_counts)
+            self._total = self._total + sign * x_counts.sum()
 
     def without(self, records: Records) -> "Marginals":
         """These marginals as they were before the records were added."""
         earlier = copy.deepcopy(self)
-        for piece in records.pieces():
-            earlier.add(piece, sign=-1)
+        earlier.add(records, sign=-1)
         return earlier
 
     def merge(self, other: "Marginals", new_ids: Tensor) -> None:

@@ -52,10 +52,6 @@ class GivenPairs:
         weights = None if self.weights is None else self.weights[start:stop]
         return GivenPairs(self.keys[start:stop], weights)
 
-    def pieces(self) -> Iterator[Self]:
-        """Records that hold the same pairs between them, each small enough to work on at once."""
-        yield self
-
     @staticmethod
     def joined(parts: list[Any]) -> "GivenPairs":
         keys = torch.cat([part.keys for part in parts])
@@ -100,22 +96,19 @@ class Documents:
         return len(self.lengths)
 
     def running_costs(self) -> Ints | range:
-        return (self.lengths * (self._reach or 2) + 1).cumsum()
+        return (self.lengths * (self.reach or 2) + 1).cumsum()
 
     def most_pairs(self) -> float:
-        partners = 2 * self._reach or self.lengths
+        partners = 2 * self.reach or self.lengths
         return float((self.lengths.astype(float) * partners).sum())
 
     @property
-    def _reach(self) -> int:
+    def reach(self) -> int:
         return self.pairing.window or 0
 
     def part(self, start: int, stop: int) -> Self:
         ids = self.ids[int(self.lengths[:start].sum()) : int(self.lengths[:stop].sum())]
         return replace(self, ids=ids, lengths=self.lengths[start:stop])
-
-    def pieces(self) -> Iterator[Self]:
-        yield self
 
     def joined(self, parts: list[Any]) -> Self:
         lengths = np.concatenate([part.lengths for part in parts])
@@ -128,7 +121,7 @@ class Documents:
 
     def check_widths(self, first_number: int) -> None:
         """Refuse a document whose pairs, quadratic in its distinct words, would swamp the rest."""
-        for at in [] if self._reach else np.flatnonzero(self.lengths > MAX_DISTINCT_WORDS).tolist():
+        for at in [] if self.reach else np.flatnonzero(self.lengths > MAX_DISTINCT_WORDS).tolist():
             if (words := len(count_keys(self.part(at, at + 1).ids)[0])) > MAX_DISTINCT_WORDS:
                 name = "a sentence" if self.pairing.sentences else f"document {first_number + at:,}"
                 raise ValueError(
@@ -197,22 +190,12 @@ class Windows(Documents):
 
     overlap: int = 0  # the last tokens of a piece, which start their own pairs in the next one
 
-    def pieces(self) -> Iterator[Self]:
-        size, room = len(self.ids), self.backend.buffer_pairs
-        step = size + 1 if size <= 2 * room else room // 2
-        for start in range(0, size, step):
-            stop = min(start + step + self._reach, size)
-            lengths = np.diff(self.lengths.cumsum().clip(start, stop), prepend=start)
-            lengths = lengths if step > size else lengths[lengths > 0]
-            overlap = max(stop - start - step, 0)
-            yield replace(self, ids=self.ids[start:stop], lengths=lengths, overlap=overlap)
-
     def marginals(self) -> Sides:
         present, ends = self.ids >= 0, self.lengths.cumsum()
         before = pad(present.cumsum(0), (1, 0))  # how many words stand before each place
         places = torch.arange(len(self.ids), device=self.ids.device)
-        first = torch.maximum(places - self._reach, self._per_token(ends - self.lengths))
-        last = torch.minimum(places + (self._reach + 1), self._per_token(ends))
+        first = torch.maximum(places - self.reach, self._per_token(ends - self.lengths))
+        last = torch.minimum(places + (self.reach + 1), self._per_token(ends))
         as_left = (before.index_select(0, last) - before[1:]) * present
         if self.overlap:
             as_left[-self.overlap :] = 0
@@ -224,7 +207,7 @@ class Windows(Documents):
         return (ids, as_left), (ids, as_right)
 
     def chunks(self) -> Iterator[KeyChunk]:
-        window, two_sided = min(self._reach, int(self.lengths.max()) - 1), self.pairing.two_sided
+        window, two_sided = min(self.reach, int(self.lengths.max()) - 1), self.pairing.two_sided
         if window < 1:
             return
         # Blanks after each document keep every window inside its own.
@@ -248,6 +231,19 @@ Records = GivenPairs | Documents
 
 def documents_of(ids: Tensor, lengths: Ints, pairing: Pairing, backend: Backend) -> Documents:
     return (Windows if pairing.window else Documents)(ids, lengths, pairing, backend)
+
+
+def pieces_of(records: Records) -> Iterator[Records]:
+    """Records that hold the same pairs between them, each small enough to work on at once."""
+    if not isinstance(records, Windows) or len(records.ids) <= 2 * records.backend.buffer_pairs:
+        yield records
+        return
+    size, step = len(records.ids), records.backend.buffer_pairs // 2
+    for start in range(0, size, step):
+        stop = min(start + step + records.reach, size)
+        lengths = np.diff(records.lengths.cumsum().clip(start, stop), prepend=start)
+        ids, overlap = records.ids[start:stop], max(stop - start - step, 0)
+        yield replace(records, ids=ids, lengths=lengths[lengths > 0], overlap=overlap)
 
 
 class Buffer:

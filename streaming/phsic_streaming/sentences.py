@@ -10,14 +10,9 @@ import pyarrow as pa
 
 from phsic_streaming.word_table import Ints
 
-
-def _any_of(characters: str) -> bytes:
-    return b"(?:%s)" % b"|".join(re.escape(character.encode()) for character in characters)
-
-
 _STOPS = ".!?…।॥؟۔։።"  # these need white space after them
 _WIDE_STOPS = "。！？｡"
-_CLOSERS = _any_of("\"')]_*”’»」』）")
+_CLOSERS = b"(?:%s)" % b"|".join(re.escape(mark.encode()) for mark in "\"')]_*”’»」』）")
 _SPACES = rb"(?:\s|\xc2\xa0)++"
 # The search is in UTF-8 bytes, so that no text is copied. It starts with a plain set of bytes,
 # which `re` scans for far faster than for alternatives.

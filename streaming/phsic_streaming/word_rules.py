@@ -4,11 +4,10 @@ The rules have versions. A count keeps the version that it was started with, so 
 changed once it is released: a better rule goes into a new one.
 """
 
-import functools
 import re
 import unicodedata
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -34,15 +33,10 @@ class Tokenizer(NamedTuple):
 
     def cut(self, text: str) -> list[str]:
         """The tokens, with "" for each gap and a line feed for each line's end."""
-        tokens: list[str] = _pattern(self.gap, self.token).findall(self.cleaned(text))
-        return tokens
+        import regex
 
-
-@functools.cache
-def _pattern(gap: str, token: str) -> Any:
-    import regex
-
-    return regex.compile(rf"{gap}|(\n|{token})", regex.VERSION1)
+        pattern = rf"{self.gap}|(\n|{self.token})"
+        return regex.findall(pattern, self.cleaned(text), regex.VERSION1)  # type: ignore[no-any-return]
 
 
 class WordRules(NamedTuple):
