@@ -71,8 +71,7 @@ def _text_passes(paths: list[str], reading: ReadOptions) -> Callable[..., Iterab
         return lambda last_pass: itertools.chain.from_iterable(file.batches(2**12, once=last_pass))
     if len(formats) > 1:
         raise ValueError("give CoNLL-U files alone, not together with other formats")
-    options: dict[str, Any] = {k: v for k, v in reading.file_options.items() if k != "format"}
-    documents = (document for path in paths for document in read_conllu(path, **options))
+    documents = read_conllu(paths, **reading.file_options)
     sentences = [" ".join(filter(None, words)) for document in documents for words in document]
     return lambda last_pass: sentences
 

@@ -26,9 +26,9 @@ _WORDS_THAT_TELL = 20
 Columns = list[Any]  # of equal length, with one row a record
 
 
-def pair_batches(given: dict[str, Any], tensor_rows: int) -> Iterator[Columns]:
-    """`given` holds the columns by name. Tensors come `tensor_rows` at a time."""
-    size = tensor_rows if isinstance(given["xs"], torch.Tensor) else PAIRS_PER_BATCH
+def pair_batches(xs: Any, ys: Any, weights: Any, tensor_rows: int) -> Iterator[Columns]:
+    given = {"xs": xs, "ys": ys} | ({} if weights is None else {"weights": weights})
+    size = tensor_rows if isinstance(xs, torch.Tensor) else PAIRS_PER_BATCH
     columns = (_batches(column, name, size) for name, column in given.items())
     for number, parts in enumerate(itertools.zip_longest(*columns, fillvalue=())):
         if len(set(map(len, parts))) > 1:
@@ -46,8 +46,8 @@ def _batches(column: Any, name: str, size: int) -> Iterator[Any]:
     return memory.batches(column if isinstance(column, Iterable) else [column], size)
 
 
-def sides_of(pairs: Any) -> tuple[Any, Any]:
-    """The xs and ys of a table, or of an iterable of (x, y)."""
+def sides_of(pairs: Any) -> Any:
+    """The xs and ys of a table, by place whatever their names, or of an iterable of (x, y)."""
     if len(shape := tuple(getattr(pairs, "shape", ()))) > 1:
         if shape[1:] != (2,):
             raise ValueError(f"a table of pairs needs two columns, x then y, got shape {shape}")

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from phsic_kernels.checks import warn
-from phsic_torch.io import PathLike
-from phsic_torch.io.atomic import is_stream
+from phsic_torch.io import PathLike, is_stream
 
 Task = Callable[[], object]
 

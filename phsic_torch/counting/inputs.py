@@ -76,15 +76,11 @@ class Input:
         else:
             batches = map(self._texts, self.file.batches(_TEXTS_PER_BATCH, once=True, arrow=True))
             if self.pairing.paragraphs:
-                joined = paragraphs_of((texts.to_pylist() for texts in batches), self._is_plain)
-                batches = map(as_documents, joined)
+                lists = (texts.to_pylist() for texts in batches)
+                batches = map(as_documents, paragraphs_of(lists, self.file.format == "text"))
             for texts in batches:
                 step = max(len(texts) * _TEXT_BYTES_PER_BATCH // max(texts.nbytes, 1), 1)
                 yield from ([texts[at : at + step]] for at in range(0, len(texts), step))
-
-    @property
-    def _is_plain(self) -> bool:
-        return bool(self.file._parts[0].sides[0].table.format == "text")
 
     def batch(self, columns: Columns, first_row: int) -> Columns:
         """The records as a `Feed` takes them."""
@@ -102,7 +98,8 @@ class Input:
         is_token = pc.match_substring_regex(texts, _FIRST_CONLLU_TOKEN)
         if "format" not in self.options and is_token.true_count:
             raise InputError('this looks like CoNLL-U: give `format="conllu"`, or `format="text"`')
-        if not self.pairing.paragraphs and self._is_plain and looks_wrapped(texts.to_pylist()):
+        are_lines = self.file.format == "text" and not self.pairing.paragraphs
+        if are_lines and looks_wrapped(texts.to_pylist()):
             warn(
                 f"{self.label} looks hard-wrapped, and no pair spans two lines: "
                 "`paragraphs=True` joins the lines up to each blank one"
@@ -115,8 +112,7 @@ class Input:
 
     def _conllu_as_json(self) -> Iterator[Columns]:
         """A text for each document, so that it is hashed like any record. A batch a second."""
-        options = {name: value for name, value in self.options.items() if name != "format"}
-        options |= {"pos": self.pairing.pos or None, "lemmas": self.pairing.lemmas}
+        options = self.options | {"pos": self.pairing.pos or None, "lemmas": self.pairing.lemmas}
         held, started = [], time.monotonic()
         for document in read_conllu(self.path, **options):
             held.append(json.dumps(document))

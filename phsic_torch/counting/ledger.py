@@ -14,7 +14,6 @@ from phsic_streaming.counts import StreamCounts
 from phsic_streaming.fork import Fork
 from phsic_streaming.health import CountHealth, check_health, complaint
 from phsic_streaming.lists import Ranked, best_per_word
-from phsic_streaming.measures import check_at_hand
 from phsic_torch.counting.checkpoints import uninterrupted
 
 
@@ -56,7 +55,6 @@ class Ledger:
         """The list of the word with this id; empty for a negative id."""
         with self.lock, plain_mode():
             self._warn_if_unreliable()
-            check_at_hand(self.stream.settings.measure)
             if x < 0:
                 return Ranked.empty(self.stream.device)
             if self._lists is None and not self.stream.candidates:

@@ -236,8 +236,6 @@ class Phrases:
         sizes = {"phrases": len(found.rows), "tokens": found.tokens} if found else {}
         return {**sizes, **self._settings(), "connectors": len(self.connectors)}
 
-    _summary = summary
-
     def _settings(self) -> dict[str, Any]:
         names = ("min_count", "threshold", "max_words", "connectors", "lowercase")
         return {name: getattr(self, name) for name in names}

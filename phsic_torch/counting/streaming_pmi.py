@@ -125,15 +125,13 @@ class StreamingPMI:
         """
         # One word with None is a pair that lacks its y.
         alone = ys is _NOT_GIVEN or (ys is None and batching.is_collection(xs))
-        batches: Iterator[Any]
         if alone and isinstance(xs, PairFile):
             if weights is not None:
                 raise ValueError("the weights of a pair file are one of its fields: give `weight=`")
-            batches = xs.batches(batching.PAIRS_PER_BATCH, once=True, arrow=True)
+            batches: Any = xs.batches(batching.PAIRS_PER_BATCH, once=True, arrow=True)
         else:
             left, right = batching.sides_of(xs) if alone else (xs, ys)
-            given = {"xs": left, "ys": right} | ({} if weights is None else {"weights": weights})
-            batches = batching.pair_batches(given, self.ledger.stream.backend.step)
+            batches = batching.pair_batches(left, right, weights, self.ledger.stream.backend.step)
         return self._feed(Pairing(pairs=True), batches, xs)
 
     def update_documents(
@@ -552,8 +550,6 @@ class StreamingPMI:
             The facts by name, as `phsic info` shows them.
         """
         return self.ledger.stream.summary()
-
-    _summary = summary
 
     def _key(self, x: Word, y: Word) -> torch.Tensor | None:
         stream = self.ledger.stream

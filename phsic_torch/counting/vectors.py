@@ -124,10 +124,6 @@ class CountedVectors(StoredVectors):
     def __len__(self) -> int:
         return len(self.words)
 
-    def to_state(self) -> dict[str, Any]:
-        """Give what `save` writes."""
-        return self.to_state()
-
     @classmethod
     def from_state(cls, state: dict[str, Any], device: torch.device, **given: Any) -> Self:  # type: ignore[override]
         """Rebuild it from what `load` has read.
@@ -146,8 +142,6 @@ class CountedVectors(StoredVectors):
             The facts by name, as `phsic info` shows them.
         """
         return {"words": len(self), "dim": self.vectors.shape[1]}
-
-    _summary = summary
 
 
 def _no_vector(word: Word) -> str:

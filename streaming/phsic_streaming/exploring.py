@@ -1,7 +1,6 @@
 """A count seen whole: its words, its matrix, a topic's coherence, and contrasts with another."""
 
 import math
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -59,10 +58,10 @@ class Contrast(NamedTuple):
     other_count: int
 
 
-def frequencies(stream: StreamCounts) -> Iterable[WordFrequency]:
+def frequencies(stream: StreamCounts) -> list[WordFrequency]:
     order = stream.word_totals().argsort(descending=True, stable=True)
     sides = stream.marginals.left[order].tolist(), stream.marginals.right[order].tolist()
-    return map(WordFrequency, stream.vocabulary.words.at(order.tolist()), *sides)
+    return list(map(WordFrequency, stream.vocabulary.words.at(order.tolist()), *sides))
 
 
 def to_sparse(stream: StreamCounts, sparse: Any, measure: Measure | None, min_count: int) -> Any:

@@ -130,8 +130,7 @@ class Fork:
             keys, counts = self._recent
             start, stop = torch.searchsorted(keys, keys.new_tensor([x << 32, x + 1 << 32])).tolist()
             pieces.append((keys[start:stop], counts[start:stop]))
-        pieces = [piece for piece in pieces if len(piece[0])]
-        if not pieces:
+        if not (pieces := [piece for piece in pieces if len(piece[0])]):
             return Ranked.empty(stream.device)
         row = self._sum(pieces)
         keys, counts = select(row, row[1] >= stream.settings.min_count)

@@ -85,8 +85,7 @@ class Vocabulary:
             by_word = dict(zip(kept, ids.tolist(), strict=True))
             ids = np.fromiter(map(by_word.get, words, itertools.repeat(LEFT_OUT)), np.int64)
         again = np.flatnonzero(ids < known)[: max(_REMEMBERED_SPELLINGS - len(self._ids), 0)]
-        remembered = map(spellings.__getitem__, again.tolist())
-        self._ids.update(zip(remembered, ids[again].tolist(), strict=True))
+        self._ids.update((spellings[at], ids.item(at)) for at in again.tolist())
         return ids
 
     def add_integers(self, integers: Ints) -> Ints:
