@@ -99,7 +99,7 @@ class Judge:
 
         def judge_of(values: Tensor) -> "Judge":
             parts = zip(start.items(), torch.split(values, sizes), strict=True)
-            return replace(self, **{name: part.view_as(old) for (name, old), part in parts})
+            return Judge(**vars(self) | {name: part.view_as(old) for (name, old), part in parts})
 
         standard, weights, pulled = self._standardised(groups[0]), groups[1], sum(sizes[:3])
         shape, towards = (steps, _GROUPS_PER_STEP), anchor * values[:pulled]

@@ -211,7 +211,7 @@ def one_number_for_sklearn(score: Score) -> Score:
     """
 
     @functools.wraps(score)
-    def scoring(model: Estimator, *arguments: Any, **keywords: Any) -> Any:
+    def scoring(model: Estimator[Any], *arguments: Any, **keywords: Any) -> Any:
         if sys._getframe(1).f_globals.get("__name__") in _SKLEARN_SCORERS:
             return _share_outscored(model, *arguments)
         return score(model, *arguments, **keywords)
@@ -221,7 +221,7 @@ def one_number_for_sklearn(score: Score) -> Score:
 
 @in_plain_mode
 @torch.no_grad()
-def _share_outscored(model: Estimator, xs: Any, ys: Any = None) -> float:
+def _share_outscored(model: Estimator[Any], xs: Any, ys: Any = None) -> float:
     """How often an x scores its own y above another's: 0.5 by chance, 1 at best. Ties are half."""
     from sklearn import utils
 

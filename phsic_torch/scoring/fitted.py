@@ -14,7 +14,7 @@ from phsic_kernels.devices import on_device, upload
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.scoring.form import TOO_LARGE, Form
 from phsic_torch.scoring.moments import BOUNDED, Intake, Moments, added, require_room
-from phsic_torch.scoring.solver import Solver
+from phsic_torch.scoring.solver import Sided, Solver
 from phsic_torch.scoring.space import SIDES, Rows, Space, Tally
 
 _REFERENCE_ROWS, _LEAST_TO_HOLD_OUT = 512, 100
@@ -31,14 +31,19 @@ class Reference:
     lots: Tensor
     features: dict[str, Tensor]
 
-    def lowest(self) -> "Reference":
-        lots, rows = self.lots.topk(min(len(self.lots), _REFERENCE_ROWS), largest=False)
-        return Reference(lots, {side: f.index_select(0, rows) for side, f in self.features.items()})
+    def __getitem__(self, rows: Tensor) -> "Reference":
+        features = {side: each.index_select(0, rows) for side, each in self.features.items()}
+        return Reference(self.lots[rows], features)
 
-    def __add__(self, other: "Reference") -> "Reference":
-        lots, features = on_device([other.lots, other.features], self.lots.device)
-        features = {side: torch.cat([rows, features[side]]) for side, rows in self.features.items()}
-        return Reference(torch.cat([self.lots, lots]), features).lowest()
+    def lowest(self) -> "Reference":
+        return self[self.lots.topk(min(len(self.lots), _REFERENCE_ROWS), largest=False).indices]
+
+    def merged(self, *others: "Reference") -> "Reference":
+        parts = on_device([vars(part) for part in (self, *others)], self.lots.device)
+        features = {s: torch.cat([part["features"][s] for part in parts]) for s in self.features}
+        return Reference(torch.cat([part["lots"] for part in parts]), features).lowest()
+
+    __add__ = merged
 
 
 class Gathering:
@@ -50,6 +55,7 @@ class Gathering:
         self._intake, zeros = Intake(self._moments), self._moments.means["x"].new_zeros
         features = {side: zeros(0, width).float() for side, width in space.widths.items()}
         self._reference, self._squares = Reference(zeros(0), features), zeros(2)
+        self._waiting: list[Reference] = []  # since a merge copies the whole sample
 
     def add(self, batch: Rows, first_lot: int) -> None:
         x, y = self._space.inputs(batch, self._tally.check)
@@ -60,15 +66,21 @@ class Gathering:
         generator = np.random.Generator(np.random.PCG64(self._seed).advance(first_lot))
         lots = upload(torch.from_numpy(generator.random(len(x))), x.device)
         lots = lots if usable is None else lots.masked_fill(~usable, 1)  # a blank never wins
-        self._reference += Reference(lots, features).lowest()
+        new, held = Reference(lots, features), self._reference.lots
+        can_sift = lots.is_cpu and len(held) == _REFERENCE_ROWS  # a GPU would have to be waited for
+        new = new[(lots < held[-1]).nonzero()[:, 0]] if can_sift else new.lowest()
+        if len(new.lots):
+            self._waiting.append(new)
+        if sum(len(part.lots) for part in self._waiting) >= _REFERENCE_ROWS:
+            self._reference, self._waiting = self._reference.merged(*self._waiting), []
 
     def gathered(self) -> tuple[Moments, Reference]:
         self._intake.close()
-        count = int((self._reference.lots < 1).sum())
-        sample = {side: rows[:count] for side, rows in self._reference.features.items()}
+        sample = self._reference.merged(*self._waiting)
+        sample = sample[(sample.lots < 1).nonzero()[:, 0]]
         for side, squares in zip(SIDES, self._squares.tolist(), strict=True):
-            _warn_of_outliers(side, squares / max(self._moments.count, 1), sample[side])
-        return self._moments, Reference(self._reference.lots[:count], sample)
+            _warn_of_outliers(side, squares / max(self._moments.count, 1), sample.features[side])
+        return self._moments, sample
 
 
 def _warn_of_outliers(side: str, mean_square: float, sample: Tensor) -> None:
@@ -159,7 +171,7 @@ class Fitted:
         space, widths = self.space, union.widths
         if space.widths == widths:
             return self.moments, self.reference
-        columns = {s: space.maps[s].columns_in(union.maps[s], space.device) for s in SIDES}
+        columns = Sided({s: space.maps[s].columns_in(union.maps[s], space.device) for s in SIDES})
         features = {
             side: rows.new_zeros(len(rows), widths[side]).index_copy_(1, columns[side], rows)
             for side, rows in self.reference.features.items()

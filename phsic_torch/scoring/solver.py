@@ -87,7 +87,7 @@ class PMISolver:
         if isinstance(pairs, Moments):
             x, s, y = found = self._by_covariances(pairs, ridges, dtype)
         else:
-            x, s, y = found = self._by_grams(pairs, ridges)
+            (x, s, y), found = self._by_grams(pairs, ridges)
         weight, deviation, (mean, variance, missed) = 0.0, 1.0, _plain_cosine(space, pairs, found)
         if variance >= 1e-12:
             deviation = math.sqrt(variance)
@@ -135,8 +135,8 @@ class PMISolver:
         left, values, right = self._to_rank(leading, min(whitened.shape))
         return _above(x, left), values, _above(y, right)
 
-    def _by_grams(self, pairs: "FewPairs", ridges: Sided) -> Triple:
-        """The same directions, several times as fast where the pairs are fewer than the features.
+    def _by_grams(self, pairs: "FewPairs", ridges: Sided) -> tuple[Triple, Triple]:
+        """The same directions, far faster for few pairs, and the pairs' own values along them.
 
         With X a side's centred features and K = X X^T / ridge, R = K (K + n)^-1 smooths a vector
         of one number a pair. The squared correlations are the eigenvalues of R_x R_y, and a
@@ -165,15 +165,16 @@ class PMISolver:
             squares, axes = squares.flip(0)[:wanted], (whitening @ axes.flip(1)[:, :wanted]).float()
             values = squares.where(squares > _NEGLIGIBLE, 0).sqrt()
             inverses = values.reciprocal().where(values > 0, 0).float()
-            return solved_x @ axes, values, solved_y @ (axes * inverses)
+            left, right = torch.cat([solved_x, smooth_x]), torch.cat([solved_y, smooth_y])
+            return left @ axes, values, right @ (axes * inverses)
 
         left, values, right = self._to_rank(leading, count)
+        (of_x, a), (of_y, b) = (both.mul(math.sqrt(count)).chunk(2) for both in (left, right))
         x, y = (
-            inner_products(pairs.rows[side][:, : len(ridge)].T, coefficients.T).double()
-            * (math.sqrt(count) / ridge[:, None])
-            for (side, ridge), coefficients in zip(ridges.items(), (left, right), strict=True)
+            inner_products(pairs.rows[side][:, : len(ridge)].T, of.T).double().div_(ridge[:, None])
+            for (side, ridge), of in zip(ridges.items(), (of_x, of_y), strict=True)
         )
-        return x, values, y
+        return (x, values, y), (a, values, b)
 
     def _to_rank(self, leading: Callable[[int], Triple], most: int) -> Triple:
         """The directions to keep, from a function that gives at least so many of the `most`."""
@@ -227,7 +228,7 @@ class FewPairs:
         return len(self.rows["x"])
 
     def variances(self, side: str) -> Tensor:
-        return torch.linalg.vecdot(self.rows[side], self.rows[side], dim=0) / self.count
+        return self.rows[side].square().mean(dim=0)
 
     def __getitem__(self, places: Tensor) -> "FewPairs":
         """The pairs at these places, about their own means."""
@@ -258,7 +259,8 @@ def _plain_cosine(space: Space, pairs: Moments | FewPairs, found: Triple) -> tup
     """The mean and variance of the cosine of mismatched pairs, and what the directions miss.
 
     That is the part of true pairs' higher cosine which they fail to predict: nearly all of it
-    with few pairs, and little with many. The cosine's weight makes up for it.
+    with few pairs, and little with many. The cosine's weight makes up for it. `found` holds the
+    directions, or for `FewPairs` the pairs' values along them.
     """
     if not space.recipes["x"].cosine:
         return 0.0, 0.0, 0.0
@@ -269,17 +271,13 @@ def _plain_cosine(space: Space, pairs: Moments | FewPairs, found: Triple) -> tup
         variance = (xx[x, x] * yy[y, y]).sum() + mean_x @ yy[y, y] @ mean_x
         variance, mean = variance + mean_y @ xx[x, x] @ mean_y, mean_x @ mean_y
         gap = pairs.comoments["xy"][x, y].trace() / pairs.count
-        with_a, with_b = xx[x, : len(a)] @ a, yy[y, : len(b)] @ b
+        foreseen = (xx[x, : len(a)] @ a) * (yy[y, : len(b)] @ b)
     else:
         assert pairs.cosines is not None
         variance, mean = pairs.cosines.var(correction=0), pairs.cosines.mean()
         gap = pairs.cosines.diagonal().mean() - mean
-        with_a, with_b = (
-            inner_products(rows[:, at].T, inner_products(m.T.float(), rows[:, : len(m)]))
-            / len(rows)
-            for rows, at, m in zip(pairs.rows.values(), (x, y), (a, b), strict=True)
-        )
-    return float(mean), float(variance), float(gap - (with_a * with_b * correlations).sum())
+        foreseen = a * inner_products(pairs.cosines, b.T) / pairs.count**2
+    return float(mean), float(variance), float(gap - (foreseen * correlations).sum())
 
 
 def _cholesky(covariance: Tensor, ridge: Tensor | float) -> Tensor:

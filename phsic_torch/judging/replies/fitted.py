@@ -366,7 +366,8 @@ class FittedReranker:
         saved, widths, rank = state["variates"], space.widths, len(state["variates"]["gains"])
         means, matrices = (state.get("form", saved)[name] for name in ("means", "matrices"))
         matrices = restored_matrices(matrices, space) if "form" in state else matrices
-        columns = {"x": rank if matrices["x"].shape[1] == rank else 4 * rank, "y": rank + 1}
+        parts = 1 if floats(matrices, "x", None, None).shape[1] == rank else 4
+        columns = {"x": parts * rank, "y": rank + 1}
         form = Form(
             space,
             {side: floats(means, side, widths[side]) for side in SIDES},

@@ -49,7 +49,7 @@ def learn_translations(pairs: Passes, kernel: Scorer, encoder: Encoder | None) -
     seed = kernel.solver.seed
     xs, ys, batches = _sample(pairs, seed)
     prints = pair_fingerprints(xs, ys, seed)
-    folds = (prints % FOLDS).astype(np.uint8)
+    folds = prints % FOLDS
     with progress_bar("learning", 4, " steps") as bar:
         examples = _Examples(xs, ys, folds, seed)
         bar.update()
