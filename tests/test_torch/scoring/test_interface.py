@@ -253,7 +253,7 @@ def test_a_table_of_two_columns_is_pairs(scorer):
     for table in (frame, frame.to_numpy(), polars.DataFrame({"q": XS, "a": YS})):
         assert torch.equal(model.score(table), model.score(XS, YS))
     with pytest.raises(ValueError, match="two columns"):
-        model.score(frame.assign(third=1))
+        model.score(np.ones((5, 3)))
 
 
 def test_likely_mistakes_get_a_warning(scorer):

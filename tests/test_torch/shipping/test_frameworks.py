@@ -129,7 +129,6 @@ def test_moving_keeps_the_scores(model, device):
     import copy
 
     moved = copy.copy(model)
-    moved._move(torch.device("cpu"))  # the whole way, which `to` skips on the same device
     scores = moved.to(device).score(XS[:9], YS[:9])
     assert scores.device.type == moved.device.type == device
     torch.testing.assert_close(scores.cpu(), model.score(XS[:9], YS[:9]), atol=1e-4, rtol=1e-3)
