@@ -99,7 +99,8 @@ class Judge:
 
         def judge_of(values: Tensor) -> "Judge":
             parts = zip(start.items(), torch.split(values, sizes), strict=True)
-            return Judge(**vars(self) | {name: part.view_as(old) for (name, old), part in parts})
+            learnt: dict[str, Any] = {name: part.view_as(old) for (name, old), part in parts}
+            return replace(self, **learnt)
 
         standard, weights, pulled = self._standardised(groups[0]), groups[1], sum(sizes[:3])
         shape, towards = (steps, _GROUPS_PER_STEP), anchor * values[:pulled]
