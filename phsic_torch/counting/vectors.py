@@ -125,7 +125,7 @@ class CountedVectors(StoredVectors):
         return len(self.words)
 
     @classmethod
-    def from_state(cls, state: dict[str, Any], device: torch.device, **given: Any) -> Self:  # type: ignore[override]
+    def from_state(cls, state: dict[str, Any], device: torch.device, **given: Any) -> Self:
         """Rebuild it from what `load` has read.
 
         Args:
