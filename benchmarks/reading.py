@@ -1,12 +1,10 @@
 """Reading: speed beside a Python loop, and time and memory at ten times the size."""
 
 import csv
-import gzip
 import itertools
 import json
 import sys
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -70,34 +68,33 @@ def _in_a_loop(path, pairs):
 def scaling(device):
     xs, ys = (side[:ROWS] for side in read_columns("dialogue/selfdialogue.train300k.tsv.gz"))
     print_row("format", f"s, {ROWS:,} rows", "s, ten times", "peak MB", "peak MB, ten times")
-    for kind in ("tsv", "tsv.gz", "csv", "jsonl", "json", "parquet", "npy"):
+    for kind in ("tsv", "csv", "jsonl", "chats.jsonl", "parquet"):
         path, clock = SCRATCH / f"scaling.{kind}", SCRATCH / "seconds"
         seconds, peaks = [], []
         for copies in (1, 10):
             _write(path, kind, xs, ys, copies)
-            paths = [path, path] if kind == "npy" else [path]
-            peaks.append(measure_command(sys.executable, "-c", _READ, clock, *paths)[1])
+            peaks.append(measure_command(sys.executable, "-c", _READ, clock, path)[1])
             seconds.append(float(clock.read_text()))
         print_row(kind, *seconds, *peaks)
         path.unlink()
 
 
 def _write(path, kind, xs, ys, copies):
-    if kind == "npy":
-        np.save(path, np.ones((len(xs) * copies, 64), dtype=np.float32))
-    elif kind == "parquet":
+    if kind == "parquet":
         table = pa.table({"context": xs, "response": ys})
         pq.write_table(pa.concat_tables([table] * copies), path)
     elif kind == "csv":
         with path.open("w", encoding="utf-8", newline="") as file:
             csv.writer(file).writerows(list(zip(xs, ys, strict=True)) * copies)
-    elif kind.startswith("json"):
-        lines = [json.dumps({"context": x, "response": y}) for x, y in zip(xs, ys, strict=True)]
-        lines *= copies
-        path.write_text("\n".join(lines) if kind == "jsonl" else "[" + ",".join(lines) + "]")
     else:
-        data = "".join(f"{x}\t{y}\n" for x, y in zip(xs, ys, strict=True)).encode()
-        path.write_bytes((gzip.compress(data, 6) if kind == "tsv.gz" else data) * copies)
+        line = {
+            "tsv": lambda x, y: f"{x}\t{y}",
+            "jsonl": lambda x, y: json.dumps({"context": x, "response": y}),
+            "chats.jsonl": lambda x, y: json.dumps(
+                {"messages": [{"role": "user", "content": x}, {"role": "assistant", "content": y}]}
+            ),
+        }[kind]
+        path.write_bytes("".join(text + "\n" for text in map(line, xs, ys)).encode() * copies)
 
 
 if __name__ == "__main__":

@@ -21,11 +21,12 @@ from phsic_torch.io.names import (
     are_numbers,
     are_times,
     is_number,
+    is_sentence,
     name_key,
     rank,
     usual_pair,
 )
-from phsic_torch.io.options import TURN_ROLES, BadRows, ReadChoices, RowError, counted
+from phsic_torch.io.options import MAX_COLUMNS, TURN_ROLES, BadRows, ReadChoices, RowError, counted
 from phsic_torch.io.sources import START, LineReader, Position, Text
 from phsic_torch.io.tables import (
     SAMPLE_RECORDS,
@@ -39,10 +40,10 @@ from phsic_torch.io.tables import (
 )
 
 MAX_TITLE_ROWS = 20
-MAX_COLUMNS = 100_000
 MAX_QUOTED_TSV_BYTES = 2**20  # a quote in TSV that is still open after this much is text
 
 _SAMPLE_BYTES = 2**16
+_LINE_OVERHEAD_BYTES = 32  # so that a quote left open over short lines cannot fill the memory
 _SEPARATORS = "\t;,|"  # on a tie, the one that is rarer in prose
 _SEPARATOR_LINE = re.compile(r'"?sep=([\t !#-~])"?[,;\t]*\r?\n', re.I)
 _WHOLLY_QUOTED = re.compile(r'"([^"]*(?:""[^"]*)*)"')
@@ -211,11 +212,12 @@ class Delimited(TextTable):
             return None
         mark, last_lines = ord(dialect.separator), np.arange(len(ends))
         has_quotes = b'"' in data
-        if has_quotes and dialect.quotes_can_be_text:
-            if data.count(b'"', data.rfind(b"\n", 0, -1) + 1) % 2:
-                return None  # the last line may go on in the next block
+        quotes = np.flatnonzero(codes == ord('"')) if has_quotes else ends[:0]
+        if dialect.quotes_can_be_text:  # a last line with an open quote may go on in the next block
+            last = data[data.rfind(b"\n", 0, -1) + 1 :].decode("latin-1")
+            if any(c.startswith('"') and c.count('"') % 2 for c in dialect.split(last)):
+                return None
         elif has_quotes:
-            quotes = np.flatnonzero(codes == ord('"'))
             outside = codes[np.concatenate([quotes[::2] - 1, quotes[1::2] + 1])]
             if not np.isin(outside, [mark, *b'"\r\n']).all():
                 return None
@@ -233,7 +235,9 @@ class Delimited(TextTable):
         try:
             table = csv.read_csv(
                 pa.py_buffer(data)[: ends[-1]],
-                csv.ReadOptions(use_threads=False, block_size=2**30, column_names=self.keys),
+                csv.ReadOptions(
+                    use_threads=False, block_size=len(data) + 1, column_names=self.keys
+                ),
                 csv.ParseOptions(delimiter=chr(mark), quote_char=quote, ignore_empty_lines=False),
                 csv.ConvertOptions(column_types=dict.fromkeys(self.keys, pa.large_string())),
             )
@@ -243,7 +247,7 @@ class Delimited(TextTable):
             return None
         reader.unread(data[ends[-1] :])
         columns = [column.chunk(0) for column in table.combine_chunks().columns]
-        if has_quotes and not quote and (not dialect.bare_quotes or b'""' in data):
+        if has_quotes and not quote and (not dialect.bare_quotes or 1 in np.diff(quotes)):
             columns = list(map(self._unquoted, columns))
         return np.append(0, last_lines[:-1] + 1), cut_at(data, ends), columns
 
@@ -266,13 +270,17 @@ class Delimited(TextTable):
                 lines.extend(_decoded(reader.read()) if at == len(lines) else ())
                 if at == len(lines) or (dialect.quotes_can_be_text and size > MAX_QUOTED_TSV_BYTES):
                     return
-                if (size := size + len(lines[at])) > self.choices.max_record_bytes:
+                size += len(lines[at]) + _LINE_OVERHEAD_BYTES * (not dialect.quotes_can_be_text)
+                if size > self.choices.max_record_bytes:
                     problem = f"a quote is never closed, or {self.choices.too_long}"
                     raise InputError(f"{self.place(first + start)}: {problem}")
                 yield lines[at]
 
         at, end, numbers, raws, rows = 0, len(lines), [], [], []
         while at < end:
+            if lines[at] in ("\n", "\r\n"):
+                at += 1
+                continue
             count = 1
             try:
                 cells, count = dialect.record(lines[at], lines_after(at))
@@ -424,7 +432,8 @@ def _is_text_name(cells: list[str]) -> bool:
 
 
 def _is_prose(rows: list[_Row]) -> bool:
-    return 2 * sum(any(" " in cell.strip() for cell in row.cells) for row in rows) > len(rows)
+    is_prose = (any(" " in c.strip() or is_sentence(c) for c in row.cells) for row in rows)
+    return 2 * sum(is_prose) > len(rows)
 
 
 def _looks_like_header(cells: list[str], below: list[_Row]) -> bool:
@@ -446,7 +455,9 @@ def _looks_like_header(cells: list[str], below: list[_Row]) -> bool:
     if not _is_prose(below):
         return known == names and any(len(name) > 1 for name in names)
     known += [n for n in names if n not in known and any(rank(r, n) for r in TURN_ROLES)]
-    return len(known) >= 2 or all(name in known or _IDENTIFIER.fullmatch(name) for name in names)
+    if len(known) >= 2 or "text" in map(name_key, names):
+        return True
+    return all(name in known or _IDENTIFIER.fullmatch(name) for name in names)
 
 
 def _could_be_name(cell: str) -> bool:

@@ -13,7 +13,8 @@ from typing import Any
 USUAL_PAIRS = [
     pair.split("/")
     for pair in """instruction/response context/response prompt/completion prompt/response
-    question/answer instruction/output source/target src/tgt src/trg input/output query/document
+    question/answer question/answerstext
+    instruction/output source/target src/tgt src/trg input/output query/document
     query/passage context/reply context/utterance context/groundtruthutterance prompt/chosen
     anchor/positive premise/hypothesis sentence1/sentence2 text1/text2 word1/word2 x/y
     user/assistant""".split()  # noqa: SIM905
@@ -41,14 +42,15 @@ NAMES = {
     "candidates": "candidate option choice",
     "answer": "label index answer(index|idx|key) correct(index|answer)? gold "
     f"groundtruth(utterance)? trueresponse {_Y}",
+    "option": "[ab] (option|choice|answer|ending)[ab012]",  # a candidate in a field of its own
     "nested": "paragraphs qas",  # lists whose items are records, and inherit the other fields
     # Conversations in one record
-    "chat": f"{_CHAT} chatmessage",
-    "other chat": "chat utterance data log",  # only where nothing else holds text
+    "chat": f"{_CHAT} chatmessage utterances",
+    "other chat": "chat data log",  # only where nothing else holds text
     "chosen": "chosen(response|answer)?",
     "prompt": f"prompt instruction question query context input history {_X}",
     "reply": "response reply completion",
-    "children": "replies children comments",
+    "children": "replies children comments responses",
     "mapping": "mapping",
     # A turn in each row
     "text": "text utterance content message body value part line message(text|body|content) msg "
@@ -63,10 +65,11 @@ NAMES = {
     "order": "(turn|utterance)(id|idx|index|no|num|number)? (message|msg)(idx|index|no|number) "
     "order seq(uence)? position timestamp(ms)? ts (created?|sent)(at|date|time|utc)? "
     "datetime date time",
+    "clock": "time",  # of the day, beside a date
     "class": "label category class intent sentiment topic tag type genre",
     # Fields that neither group nor order turns
     "aside": "(sub|message)?type lang(uage)? label score rating sentiment emotion intent "
-    r"(dialog|dialogue)?act reaction attachment like (updated|edited)\w* (author|user)\w+",
+    r"(dialog|dialogue)?act reaction attachment like (updated|edited)\w*",
     "document": f"text sentence content body candidate {_Y}",  # where single texts are read
     # Values, not names
     "voice": r"(user|usr|human|customer|client|caller|visitor|prompter|patient|student|agent)\d? "

@@ -254,6 +254,7 @@ _TURN_PHRASES = {
     "groups": " by {}",
     "parent": ", linked by {}",
     "order": ", in order of {}",
+    "clock": " and {}",
     "text": ", a turn in each {}",
     **_JUDGING_PHRASES,
 }

@@ -15,6 +15,7 @@ Field = str | int | None
 FORMATS = ("tsv", "csv", "jsonl", "json", "parquet", "npy", "text")
 MAX_RECORD_MB = 128
 MAX_JSON_DEPTH = 100
+MAX_COLUMNS = 100_000
 TURN_ROLES = ("text", "speaker", "conversation", "parent", "id", "order")
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}

@@ -100,44 +100,38 @@ def read_items(
         first += len(chunk.numbers)
 
 
-def _sides(shape: Shape) -> list[SampledField]:
-    return [shape.roles[role] for role in ("x", "y", "text", "weight") if role in shape.roles]
-
-
 def _in_bulk(shape: Shape, chunk: Chunk, first: int) -> Items | None:
     """Columns of strings, integers or whole vectors, without a Python object each."""
-    if not shape.is_plain or isinstance(chunk.content, list):
+    label, count = shape.roles.get("label"), len(chunk.numbers)
+    if not shape.is_plain or any(len(field.path) != 1 for field in shape.roles.values()):
         return None
-    cells, count = [], len(chunk.numbers)
-    for field in _sides(shape):
-        column = chunk.content[str(field.path[0])]
-        if not isinstance(column, np.ndarray) and (column := _plain(column, field)) is None:
-            return None
-        cells.append(column)
+    fields = [shape.roles[role] for role in ("x", "y", "text", "weight") if role in shape.roles]
+    cells = [_plain(chunk.column(field.path[0]), field) for field in fields]
+    written = chunk.column(label.path[0]) if label else []
+    if any(column is None for column in (*cells, written)):
+        return None
     is_true = np.ones(count, dtype=bool)
-    if label := shape.roles.get("label"):
-        written = chunk.content[str(label.path[0])].tolist()
-        written = (
-            [str(label.of({label.path[0]: v})) for v in written] if label.path[1:] else written
-        )
-        meanings = {str(v): spelled_label(v) not in FALSE for v in set(map(str, written))}
-        is_true = np.fromiter((meanings[str(value)] for value in written), bool, count)
+    if label:
+        written = list(map(str, written.tolist()))
+        meanings = {value: spelled_label(value) not in FALSE for value in set(written)}
+        is_true = np.fromiter(map(meanings.__getitem__, written), bool, count)
     is_bad = np.zeros(count, dtype=bool) if chunk.is_bad is None else chunk.is_bad
-    return Items(cells, np.arange(first, first + count), _no_pairs(count), is_true, is_bad)
-
-
-def _no_pairs(count: int) -> Any:
-    return np.broadcast_to(np.array(None), count)
+    no_pairs = np.broadcast_to(np.array(None), count)
+    return Items(cells, np.arange(first, first + count), no_pairs, is_true, is_bad)
 
 
 def _plain(column: Any, field: SampledField) -> Cells | None:
+    if column is None or isinstance(column, np.ndarray):
+        return column
     column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+    if field.width and not pa.types.is_nested(column.type):
+        return None
     if column.type == pa.large_string() and not column.null_count:
         return column
     if column.type in (pa.string(), pa.large_string()) or pa.types.is_integer(column.type):
         column = column.cast(pa.large_string())
         return column.fill_null("") if column.null_count else column
-    if not field.width or field.path[1:] or column.null_count or column.flatten().null_count:
+    if not field.width or column.null_count or column.flatten().null_count:
         return None
     if (np.asarray(column.value_lengths()) != field.width).any():
         return None
@@ -313,7 +307,8 @@ def _turns_in(shape: Shape, record: Any) -> list[Turn]:
         rows = [_row(shape.messages, one, at, one) for at, one in enumerate(messages)]
         return _threaded(shape.messages, rows)
     if shape.kind == "tree":
-        nodes: list[tuple[Any, str, str]] = [(value, "0", "")]
+        roots = value if isinstance(value, list) else [value]
+        nodes = [(root, str(at), "") for at, root in enumerate(roots)]
         for message, own, _ in nodes:  # which grow
             if not isinstance(children := children_of(message), list):
                 raise RowError("the replies to a message are not a list")
@@ -346,11 +341,13 @@ def _row(shape: Shape, record: Any, place: int, message: Any = None) -> _Row:
         return text_of(shape.roles[role].of(record)).strip() if role in shape.roles else ""
 
     speaker = cell("speaker")
-    turn = Turn(said([shape.roles["text"].of(record)], speaker, []), message, record=place)
+    content = shape.roles["text"].of(record)
+    content = reply_text(content) if isinstance(content, list) else content
+    turn = Turn(said([content], speaker, []), message, record=place)
     # pandas writes whole numbers with a point, in a column that has gaps.
     own, parent = (cell(role).removesuffix(".0") for role in ("id", "parent"))
     group = tuple(text_of(field.of(record)).strip() for field in shape.groups)
-    return _Row(turn, speaker, own, parent, cell("order"), group)
+    return _Row(turn, speaker, own, parent, f"{cell('order')} {cell('clock')}".strip(), group)
 
 
 def _from_rows(

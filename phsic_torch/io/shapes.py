@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from phsic_torch.errors import InputError
 from phsic_torch.io import names
 from phsic_torch.io.names import ID_NAME, is_sentence, name_key, rank, same_name
-from phsic_torch.io.options import TURN_ROLES, Field, RowError, excerpt
+from phsic_torch.io.options import MAX_COLUMNS, TURN_ROLES, Field, RowError, excerpt
 from phsic_torch.io.tables import SAMPLE_RECORDS, RecordTable
 from phsic_torch.io.turns import (
     Number,
@@ -128,7 +128,10 @@ class Shape:
     @functools.cached_property
     def has_many_ys(self) -> bool:
         y = self.roles.get("y")
-        return y is not None and bool(rank("positives", y.name)) and y.holds_turns
+        if y is None or not (rank("positives", y.name) and y.holds_turns):
+            return False
+        # Bare texts under `answers` may be ranked rivals, while objects cite where each was found.
+        return name_key(y.name) != "answers" or str(y.filled[0]).startswith("[{")
 
     @property
     def is_plain(self) -> bool:
@@ -160,19 +163,24 @@ def spelled_label(value: Any) -> str:
     return text
 
 
-def _leaves(value: Any, path: FieldPath = ()) -> Iterator[FieldPath]:
-    is_whole = path and (rank("mapping", path[-1]) or rank("candidates", path[-1]))
-    is_whole = is_whole or (path and (is_message(value) or children_of(value)))
-    if isinstance(value, dict) and len(path) < _MAX_FIELD_DEPTH and not is_whole:
+def _leaves(value: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:
+    is_open = isinstance(value, dict) and len(path) < _MAX_FIELD_DEPTH
+    if is_open and path:
+        is_open = not (rank("mapping", path[-1]) or rank("candidates", path[-1]))
+        is_open = is_open and not (is_message(value) or _is_tree(value))
+    if is_open:
         for key, child in value.items():
             yield from _leaves(child, (*path, key))
     elif isinstance(value, list) and not path and not is_conversation(value):
-        yield from ((index,) for index in range(len(value)))
+        yield from (((index,), child) for index, child in enumerate(value))
     else:
-        yield path
+        yield path, value
 
 
 def _is_tree(value: Any) -> bool:
+    """Whether it is a message that holds its replies, or a list with such messages."""
+    if isinstance(value, list):
+        return any(_is_tree(root) for root in value if isinstance(root, dict))
     children = children_of(value)
     nodes = [value, *children] if children and isinstance(children, list) else [None]
     return all(isinstance(node, dict) and any(rank("text", k) for k in node) for node in nodes)
@@ -191,21 +199,22 @@ class ShapeFinder:
     def __init__(self, table: RecordTable, records: list[Any], is_named: bool) -> None:
         self._table, self._choices, self._is_named = table, table.choices, is_named
         self._count = len(records)
-        paths: dict[tuple[str, ...], FieldPath] = {}
-        for record in records:
-            leaves = list(_leaves(record)) if type(record) is type(records[0]) else []
-            for path in leaves[: len(records[0]) if isinstance(record, list) else None]:
-                known = paths.setdefault(tuple(map(name_key, path)), path)
-                if known != path and known in leaves:  # else it is spelled otherwise here
-                    paths[tuple(map(repr, path))] = path
-        outer = {path[:depth] for path in paths.values() for depth in range(1, len(path))}
-        self.fields: list[SampledField] = []
-        for number, path in enumerate((p for p in paths.values() if p not in outer), 1):
-            found = SampledField(
-                ".".join(map(str, path)) if is_named else f"column {number}", path, []
-            )
-            found.values = list(map(found.of, records))
-            self.fields.append(found)
+        self._named = functools.cache(self._with_names_of)
+        found: dict[tuple[str, ...], SampledField] = {}
+        for row, record in enumerate(records):
+            leaves = dict(_leaves(record)) if type(record) is type(records[0]) else {}
+            for path in list(leaves)[: len(records[0]) if isinstance(record, list) else None]:
+                key = tuple(map(name_key, path))  # since records may spell a name differently
+                if key in found and found[key].path != path and found[key].path in leaves:
+                    key = tuple(map(repr, path))
+                if key not in found:
+                    name = ".".join(map(str, path)) if is_named else f"column {len(found) + 1}"
+                    found[key] = SampledField(name, path, [None] * len(records))
+                found[key].values[row] = leaves[path]
+                if len(found) > MAX_COLUMNS:
+                    raise InputError(f"{table.source.name} has over {MAX_COLUMNS:,} fields")
+        outer = {f.path[:depth] for f in found.values() for depth in range(1, len(f.path))}
+        self.fields = [one for one in found.values() if one.path not in outer]
         self._whole = SampledField("the record", (), records)
 
     def for_pairs(self, is_test: bool) -> Shape:
@@ -220,7 +229,7 @@ class ShapeFinder:
         if shape.kind == "chat":
             shape.messages = self._of_messages(shape.roles["chat"])
         if shape.kind == "pair" and not (x or y):
-            self._check_is_no_turn(shape)
+            self._check_is_pair(shape)
         shape.roles |= {"weight": weight} if weight else {}
         rest = [one for one in self.fields if one not in (*shape.roles.values(), *shape.groups)]
         if not any(shape.roles[side].width for side in shape.roles.keys() & {"x", "y"}):
@@ -261,10 +270,13 @@ class ShapeFinder:
         def free(role: str) -> list[SampledField]:
             return [one for one in self._holding(role) if one not in roles.values()]
 
-        for role in ("text", "speaker", "parent", "id", "order"):
+        later = ("id", "order") if free("parent") or "parent" in roles else ("order", "id")
+        for role in ("text", "speaker", "parent", *later):
             if role not in given and role not in roles:
                 found = free(role) or (free("author") if role == "speaker" else [])
                 roles |= {role: found[0]} if found else {}
+        if "order" in roles and name_key(roles["order"].name) == "date" and free("clock"):
+            roles["clock"] = free("clock")[0]
         groups = [roles.pop("conversation")] if "conversation" in roles else []
         if "conversation" not in given:
             groups = free("conversation")[:1] or free("place")
@@ -277,7 +289,7 @@ class ShapeFinder:
             self._refuse(problem, "Name it with `id=`, or pass `parent='none'`")
         shape = Shape("turns", roles, groups)
         for one in self.fields:
-            if one not in (*roles.values(), *groups):
+            if one not in (*roles.values(), *groups) or one is roles.get("id"):
                 self._check_is_harmless(one, shape, is_settled)
         return shape
 
@@ -306,7 +318,7 @@ class ShapeFinder:
                     return self.of_turns(None) if kind == "turns" else Shape(kind, roles)
         return None
 
-    def _named(self, role: str) -> list[SampledField]:
+    def _with_names_of(self, role: str) -> list[SampledField]:
         ranks = {one: rank(role, one.name) or 0 for one in self.fields if self._is_named}
         return sorted(filter(ranks.get, ranks), key=ranks.__getitem__)
 
@@ -319,7 +331,7 @@ class ShapeFinder:
                     return self._named(role[-1])
                 return [self.fields[usual[role == "usual_y"]]] if usual else []
             case "tree":
-                return [f for f in (self._whole, *self.fields) if any(map(_is_tree, f.values))]
+                return [f for f in (self._whole, *self.fields) if any(map(_is_tree, f.filled))]
             case "mapping":
                 return [f for f in self._named(role) if any(type(v) is dict for v in f.values)]
             case "chosen_chat":
@@ -359,9 +371,10 @@ class ShapeFinder:
         for order in inner._holding("order")[:1]:
             ends = ([str(order.of(value[at])) for at in (0, -1)] for value in lists if value)
             is_linked |= any((len(first), first) > (len(last), last) for first, last in ends)
-        return (
-            inner.of_turns(None) if messages and (is_linked or self._choices.turn_fields) else None
-        )
+        for group in inner._holding("conversation") + inner._holding("place"):
+            is_linked |= any(len({str(group.of(one)) for one in value}) > 1 for value in lists)
+        is_named = messages and self._choices.turn_fields
+        return inner.of_turns(None) if is_linked or is_named else None
 
     def _by_elimination(self, *chosen: SampledField | None) -> Shape:
         """Two columns, or two fields of text beside numbers, unless one only tags the other."""
@@ -412,11 +425,13 @@ class ShapeFinder:
         is_few = 0 < distinct <= _HANDFUL and 3 * distinct <= 2 * len(texts)
         return "a category" if is_few and not one.holds_sentences else None
 
-    def _check_is_no_turn(self, shape: Shape) -> None:
-        """A context that never changes within a conversation is its topic."""
+    def _check_is_pair(self, shape: Shape) -> None:
+        """A context that never changes within a conversation is its topic. A letter is no reply."""
         x, y, groups = shape.roles["x"], shape.roles["y"], self._holding("conversation")
         if groups and groups[0].repeats and self._holding("speaker") and _follows(x, groups[0]):
             self._refuse_as_either(x, y)
+        if len(set(self._named("option")) - {x, y}) > 1 and all(len(text) == 1 for text in y.texts):
+            self._refuse("has each candidate in a field of its own", "List them under `options`")
 
     def _refuse_as_either(self, x: SampledField, y: SampledField) -> NoReturn:
         self._refuse(
@@ -433,14 +448,18 @@ class ShapeFinder:
         if (is_new or one in self._named("y")) and not (is_settled or is_topic):
             self._refuse_as_either(roles["text"], one)
         is_linked = "parent" in roles and roles["parent"].filled
-        if is_linked or not texts or one in self._named("aside") or one.holds_sentences:
+        if is_linked or not texts or one in self._named("aside"):
             return
         speaker, is_id = roles.get("speaker"), bool(ID_NAME.fullmatch(one.name))
         if speaker and speaker.repeats and _follows(one, speaker) and _follows(speaker, one):
             return
+        is_id = is_id and one is not roles.get("id")
         is_sparse, ids = len(texts) < self._count, roles.get("id")
         might = {
-            "parent": ids and is_sparse and {t.removesuffix(".0") for t in texts} <= set(ids.texts),
+            "parent": ids
+            and ids is not one
+            and is_sparse
+            and {t.removesuffix(".0") for t in texts} <= set(ids.texts),
             "conversation": not shape.groups
             and 2 * len(texts) > self._count
             and (1 < distinct < len(texts) or (is_id and self._count == SAMPLE_RECORDS)),

@@ -24,7 +24,7 @@ from phsic_torch.io.options import BadRows, Paths, ReadChoices
 Position = tuple[int, int]  # where reading can start: an offset, and the number of the line there
 
 START: Position = (0, 1)
-BLOCK_BYTES = 2**18  # larger blocks are no faster, and fragment the heap so that memory creeps
+BLOCK_BYTES = 2**20
 
 # By suffix, under fsspec's names. An output is compressed by its suffix, an input by its start.
 COMPRESSIONS = {

@@ -67,6 +67,14 @@ class Chunk:
     position: Position | None = None  # where reading can start, to get this chunk first
     is_bad: Any = None  # marks bad lines, which stay until an aligned file can drop them too
 
+    def column(self, key: Any) -> Cells | None:
+        """None unless every record has the field, as a cell or as a sound text."""
+        if isinstance(self.content, dict):
+            return self.content[key]
+        with contextlib.suppress(LookupError, TypeError, UnicodeError):
+            return strings([str.encode(dict.__getitem__(record, key)) for record in self.content])
+        return None
+
     def records(self) -> list[Any]:
         if isinstance(self.content, list):
             return self.content
@@ -101,7 +109,7 @@ class RecordTable(ABC):
             if isinstance(chunk.content, dict):
                 chunk.content = {k: cells[:SAMPLE_RECORDS] for k, cells in chunk.content.items()}
             records += chunk.records()
-            if records and (len(records) >= SAMPLE_RECORDS or self.source.stalled or count > 8):
+            if records and (len(records) >= SAMPLE_RECORDS or self.source.stalled or count > 2):
                 break
         return records[:SAMPLE_RECORDS]
 
@@ -251,11 +259,14 @@ def _unwrapped(document: Any) -> list[Any] | None:
     if isinstance(names, list) and _holds_records(rows):
         return [dict(zip(map(str, names), row, strict=False)) for row in document["data"]]
     firsts = (v[0] if isinstance(v, list) and v else v for k, v in document.items() if k != "data")
-    if any(map(is_message, firsts)):
+    chats = [value for key, value in document.items() if rank("chat", key)]
+    if len(chats) == 1 and _holds_records(chats[0]) and isinstance(chats[0][0], dict):
+        is_set = any(rank("chat", k) and isinstance(v, list) for k, v in chats[0][0].items())
+        return chats[0] if is_set else None  # such as conversations, each with its messages
+    if any(map(is_message, firsts)) or (chats and not usual_pair(list(document))):
         return None
-    if len(values) > 1 and all(
-        isinstance(v, dict) and v.keys() == values[0].keys() for v in values
-    ):
+    are_alike = all(isinstance(v, dict) and v.keys() == values[0].keys() for v in values)
+    if len(values) > 1 and are_alike:
         if not all(key.isdecimal() for key in values[0]):
             return values
         values = [[column[key] for key in values[0]] for column in values]
@@ -263,13 +274,10 @@ def _unwrapped(document: Any) -> list[Any] | None:
         are_vectors = all(isinstance(cell, Number) for column in values for cell in column)
         rows = [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
         return None if are_vectors else rows
-    roles = ("chat", "children", "candidates", "nested")
-    if usual_pair(list(document)) or any(rank(role, key) for role in roles for key in document):
-        lists = [v for key, v in document.items() if rank("chat", key) and _holds_records(v)]
-        is_set = len(lists) == 1 and any(rank("chat", k) for k in lists[0][0] if k != "message")
-        return lists[0] if is_set else None  # such as conversations, each with its messages
+    roles = ("children", "candidates", "nested", "text", "y")
+    is_lone = any(rank(role, key) for role in roles for key in document)
     lists = list(filter(_holds_records, values))
-    return lists[0] if len(lists) == 1 else None
+    return lists[0] if len(lists) == 1 and not is_lone else None
 
 
 def _holds_records(value: Any) -> bool:
@@ -292,11 +300,12 @@ def json_kind(text: Text, named: str | None) -> str | None:
         is_unfinished = "Unterminated" in error.msg or error.pos >= min(len(line), 2048)
         if not named and ("\t" in line or (text.source.suffix and not is_unfinished)):
             return None  # prose that starts like JSON
-        is_record = line.startswith("{") and line != "{"
+        is_record = not line.startswith("[") and line != "{"
         return "jsonl" if is_record and (named == "jsonl" or rest.startswith(b'{"')) else "json"
     if isinstance(value, list) and not rest:
         return "jsonl" if list(map(type, value)) == [str, str] else "json"
-    return "jsonl" if rest or _unwrapped(value) is None else "json"
+    is_record = rest or (named == "jsonl" and '"data"' not in line) or _unwrapped(value) is None
+    return "jsonl" if is_record else "json"
 
 
 def compose(value: Any) -> str:

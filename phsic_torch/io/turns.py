@@ -53,7 +53,8 @@ JSON = json.JSONDecoder(
 
 def parse(text: str, decoder: json.JSONDecoder = JSON) -> Any:
     try:
-        return checked_depth(decoder.decode(text), text)
+        value = decoder.decode(text)
+        return checked_depth(value, text) if len(text) > 2 * MAX_JSON_DEPTH else value
     except RecursionError:
         raise RowError(TOO_DEEP) from None
     except json.JSONDecodeError as error:

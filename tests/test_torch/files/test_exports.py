@@ -91,12 +91,18 @@ READ = {
     "mapping": (json.dumps([{"title": "Tea", "mapping": MAPPING}]), TWO),
     "squad": (json.dumps(SQUAD), ONE),
     "a letter": ('{"article": "Tea?", "options": ["Paris.", "Yes."], "answers": "B"}', ONE),
+    "a date and a time": (
+        "date,time,who,text\n2031-01-02,9:00,B,Yes.\n2031-01-02,8:00,A,Tea?",
+        ONE,
+    ),
+    "threads in a list": (json_lines([{"messages": [TREE, {"text": "Cake?"}]}]), TWO),
+    "a list beside others": ('{"dialog": ["Tea?", "Yes."], "act": [1, 2]}', ONE),
     "one output": ('{"input": "Tea?", "output": ["Yes."]}', ONE),
     "two texts and numbers": ("n,ask,tell\n4,Tea?,Yes.\n9,Tea?,No.\n", TWO),
 }
 REFUSED = {
     "whatsapp": ("03/04/24, 09:15 - Ann: Tea?\n03/04/24, 09:16 - Bo: Yes.\n", "exported as text"),
-    "a time": ("when,what\n03/04/24,Any tea?\n04/04/24,Yes.\n", "'when' looks like a time"),
+    "a time": ("when,what\n03/04/24,Any tea?\n04/04/24,Yes.\n", "looks like a time"),
     "a category": ("mood,what,n\n" + "sad,Any tea?,1\nglad,Yes.,2\n" * 3, "like a category"),
     "outputs": ('{"input": "Tea?", "output": ["Yes.", "Paris."]}', "a list of texts"),
     "unknown speakers": ('{"turns": [["Ann","Tea?"],["Bo","Yes."]]}', "a list of texts"),
@@ -104,6 +110,13 @@ REFUSED = {
         "desk,speaker,text\n1,user,Tea?\n2,user,Cake?\n1,agent,Yes.\n",
         "`conversation='desk'`",
     ),
+    "a user": (
+        "user_id,role,text\n1,user,Tea?\n2,user,Cake?\n1,bot,Yes.\n",
+        "conversation='user_id'",
+    ),
+    "falling ids": ("case,id,who,text\n1,9,B,Yes.\n1,8,A,Tea?\n", "`order='id'`"),
+    "answers": ('{"question": "Tea?", "answers": ["Yes.", "Paris."]}', "a list of texts"),
+    "lettered columns": ("question,A,B,answer\nTea?,Paris.,Yes.,B\n", "a field of its own"),
     "an order": ("chat,speaker,text,k\n1,B,Yes.,2\n1,A,Tea?,1\n", "`order='k'`"),
     "a parent": ("id,chat,re,text\n1,c,,Tea?\n2,c,,Cake?\n3,c,1,Yes.\n", "`parent='re'`"),
     "either date": (
