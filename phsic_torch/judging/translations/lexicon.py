@@ -67,21 +67,14 @@ class Lexicon:
 
     @classmethod
     def fit(cls, batches: Sequence[Origin]) -> "Lexicon":
-        x, y = (
-            KeyCounts.of(
-                sides[side].stems.items[counted[sides[side].stems.rows]]
-                for sides, counted in batches
-            )
-            for side in (0, 1)
-        )
-        met = KeyCounts.of(
-            (
-                keys[counted[a.stems.rows[at]]]
-                for (a, b), counted in batches
-                for at, _, keys in _cells(a.stems, b.stems)
-            ),
-            least=2,
-        )
+        seen_x, seen_y, meetings = [], [], []
+        for (a, b), counted in batches:
+            seen_x.append(a.stems.items[counted[a.stems.rows]])
+            seen_y.append(b.stems.items[counted[b.stems.rows]])
+            rows = counted[a.stems.rows]
+            meetings += [keys[rows[at]] for at, _, keys in _cells(a.stems, b.stems)]
+        x, y, met = KeyCounts.of(seen_x), KeyCounts.of(seen_y), KeyCounts.of(meetings, least=2)
+        del meetings  # up to 130 MB
         whole = cls(sum(int(batch.counted.sum()) for batch in batches), (x, y), met)
         strong = whole._strengths() >= _WEAKEST
         return cls(whole.size, (x, y), KeyCounts(met.keys[strong], met.counts[strong]))

@@ -144,12 +144,8 @@ class Wording:
 
         # Every number is the token 1, and the end of a text is 2.
         tokens = np.zeros(len(kinds), np.int64)
-        tokens[marks], tokens[number_starts], tokens[starts], tokens[ends] = (
-            plain[marks],
-            1,
-            stems,
-            2,
-        )
+        tokens[marks], tokens[number_starts] = plain[marks], 1
+        tokens[starts], tokens[ends] = stems, 2
         tokens[(ends - 1)[self.last_marks > 0]] = 0  # a full stop is no sign of a template
         places = np.flatnonzero(tokens)
         chain = np.append(2, tokens[places])
@@ -166,9 +162,8 @@ class Wording:
 
     def spelt_in(self, other: "Wording") -> Floats:
         """For each word, the share of its spellings that the same row of `other` has."""
-        theirs = HashSets.of(
-            other.stems.rows[other.owners], other.plain_spellings, self.stems.texts
-        )
+        rows = other.stems.rows[other.owners]
+        theirs = HashSets.of(rows, other.plain_spellings, self.stems.texts)
         return self.word_means(theirs.has(self.stems.rows[self.owners], self.plain_spellings))
 
     def word_means(self, values: Any) -> Floats:

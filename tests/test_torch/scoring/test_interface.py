@@ -254,6 +254,8 @@ def test_a_table_of_two_columns_is_pairs(scorer):
         assert torch.equal(model.score(table), model.score(XS, YS))
     with pytest.raises(ValueError, match="two columns"):
         model.score(np.ones((5, 3)))
+    with pytest.raises(ValueError, match="which two fields"):
+        model.score(frame.assign(third=XS))
 
 
 def test_likely_mistakes_get_a_warning(scorer):
