@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phsic_torch.data.columns import Column, Positions, joined, whole_column
-from phsic_torch.data.contexts import Contexts, as_contexts
+from phsic_torch.data.columns import Column, Contexts, Positions, as_contexts, joined, whole_column
 from phsic_torch.data.pairs import Pairs
 from phsic_torch.judging.replies.fitted import padded_places
 

@@ -185,7 +185,7 @@ def as_input(value: Any) -> Any:
 
 def _as_query(value: Any, measure: str) -> Any:
     """A query may also be turns or messages, of which a kernel scorer reads the last."""
-    from phsic_torch.data.contexts import as_turns
+    from phsic_torch.data.columns import as_turns
 
     if not (isinstance(value, list) and _holds_text(value)):
         return as_input(value)

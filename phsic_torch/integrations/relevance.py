@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.devices import in_plain_mode
-from phsic_torch.data.columns import Texts
-from phsic_torch.data.contexts import Contexts, Turns, as_turns
+from phsic_torch.data.columns import Contexts, Texts, Turns, as_turns
 from phsic_torch.saving import load
 from phsic_torch.scoring.form import best_first
 from phsic_torch.scoring.index import Index

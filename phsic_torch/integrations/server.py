@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from phsic_torch.data.contexts import Turns, as_turns
+from phsic_torch.data.columns import Turns, as_turns
 from phsic_torch.integrations.batcher import Batcher
 from phsic_torch.integrations.protocols import (
     Query,

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from phsic_kernels.checks import one_of, whole_number
 from phsic_kernels.encoders.base import Side
-from phsic_torch.data.columns import Column
-from phsic_torch.data.contexts import as_contexts, as_replies
+from phsic_torch.data.columns import Column, as_contexts, as_replies
 from phsic_torch.judging.replies.reranker import Reranker
 from phsic_torch.plots.canvas import NEGATIVE, NEUTRAL, POSITIVE, axes_or_new, label, text_style
 from phsic_torch.scoring.form import Form

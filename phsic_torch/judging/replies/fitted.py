@@ -24,7 +24,7 @@ from phsic_kernels.checks import positive_number, saved_floats, whole_number
 from phsic_kernels.devices import on_device
 from phsic_kernels.encoders.base import Encoder, Side, composed
 from phsic_kernels.features import Inputs
-from phsic_torch.data.contexts import Contexts, as_contexts, as_replies
+from phsic_torch.data.columns import Contexts, as_contexts, as_replies
 from phsic_torch.judging.judge import Judge
 from phsic_torch.judging.replies.terms import KINDS, Bags, Rarity, overlap
 from phsic_torch.scoring.compact import compact_state, restored_matrices

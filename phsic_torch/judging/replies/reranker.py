@@ -10,7 +10,7 @@ from phsic_kernels.devices import DeviceLike, in_plain_mode, on_device, resolve_
 from phsic_kernels.encoders.sentence import default_encoder
 from phsic_kernels.kernels.base import EncoderLike, Kernel, as_encoder
 from phsic_kernels.restoring import Restorer
-from phsic_torch.data.contexts import Contexts, as_contexts, as_replies, as_turns
+from phsic_torch.data.columns import Contexts, as_contexts, as_replies, as_turns
 from phsic_torch.data.pairs import Pairs, as_conversations
 from phsic_torch.data.passes import Passes
 from phsic_torch.judging.replies.fitted import FittedReranker, probabilities

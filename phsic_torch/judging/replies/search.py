@@ -7,8 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from phsic_torch.data.columns import column_batches
-from phsic_torch.data.contexts import as_contexts, as_replies
+from phsic_torch.data.columns import as_contexts, as_replies, column_batches
 from phsic_torch.judging.replies.fitted import (
     BATCH_ROWS,
     EncodedContexts,

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from phsic_torch import HashedNgrams
-from phsic_torch.data.columns import Texts
-from phsic_torch.data.contexts import Contexts
+from phsic_torch.data.columns import Contexts, Texts
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.judging.judge import Judge
