@@ -63,7 +63,8 @@ def read_conllu(
     tags = None
     if pos is not None:
         tags = {tag.strip().upper() for tag in (pos.split(",") if isinstance(pos, str) else pos)}
-    return _read(open_sources(paths), checked_choices("read_conllu", options), tags, lemmas)
+    choices = checked_choices("read_conllu", {**options, "format": None})
+    return _read(open_sources(paths), choices, tags, lemmas)
 
 
 def _read(

@@ -107,7 +107,7 @@ def _in_bulk(shape: Shape, chunk: Chunk, first: int) -> Items | None:
         return None
     fields = [shape.roles[role] for role in ("x", "y", "text", "weight") if role in shape.roles]
     cells = [_plain(chunk.column(field.path[0]), field) for field in fields]
-    written = chunk.column(label.path[0]) if label else []
+    written: Any = chunk.column(label.path[0]) if label else []
     if any(column is None for column in (*cells, written)):
         return None
     is_true = np.ones(count, dtype=bool)
@@ -434,7 +434,8 @@ def _ranks(values: list[str]) -> list[list[Any]]:
     """The values as numbers, once for each way to read their dates. A blank is the one above."""
     days = [found for value in values if (found := re.match(r"\W?(\d\d?)\W(\d\d?)\W", value))]
     ways = [way for way in (True, False) if all(int(day[1 + way]) <= 12 for day in days)]
-    values = list(itertools.accumulate(values, lambda above, value: value or above))
+    for at in range(1, len(values)):
+        values[at] = values[at] or values[at - 1]
     readings = []
     for day_first in (ways or [True]) if days else [False]:
         known = {value: _rank(value, day_first) for value in dict.fromkeys(values) if value}

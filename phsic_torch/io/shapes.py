@@ -5,6 +5,7 @@ It is told from the first records, by the names in `names`. What fits no shape i
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -102,8 +103,8 @@ class SampledField:
 
     @property
     def holds_turns(self) -> bool:
-        is_turns = (isinstance(as_list(v), list) or is_transcript(v) for v in self.filled)
-        return not self.width and any(is_turns)
+        count = sum(isinstance(as_list(v), list) or is_transcript(v) for v in self.filled)
+        return not self.width and 2 * count > len(self.filled)
 
     @property
     def holds_objects(self) -> bool:
@@ -222,7 +223,7 @@ class ShapeFinder:
         x, y, weight = map(self._chosen, ("x", "y", "weight"))
         if x and x is y:  # it holds the turns
             shape = Shape("chat", {"chat": x}) if x.holds_turns else self.of_turns(x)
-        elif self._choices.turn_fields:
+        elif self._choices.turn_fields and not (x or y):
             shape = self._matched(None, None, False, ("chat",)) or self.of_turns(None)
         else:
             shape = self._matched(x, y, is_test) or self._by_elimination(x, y, weight)
@@ -262,9 +263,8 @@ class ShapeFinder:
     def of_turns(self, text: SampledField | None) -> Shape:
         """A turn in each row."""
         given = {role: self._chosen(role) for role in self._choices.turn_fields}
-        roles = {
-            role: one for role, one in {**given, "text": text or given.get("text")}.items() if one
-        }
+        given |= {"text": text} if text else {}
+        roles = {role: one for role, one in given.items() if one}
         is_settled = "text" in roles
 
         def free(role: str) -> list[SampledField]:
@@ -411,7 +411,7 @@ class ShapeFinder:
         is_prose |= any(other in self._named(role) for role in ("text", "document", "x"))
         if one in self._named("wrong"):
             return "a wrong reply"
-        if is_all and not is_prose:
+        if is_all and (other.holds_numbers or not is_prose):
             return None  # pairs of ids or words, as counting takes
         if names.are_times(texts[1:] or texts) or one in self._holding("order"):
             return "a time"
@@ -453,16 +453,14 @@ class ShapeFinder:
         speaker, is_id = roles.get("speaker"), bool(ID_NAME.fullmatch(one.name))
         if speaker and speaker.repeats and _follows(one, speaker) and _follows(speaker, one):
             return
-        is_id = is_id and one is not roles.get("id")
-        is_sparse, ids = len(texts) < self._count, roles.get("id")
+        ids = roles.get("id")
+        is_sparse, is_rare = len(texts) < self._count, 2 * len(texts) <= self._count
+        refers = ids and is_sparse and {t.removesuffix(".0") for t in texts} <= set(ids.texts)
+        # In a long file, an id may repeat only after the first records.
+        recurs = 1 < distinct < len(texts) or (is_id and self._count == SAMPLE_RECORDS)
         might = {
-            "parent": ids
-            and ids is not one
-            and is_sparse
-            and {t.removesuffix(".0") for t in texts} <= set(ids.texts),
-            "conversation": not shape.groups
-            and 2 * len(texts) > self._count
-            and (1 < distinct < len(texts) or (is_id and self._count == SAMPLE_RECORDS)),
+            "parent": refers and one is not ids,
+            "conversation": recurs and one is not ids and not (shape.groups or is_rare),
             "order": "order" not in roles and not is_sparse and _might_order(one, shape.groups),
         }
         for role in (role for role in might if might[role] and role not in given):
@@ -481,11 +479,9 @@ class ShapeFinder:
             # Another number is another class, while a rare "n/a" is only a gap.
             has_classes = {"0", "-1"} <= seen or any(map(names.is_number, odd))
             if not self._is_named:
-                if seen == {"0", "1"} and self._count > 2:
-                    flag = f"`label={self.fields.index(one) + 1}`"
-                    self._table.guesses.append(
-                        f"if 0 in {one.name} marks a false pair, pass {flag}"
-                    )
+                flag = f"`label={self.fields.index(one) + 1}`" if seen == {"0", "1"} else ""
+                guess = f"if 0 in {one.name} marks a false pair, pass {flag}"
+                self._table.guesses += [guess] * bool(flag and self._count > 2)
             elif not has_classes and 4 * len(odd) < len(values):
                 return one
             elif seen & set(FALSE):
@@ -541,10 +537,12 @@ def _is_choice(roles: dict[str, SampledField]) -> bool:
 
 def find_shape(table: RecordTable, use: str) -> Shape | None:
     """None where the table holds no record."""
-    records = [inner for record in table.sample for inner in unnested(record)][:SAMPLE_RECORDS]
+    as_texts = use in ("texts", "side")
+    inner = (one for record in table.sample for one in unnested(record))
+    records = table.sample if as_texts else list(itertools.islice(inner, SAMPLE_RECORDS))
     if not records:
         return None
     finder = ShapeFinder(table, records, table.is_named)
-    shape = finder.for_texts() if use in ("texts", "side") else finder.for_pairs(use == "test")
+    shape = finder.for_texts() if as_texts else finder.for_pairs(use == "test")
     shape.is_nested = records[0] is not table.sample[0]
     return shape

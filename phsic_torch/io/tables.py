@@ -304,7 +304,9 @@ def json_kind(text: Text, named: str | None) -> str | None:
         return "jsonl" if is_record and (named == "jsonl" or rest.startswith(b'{"')) else "json"
     if isinstance(value, list) and not rest:
         return "jsonl" if list(map(type, value)) == [str, str] else "json"
-    is_record = rest or (named == "jsonl" and '"data"' not in line) or _unwrapped(value) is None
+    is_record = (
+        bool(rest) or (named == "jsonl" and '"data"' not in line) or _unwrapped(value) is None
+    )
     return "jsonl" if is_record else "json"
 
 

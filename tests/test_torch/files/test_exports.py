@@ -97,6 +97,10 @@ READ = {
     ),
     "threads in a list": (json_lines([{"messages": [TREE, {"text": "Cake?"}]}]), TWO),
     "a list beside others": ('{"dialog": ["Tea?", "Yes."], "act": [1, 2]}', ONE),
+    "a quoted transcript": (
+        "chat,who,message\n1,A,Tea?\n1,B,User: me\n",
+        [("Tea?", "User: me")],
+    ),
     "one output": ('{"input": "Tea?", "output": ["Yes."]}', ONE),
     "two texts and numbers": ("n,ask,tell\n4,Tea?,Yes.\n9,Tea?,No.\n", TWO),
 }

@@ -129,6 +129,7 @@ def test_a_table_is_read_as_its_csv_would_be(holder, name):
 def test_two_columns_of_numbers_or_labels_stay_what_they_are():
     frame = pd.DataFrame({"user_id": [7, 7, 9], "height": [1.5, 2.5, 0.5]})
     assert listed(as_pairs(frame)) == [(7, 1.5), (7, 2.5), (9, 0.5)]
+    assert listed(as_pairs(pd.DataFrame({"x": [0.5, 0.7], "time": [0, 1]}))) == [(0.5, 0), (0.7, 1)]
     frame = pd.DataFrame({"text": ["Good fun.", "Too long.", "Fine."], "label": [1, 0, 1]})
     assert listed(as_pairs(frame)) == [("Good fun.", 1), ("Too long.", 0), ("Fine.", 1)]
 
