@@ -3,6 +3,7 @@
 import itertools
 import sys
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -71,7 +72,7 @@ def _text_passes(paths: list[str], reading: ReadOptions) -> Callable[..., Iterab
         return lambda last_pass: itertools.chain.from_iterable(file.batches(2**12, once=last_pass))
     if len(formats) > 1:
         raise ValueError("give CoNLL-U files alone, not together with other formats")
-    documents = read_conllu(paths, **reading.file_options)
+    documents = read_conllu(paths, **replace(reading, format=None).file_options)
     sentences = [" ".join(filter(None, words)) for document in documents for words in document]
     return lambda last_pass: sentences
 

@@ -112,9 +112,9 @@ class Input:
 
     def _conllu_as_json(self) -> Iterator[Columns]:
         """A text for each document, so that it is hashed like any record. A batch a second."""
-        pos, lemmas = self.pairing.pos or None, self.pairing.lemmas
+        options: Any = self.options | {"pos": self.pairing.pos or None, "format": None}
         held, started = [], time.monotonic()
-        for document in read_conllu(self.path, pos=pos, lemmas=lemmas, **self.options):
+        for document in read_conllu(self.path, lemmas=self.pairing.lemmas, **options):
             held.append(json.dumps(document))
             if time.monotonic() - started > 1:
                 yield [as_documents(held)]

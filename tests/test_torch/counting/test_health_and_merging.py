@@ -36,7 +36,8 @@ def test_estimates_from_a_sample_are_near_the_truth(monkeypatch, counter, memory
     accuracy = oracle.accuracy(model.lists(), COUNTS, 3, 4)
     assert health.list_accuracy == pytest.approx(accuracy, abs=0.07)
 
-    keys = [stream.vocabulary.find(x) << 32 | stream.vocabulary.find(y) for x, y in COUNTS]
+    ids = {word: number for number, word in enumerate(stream.vocabulary.words[:])}
+    keys = [ids[x] << 32 | ids[y] for x, y in COUNTS]
     read = stream.joint(torch.tensor(keys)).numpy()
     true = np.array(list(COUNTS.values()))
     over, under = (read >= 4) & (true < 4), (read < 4) & (true >= 4)

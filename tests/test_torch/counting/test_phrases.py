@@ -136,6 +136,8 @@ def test_the_command_reads_the_words_of_conllu(write):
         run_cli("phrases", write("a.conllu", f"{sentence}\n" * 5), "-o", "-").out
         == "New_York !\n" * 5
     )
+    piped = run_cli("phrases", "-", "--format", "conllu", stdin=f"{sentence}\n" * 5)
+    assert "new_york" in piped.out
 
 
 def test_the_state_of_the_union(data):
