@@ -9,7 +9,7 @@ through `atomic`.
 
 from phsic_torch.io.atomic import atomic_write, atomic_writes, check_outputs, is_stream
 from phsic_torch.io.conllu import read_conllu
-from phsic_torch.io.options import FileOptions, PathLike, Paths, counted
+from phsic_torch.io.options import PathLike, Paths, counted
 from phsic_torch.io.readers import (
     CandidateFile,
     ConversationFile,
@@ -26,7 +26,6 @@ from phsic_torch.io.readers import (
     read_texts,
 )
 from phsic_torch.io.sources import expand_globs, format_suffix
-from phsic_torch.io.tables import joined, strings
 from phsic_torch.io.turns import MAX_HISTORY, spoken_turns
 from phsic_torch.io.writers import csv_cell, score_text, tsv_cell, write_scored, write_selected
 
@@ -34,7 +33,6 @@ __all__ = [
     "MAX_HISTORY",
     "CandidateFile",
     "ConversationFile",
-    "FileOptions",
     "LabelledBatch",
     "PairBatch",
     "PairFile",
@@ -49,7 +47,6 @@ __all__ = [
     "expand_globs",
     "format_suffix",
     "is_stream",
-    "joined",
     "read_candidates",
     "read_conllu",
     "read_conversations",
@@ -60,7 +57,6 @@ __all__ = [
     "read_texts",
     "score_text",
     "spoken_turns",
-    "strings",
     "tsv_cell",
     "write_scored",
     "write_selected",

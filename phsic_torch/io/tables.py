@@ -152,16 +152,17 @@ class PlainText(TextTable):
         if self.preamble and start is None:
             lines.unread(lines.read()[len(self.preamble) :])
         for data, first, position in lines:
-            raw = cut_at(data, line_ends(data))
+            raw = cut_at(data, ends := line_ends(data))
             is_bad = np.zeros(len(raw), dtype=bool)
             if not is_utf8(data):
                 is_bad = np.array([not is_utf8(line) for line in io.BytesIO(data)])
                 for row in np.flatnonzero(is_bad).tolist():
                     bad.report(self.place(first + row), self.text.undecodable)
-                data = data.decode("utf-8", "replace").encode()
-            data = data.replace(b"\r\n", b"\n") if b"\r" in data else data
-            ends = line_ends(data) - np.arange(1, len(raw) + 1)
-            content = {(self.names or ["1"])[0]: cut_at(data.replace(b"\n", b""), ends)}
+            if b"\r" in data or is_bad.any():
+                data = data.decode("utf-8", "replace").encode().replace(b"\r\n", b"\n")
+                ends = line_ends(data)
+            texts = cut_at(data.replace(b"\n", b""), ends - np.arange(1, len(raw) + 1))
+            content = {(self.names or ["1"])[0]: texts}
             yield Chunk(np.arange(len(raw)) + first, raw, content, position, is_bad)
 
 
