@@ -172,7 +172,7 @@ class _File(Pairs):
 
 def _attached(batch: LabelledBatch) -> Batch:
     """A false row's reply becomes a negative of its context, which may then have no true reply."""
-    turns, replies = as_contexts(batch.xs).turns, as_replies(batch.ys).values
+    turns, replies = as_contexts(batch.xs).turns, as_replies(as_column(batch.ys)).values
     is_true = [True] * len(turns) if batch.is_true is None else batch.is_true.tolist()
     wrong: dict[tuple[str, ...], list[str]] = {}
     rows = []
