@@ -196,7 +196,7 @@ def onednn(device):
     for name, work in works.items():
         seconds = []
         for is_on in (True, False) * 2:
-            with mock.patch("phsic_kernels.products._HAS_ONEDNN", is_on):
+            with mock.patch("phsic_kernels.devices._HAS_ONEDNN", is_on):
                 seconds.append(timed(work)[0])
         print_row(name, min(seconds[::2]), min(seconds[1::2]))
 

@@ -34,9 +34,7 @@ from phsic_torch.questions import (
     metrics,
 )
 from phsic_torch.results import Table
-from phsic_torch.scoring.kernel_pmi import KernelPMI
-from phsic_torch.scoring.phsic import PHSIC
-from phsic_torch.scoring.scorer import Scorer
+from phsic_torch.scoring.scorer import PHSIC, KernelPMI, Scorer
 from phsic_torch.scoring.space import Tally
 
 _BATCH_ROWS = 2048

@@ -25,8 +25,7 @@ from phsic_torch.judging.translations.training import learn_translations
 from phsic_torch.results import Table, html_table
 from phsic_torch.scoring.folds import CrossFit, fingerprints, held_out_scores, shuffled_within
 from phsic_torch.scoring.form import Form, as_float32, best_first
-from phsic_torch.scoring.kernel_pmi import KernelPMI
-from phsic_torch.scoring.scorer import Scorer
+from phsic_torch.scoring.scorer import KernelPMI, Scorer
 
 _REASONS = (*FAULTS, "duplicate", "unscorable")
 _LOW_SCORE, _DUPLICATE, _UNSCORABLE = map(_REASONS.index, ("low score", "duplicate", "unscorable"))

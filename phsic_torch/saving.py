@@ -19,8 +19,8 @@ from phsic_torch.io import PathLike, atomic_write
 
 VERSION = 1
 KINDS = {
-    "phsic": ("phsic_torch.scoring.phsic", "PHSIC"),
-    "kernel-pmi": ("phsic_torch.scoring.kernel_pmi", "KernelPMI"),
+    "phsic": ("phsic_torch.scoring.scorer", "PHSIC"),
+    "kernel-pmi": ("phsic_torch.scoring.scorer", "KernelPMI"),
     "index": ("phsic_torch.scoring.index", "Index"),
     "streaming-pmi": ("phsic_torch.counting.streaming_pmi", "StreamingPMI"),
     "reranker": ("phsic_torch.judging.replies.reranker", "Reranker"),

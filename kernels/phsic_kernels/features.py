@@ -10,9 +10,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from phsic_kernels.devices import is_cpu, upload
+from phsic_kernels.devices import inner_products, is_cpu, upload
 from phsic_kernels.encoders.base import Encoded, Encoder, Side
-from phsic_kernels.products import inner_products
 
 Values = list[str] | Tensor
 Projection = Callable[["Inputs"], Tensor]

@@ -18,23 +18,8 @@ from phsic_torch.cli.scoring import evaluate, explain, fit, score
 from phsic_torch.cli.serving import serve
 from phsic_torch.cli.start_up import keep_few_kernels
 
-COMMANDS: dict[str, Callable[..., None]] = {
-    "demo": demo,
-    "fit": fit,
-    "score": score,
-    "rerank": rerank,
-    "evaluate": evaluate,
-    "filter": filter_records,
-    "index": index,
-    "search": search,
-    "serve": serve,
-    "explain": explain,
-    "pmi": pmi,
-    "phrases": phrases,
-    "vectors": vectors,
-    "merge": merge,
-    "info": info,
-}
+_SCORING = (demo, fit, score, rerank, evaluate, filter_records, index, search, serve, explain)
+COMMANDS: tuple[Callable[..., None], ...] = (*_SCORING, pmi, phrases, vectors, merge, info)
 
 
 class _PlainGroup(TyperGroup):
@@ -48,7 +33,8 @@ class _PlainGroup(TyperGroup):
 app = typer.Typer(
     cls=_PlainGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
-for name, command in COMMANDS.items():
+for command in COMMANDS:
+    name = command.__name__.removesuffix("_records")
     summary = (command.__doc__ or "").partition("\n")[0]
     app.command(name, short_help=summary)(reported(expand_option_groups(command)))
 

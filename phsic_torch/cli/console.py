@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import itertools
 import logging
 import os
 import re
@@ -14,8 +15,6 @@ from typing import Any
 import typer
 
 from phsic_torch.results import cell_text, on_one_line, visible
-
-_ROWS_PER_WRITE = 4096
 
 
 def say(line: str) -> None:
@@ -31,13 +30,8 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     if sys.stdout.isatty():
         _print_aligned(columns, rows)
         return
-    lines = ["\t".join(map(_tsv_value, columns)) + "\n"]
-    for row in rows:
-        lines.append("\t".join(map(_tsv_value, row)) + "\n")
-        if len(lines) >= _ROWS_PER_WRITE:
-            sys.stdout.write("".join(lines))
-            lines.clear()
-    sys.stdout.write("".join(lines))
+    for row in itertools.chain([columns], rows):
+        sys.stdout.write("\t".join(map(_tsv_value, row)) + "\n")
     sys.stdout.flush()
 
 

@@ -2,7 +2,6 @@
 
 import phsic_torch as phsic
 from phsic_torch.cli.console import print_table, say
-from phsic_torch.sample import sample_path
 
 # None of these is in the sample.
 _CONTEXTS = (
@@ -21,7 +20,7 @@ _CANDIDATES = (
 def demo() -> None:
     """Rerank responses and find collocations, on a small sample that ships with the package."""
 
-    pairs = list(phsic.read_pairs(sample_path(), header=True, x="context", y="response"))
+    pairs = list(phsic.read_pairs(phsic.sample_path(), header=True, x="context", y="response"))
     model = phsic.Reranker(_encoder()).fit(pairs)
     print(f"Reranking: a Reranker fitted on {model.n_pairs} model-written exchanges.")
     for turns in _CONTEXTS:
@@ -35,7 +34,7 @@ def demo() -> None:
     best = counts.best_pairs(10)
     print_table(["pair", "pmi", "count"], ([f"{x} {y}", f"{pmi:.2f}", n] for x, y, pmi, n in best))
     print("\nNext, try your own conversations, or this sample:")
-    print(f"  phsic fit {sample_path()} --measure reranker -o chat.phsic")
+    print(f"  phsic fit {phsic.sample_path()} --measure reranker -o chat.phsic")
 
 
 def _encoder() -> "phsic.Encoder":

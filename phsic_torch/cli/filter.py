@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Any
 
 import phsic_torch as phsic
 from phsic_torch.cli.console import say
@@ -13,6 +13,7 @@ from phsic_torch.cli.options import (
     Scheduler,
     YFile,
     connect,
+    flag,
     option,
 )
 from phsic_torch.cli.read_options import ReadOptions
@@ -35,34 +36,23 @@ def filter_records(
     pairs: PairsFile,
     y_file: YFile = None,
     *,
-    translations: Annotated[
-        bool, option(None, "Each y should translate its x. Needs no download.", "--translations")
-    ] = False,
-    keep: Annotated[float | None, option("FRACTION", "Keep this share, from 0 to 1.")] = None,
-    threshold: Annotated[float | None, option("T", "Keep the pairs that score at least T.")] = None,
-    drop_duplicates: Annotated[
-        bool, option(None, "Reject a pair that came before.", "--drop-duplicates")
-    ] = False,
-    output: Annotated[
-        list[str] | None,
-        option(
-            "KEPT",
-            "For the kept records, instead of standard output. Twice for aligned files.",
-            "--output",
-            "-o",
-        ),
-    ] = None,
-    rejected: Annotated[
-        list[str] | None, option("FILE", "For the other records. Twice for aligned files.")
-    ] = None,
-    scores: Annotated[str | None, option("FILE", "For one score a record, with no header.")] = None,
-    reasons: Annotated[
-        str | None, option("FILE", "For each record: kept, or why not. No header.")
-    ] = None,
-    save: Annotated[
-        str | None, option("FILE", "For what --translations learnt, to use as --model.")
-    ] = None,
-    model: Annotated[str | None, option("FILE", "Score with this model; fit nothing.")] = None,
+    translations: bool = flag(
+        "--translations", "Each y should translate its x. Needs no download."
+    ),
+    keep: float | None = option("FRACTION", "Keep this share, from 0 to 1."),
+    threshold: float | None = option("T", "Keep the pairs that score at least T."),
+    drop_duplicates: bool = flag("--drop-duplicates", "Reject a pair that came before."),
+    output: list[str] | None = option(
+        "KEPT",
+        "For the kept records, instead of standard output. Twice for aligned files.",
+        "--output",
+        "-o",
+    ),
+    rejected: list[str] | None = option("FILE", "For the other records. Twice for aligned files."),
+    scores: str | None = option("FILE", "For one score a record, with no header."),
+    reasons: str | None = option("FILE", "For each record: kept, or why not. No header."),
+    save: str | None = option("FILE", "For what --translations learnt, to use as --model."),
+    model: str | None = option("FILE", "Score with this model; fit nothing."),
     scheduler: Scheduler = None,
     run: RunOptions,
     options: FitOptions,
@@ -74,13 +64,11 @@ def filter_records(
     """
     from phsic_torch.io import atomic_write, check_outputs, score_text
 
-    if keep is not None and threshold is not None:
-        raise ValueError("give either --keep FRACTION or --threshold T, not both")
     if save and (model or not translations):
         raise ValueError(
             "--save needs --translations, and no --model. For other pairs use phsic fit"
         )
-    if model and options != FitOptions():
+    if model and options.given:
         raise ValueError("--model brings its own settings: leave out the options of fit")
     kept, rejected = output or ["-"], rejected or []
     sides = 2 if y_file else 1
@@ -107,15 +95,14 @@ def filter_records(
             drop_duplicates=drop_duplicates,
             **scoring,
         )
+    score_lines = map(score_text, result.scores.numpy())
+    reason_lines = (reason or "kept" for reason in result.reasons) if reasons else ()
     with ExitStack() as files:
-        if scores is not None:
-            file = files.enter_context(atomic_write(scores))
-            file.writelines(f"{score_text(s)}\n".encode() for s in result.scores.numpy())
-            file.flush()
-        if reasons is not None:
-            file = files.enter_context(atomic_write(reasons))
-            file.writelines(f"{reason or 'kept'}\n".encode() for reason in result.reasons)
-            file.flush()
+        for path, lines in (scores, score_lines), (reasons, reason_lines):
+            if path is not None:
+                file = files.enter_context(atomic_write(path))
+                file.writelines(f"{line}\n".encode() for line in lines)
+                file.flush()
         result.write(kept, rejected)
     if save:
         phsic.save(result.model, save)
@@ -136,8 +123,8 @@ def _scoring(
         return {"model": run.load(model, "translations", "kernel-pmi", "phsic", "reranker")}
     if not translations:
         return {"model": options.scorer(run, data)}
-    for name, value in vars(options).items():
-        if name not in _TRANSLATION_OPTIONS and value != getattr(FitOptions, name):
+    for name in options.given:
+        if name not in _TRANSLATION_OPTIONS:
             raise ValueError(f"--{name.replace('_', '-')} does not apply with --translations")
     encoder = replace(options, encoder=options.encoder or "hashed").encoders(run, data)["x"]
     say("measure: translations")

@@ -16,9 +16,13 @@ from phsic_torch.cli.console import say
 from phsic_torch.errors import import_extra
 
 
-def option(metavar: str | None, help: str, *flags: str, panel: str | None = None) -> Any:
+def option(metavar: str | None, help: str, *flags: str, default: Any = None, **more: Any) -> Any:
     """An option whose value is shown as `metavar`. Its flag is its name, unless `flags` differ."""
-    return typer.Option(*flags, help=help, metavar=metavar, rich_help_panel=panel)
+    return typer.Option(default, *flags, help=help, metavar=metavar, **more)
+
+
+def flag(name: str, help: str, panel: str | None = None) -> Any:
+    return typer.Option(False, name, help=help, rich_help_panel=panel)
 
 
 def expand_option_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -46,9 +50,8 @@ def expand_option_groups(command: Callable[..., None]) -> Callable[..., None]:
     return expanded
 
 
-Scheduler = Annotated[
-    str | None, option("ADDRESS", "Run on this Dask cluster. Its workers must see the same files.")
-]
+_CLUSTER = "Run on this Dask cluster. Its workers must see the same files."
+Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help=_CLUSTER)]
 
 
 @contextmanager
@@ -89,24 +92,19 @@ _VECTOR_SUFFIXES = (".txt", ".vec", ".bin", ".gz", ".bz2", ".xz", ".zip")
 
 
 # Options that --help lists together.
-_model = functools.partial(option, panel="Model")
-_stationary = functools.partial(option, panel="Gaussian and Laplacian")
-_kernel_pmi = functools.partial(option, panel="KernelPMI")
-_sentences = functools.partial(option, panel="Sentence models")
-_word_vectors = functools.partial(option, panel="Word vectors")
+_model = functools.partial(option, rich_help_panel="Model")
+_stationary = functools.partial(option, rich_help_panel="Gaussian and Laplacian")
+_kernel_pmi = functools.partial(option, rich_help_panel="KernelPMI")
+_sentences = functools.partial(option, rich_help_panel="Sentence models")
+_word_vectors = functools.partial(option, rich_help_panel="Word vectors")
 
 
 @dataclass(frozen=True)
 class RunOptions:
-    device: Annotated[str, option("NAME", "cpu or cuda.")] = "cpu"
-    cache: Annotated[
-        str | None,
-        typer.Option(metavar="DIR", envvar="PHSIC_CACHE", help="Keep sentence embeddings here."),
-    ] = None
+    device: str = option("NAME", "cpu or cuda.", default="cpu")
+    cache: str | None = option("DIR", "Keep sentence embeddings here.", envvar="PHSIC_CACHE")
 
-    encoder_at: Annotated[
-        str | None, option("PATH", "Where a saved model's encoder has moved to.")
-    ] = None
+    encoder_at: str | None = option("PATH", "Where a saved model's encoder has moved to.")
 
     def load(self, path: str, *kinds: str) -> Any:
         """A saved file of one of these kinds."""
@@ -126,55 +124,38 @@ class RunOptions:
 
 @dataclass(frozen=True)
 class FitOptions:
-    measure: Annotated[
-        Literal["reranker", "kernel-pmi", "phsic"] | None,
-        _model(None, "reranker is best for conversations and search. The default is kernel-pmi."),
-    ] = None
-    encoder: Annotated[
-        str | None,
-        _model(
-            "NAME",
-            "A sentence model's name or folder, a word vector file, or hashed (no download). "
-            "The default is all-MiniLM-L6-v2.",
-        ),
-    ] = None
-    encoder_y: Annotated[str | None, _model("NAME", "Another encoder for y.")] = None
-    kernel: Annotated[
-        KernelName | None, _model(None, "Use just this kernel, not the measure's own.")
-    ] = None
-    kernel_y: Annotated[KernelName | None, _model(None, "Another kernel for y.")] = None
-    seed: Annotated[int, _model("N", "For samples and landmarks. The default is 0.")] = 0
-    uncentred: Annotated[bool, _model(None, "phsic: do not subtract the means.", "--uncentred")] = (
-        False
+    measure: Literal["reranker", "kernel-pmi", "phsic"] | None = _model(
+        None, "reranker is best for conversations and search. The default is kernel-pmi."
     )
-    bandwidth: Annotated[str | None, _stationary("B", "A number, median, scott or silverman.")] = (
-        None
+    encoder: str | None = _model(
+        "NAME",
+        "A sentence model's name or folder, a word vector file, or hashed (no download). "
+        "The default is all-MiniLM-L6-v2.",
     )
-    kernel_rank: Annotated[int | None, _stationary("N", "The most features.")] = None
-    kernel_method: Annotated[
-        Literal["landmarks", "icd", "fourier"] | None, _stationary(None, "How features are made.")
-    ] = None
-    ridge: Annotated[float | None, _kernel_pmi("R", "Added to the covariances.")] = None
-    rank: Annotated[int | None, _kernel_pmi("N", "Canonical directions kept.")] = None
-    lexical_weight: Annotated[
-        float | None, _kernel_pmi("W", "Of the kernel on hashed words; 0 for none.")
-    ] = None
-    cosine_weight: Annotated[float | None, _kernel_pmi("W", "Of the plain cosine; 0 for none.")] = (
-        None
+    encoder_y: str | None = _model("NAME", "Another encoder for y.")
+    kernel: KernelName | None = _model(None, "Use just this kernel, not the measure's own.")
+    kernel_y: KernelName | None = _model(None, "Another kernel for y.")
+    seed: int = _model("N", "For samples and landmarks. The default is 0.", default=0)
+    uncentred: bool = flag("--uncentred", "phsic: do not subtract the means.", panel="Model")
+    bandwidth: str | None = _stationary("B", "A number, median, scott or silverman.")
+    kernel_rank: int | None = _stationary("N", "The most features.")
+    kernel_method: Literal["landmarks", "icd", "fourier"] | None = _stationary(
+        None, "How features are made."
     )
-    prompt_x: Annotated[str | None, _sentences("TEXT", "Put before x.")] = None
-    prompt_y: Annotated[str | None, _sentences("TEXT", "Put before y.")] = None
-    keep_end: Annotated[
-        bool, _sentences(None, "Truncate long texts at the start.", "--keep-end")
-    ] = False
-    precision: Annotated[
-        Literal["auto", "float32", "bfloat16", "float16"] | None,
-        _sentences(None, "16 bits are faster on recent CPUs and on GPUs."),
-    ] = None
-    pooling: Annotated[
-        Literal["mean", "sum"] | None, _word_vectors(None, "The default is mean.")
-    ] = None
-    word_limit: Annotated[int | None, _word_vectors("N", "Read only N words.")] = None
+    ridge: float | None = _kernel_pmi("R", "Added to the covariances.")
+    rank: int | None = _kernel_pmi("N", "Canonical directions kept.")
+    lexical_weight: float | None = _kernel_pmi("W", "Of the kernel on hashed words; 0 for none.")
+    cosine_weight: float | None = _kernel_pmi("W", "Of the plain cosine; 0 for none.")
+    prompt_x: str | None = _sentences("TEXT", "Put before x.")
+    prompt_y: str | None = _sentences("TEXT", "Put before y.")
+    keep_end: bool = flag(
+        "--keep-end", "Truncate long texts at the start.", panel="Sentence models"
+    )
+    precision: Literal["auto", "float32", "bfloat16", "float16"] | None = _sentences(
+        None, "16 bits are faster on recent CPUs and on GPUs."
+    )
+    pooling: Literal["mean", "sum"] | None = _word_vectors(None, "The default is mean.")
+    word_limit: int | None = _word_vectors("N", "Read only N words.")
 
     def scorer(self, run: RunOptions, pairs: "phsic.PairFile") -> "Scorer | phsic.Reranker":
         """An unfitted model of the chosen measure."""
@@ -204,9 +185,8 @@ class FitOptions:
             y = VECTOR_KERNELS["cosine" if measure == "phsic" else "gaussian"]()
         if measure == "phsic":
             return phsic.PHSIC(x, y, run.device, centred=not self.uncentred, seed=self.seed)
-        settings = self._given(ridge="ridge", rank="rank")
-        weights = self._given(lexical_weight="lexical_weight", cosine_weight="cosine_weight")
-        return phsic.KernelPMI(x, y, run.device, seed=self.seed, **settings, **weights)
+        settings = {name: getattr(self, name) for name in _KERNEL_PMI_OPTIONS}
+        return phsic.KernelPMI(x, y, run.device, seed=self.seed, **settings)
 
     def encoders(self, run: RunOptions, pairs: "phsic.PairFile") -> "Encoders":
         """A side that holds vectors has none, unless one is named."""
@@ -226,8 +206,13 @@ class FitOptions:
         """The chosen one, or all that these options and pairs allow."""
         if self.measure:
             return [self.measure]
-        has_kernels = any(getattr(self, option) is not None for option in _KERNEL_OPTIONS)
+        has_kernels = any(name in _KERNEL_OPTIONS for name in self.given)
         return ["phsic", "kernel-pmi", *["reranker"] * (holds_texts(pairs) and not has_kernels)]
+
+    @property
+    def given(self) -> list[str]:
+        """The names of those that differ from their defaults."""
+        return [n for n, value in vars(self).items() if value != getattr(FitOptions, n).default]
 
     @property
     def input_files(self) -> list[str]:
@@ -269,7 +254,7 @@ class FitOptions:
 
     def _refuse(self, options: tuple[str, ...], needs: str) -> None:
         for option in options:
-            if getattr(self, option) is not getattr(FitOptions, option):
+            if option in self.given:
                 raise ValueError(f"--{option.replace('_', '-')} applies only with {needs}")
 
 

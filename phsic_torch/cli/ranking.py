@@ -29,10 +29,8 @@ def rerank(
         ),
     ] = "-",
     *,
-    query: Annotated[str | None, option("TEXT", "Rank the file's lines for this text.")] = None,
-    top_k: Annotated[
-        int | None, typer.Option("--top-k", "-k", metavar="K", min=0, help="Give only the best K.")
-    ] = None,
+    query: str | None = option("TEXT", "Rank the file's lines for this text."),
+    top_k: int | None = option("K", "Give only the best K.", "--top-k", "-k", min=0),
     run: RunOptions,
     reading: ReadOptions,
 ) -> None:
@@ -44,14 +42,14 @@ def rerank(
         return
 
     def answer(request: dict[str, Any]) -> list[dict[str, Any]]:
-        context = field_of(request, (reading.x,) if reading.x else QUERY_NAMES)
+        context = _query_of(request, reading, scorer.kind)
         candidates = field_of(request, (reading.y,) if reading.y else _CANDIDATE_NAMES)
         if not isinstance(candidates, list):
             raise TypeError("the candidates must be a list")
         records = [c if isinstance(c, dict) else {"text": c} for c in candidates]
         names = (reading.field,) if reading.field else _TEXT_NAMES
         texts = [as_input(field_of(record, names)) for record in records]
-        hits = scorer.rank(_as_query(context, scorer.kind), texts, request.get("top_k", top_k))
+        hits = scorer.rank(context, texts, request.get("top_k", top_k))
         return [_with_fields(hit, records[hit["corpus_id"]]) for hit in hits]
 
     answer_requests(file, reading, answer, "for a plain list of candidates, pass --query")
@@ -66,11 +64,10 @@ def index(
     model: Annotated[str, typer.Argument(help="A fitted model, or an index to add to.")],
     responses: Annotated[str, typer.Argument(help="One response a line, or a table's field.")],
     *,
-    output: Annotated[str, option("INDEX", "The index file.", "--output", "-o")],
-    method: Annotated[
-        Literal["exact", "faiss", "ivf"] | None,
-        option(None, "exact (the default), faiss (exact too), or ivf (fast, approximate)."),
-    ] = None,
+    output: str = option("INDEX", "The index file.", "--output", "-o", default=...),
+    method: Literal["exact", "faiss", "ivf"] | None = option(
+        None, "exact (the default), faiss (exact too), or ivf (fast, approximate)."
+    ),
     run: RunOptions,
     reading: ReadOptions,
 ) -> None:
@@ -97,12 +94,8 @@ def search(
         typer.Argument(help='With none, JSON Lines of {"query": ...} come from standard input.'),
     ] = None,
     *,
-    top_k: Annotated[
-        int, typer.Option("--top-k", "-k", metavar="K", min=0, help="Hits for each query.")
-    ] = 10,
-    effort: Annotated[
-        float, option("FACTOR", "ivf: look at this many times more responses.")
-    ] = 1.0,
+    top_k: int = option("K", "Hits for each query.", "--top-k", "-k", default=10, min=0),
+    effort: float = option("FACTOR", "ivf: look at this many times more responses.", default=1.0),
     run: RunOptions,
     reading: ReadOptions,
 ) -> None:
@@ -123,9 +116,7 @@ def search(
         return
 
     def answer(request: dict[str, Any]) -> list[dict[str, Any]]:
-        query = _as_query(
-            field_of(request, (reading.x,) if reading.x else QUERY_NAMES), loaded.kind
-        )
+        query = _query_of(request, reading, loaded.kind)
         return loaded.search([query], request.get("top_k", top_k), effort=effort)[0]
 
     answer_requests("-", reading, answer, "give plain queries as arguments")
@@ -183,10 +174,11 @@ def as_input(value: Any) -> Any:
     return "" if value is None else json.dumps(value)
 
 
-def _as_query(value: Any, measure: str) -> Any:
+def _query_of(request: dict[str, Any], reading: ReadOptions, measure: str) -> Any:
     """A query may also be turns or messages, of which a kernel scorer reads the last."""
     from phsic_torch.data.columns import as_turns
 
+    value = field_of(request, (reading.x,) if reading.x else QUERY_NAMES)
     if not (isinstance(value, list) and _holds_text(value)):
         return as_input(value)
     turns = as_turns(value)

@@ -8,12 +8,12 @@ import typer
 
 import phsic_torch as phsic
 from phsic_torch.cli.console import print_table, say
-from phsic_torch.cli.options import option
+from phsic_torch.cli.options import flag, option
 
 
 def info(
     file: Annotated[str, typer.Argument(help="A saved model, index or count.")],
-    as_json: Annotated[bool, option(None, "Print one JSON object.", "--json")] = False,
+    as_json: bool = flag("--json", "Print one JSON object."),
 ) -> None:
     """Check a saved file, and show what it holds."""
     from phsic_torch.saving import kind_of
@@ -29,7 +29,7 @@ def info(
 
 def merge(
     files: Annotated[list[str], typer.Argument(help="Saved models or counts of one kind.")],
-    output: Annotated[str, option("FILE", "The merged file.", "--output", "-o")],
+    output: str = option("FILE", "The merged file.", "--output", "-o", default=...),
 ) -> None:
     """Combine models, or counts, that were made from separate parts of the data."""
     from phsic_torch.io import check_outputs, expand_globs

@@ -18,6 +18,7 @@ from phsic_torch.cli.options import (
     Scheduler,
     YFile,
     connect,
+    flag,
     holds_texts,
     option,
 )
@@ -29,25 +30,20 @@ if TYPE_CHECKING:
     from phsic_torch.io import PairBatch
 
 
-def _opened(
-    reading: ReadOptions, measure: str | None
-) -> Callable[[str, str | None], "phsic.PairFile"]:
+def read_for(measure: str | None, reading: ReadOptions, *paths: Any) -> "phsic.PairFile":
     """A Reranker reads each turn with its history."""
-    return reading.conversations if measure == "reranker" else reading.pairs
+    return reading.conversations(*paths) if measure == "reranker" else reading.pairs(*paths)
 
 
 def fit(
     pairs: PairsFile,
     y_file: YFile = None,
     *,
-    output: Annotated[str, option("MODEL", "The model file.", "--output", "-o")],
-    like: Annotated[
-        str | None,
-        option("MODEL", "Take this model's settings and features, to merge with it later."),
-    ] = None,
-    compact: Annotated[
-        bool, option(None, "Write a far smaller file, which can only score.", "--compact")
-    ] = False,
+    output: str = option("MODEL", "The model file.", "--output", "-o", default=...),
+    like: str | None = option(
+        "MODEL", "Take this model's settings and features, to merge with it later."
+    ),
+    compact: bool = flag("--compact", "Write a far smaller file, which can only score."),
     scheduler: Scheduler = None,
     run: RunOptions,
     options: FitOptions,
@@ -56,20 +52,19 @@ def fit(
     """Learn from pairs that belong together, and save the model."""
     from phsic_torch.io import check_outputs
 
-    if like and options != FitOptions():
+    if like and options.given:
         raise ValueError("--like takes every setting from its model: leave out the other ones")
-    data = _opened(reading, options.measure)(pairs, y_file)
+    data = read_for(options.measure, reading, pairs, y_file)
     check_outputs([output], [*data.paths, *options.input_files, like])
     with connect(scheduler) as client:
         if like:
-            model = (
-                run.load(like, "kernel-pmi", "phsic").empty_copy().partial_fit(data, client=client)
-            )
+            empty = run.load(like, "kernel-pmi", "phsic").empty_copy()
+            model = empty.partial_fit(data, client=client)
         else:
             model = options.scorer(run, data).fit(data, client=client)
     phsic.save(model, output, compact=compact)
     say(f"fitted on {model.n_pairs:,} pairs and saved to {output}")
-    if options == FitOptions(encoder=options.encoder) and not like and holds_texts(data):
+    if set(options.given) <= {"encoder"} and not like and holds_texts(data):
         say("for conversations or search, --measure reranker ranks better, and rejects echoes")
 
 
@@ -78,11 +73,9 @@ def score(
     pairs: PairsFile,
     y_file: YFile = None,
     *,
-    output: Annotated[str, option("FILE", "- is standard output.", "--output", "-o")] = "-",
-    score_only: Annotated[bool, option(None, "One number a line.", "--score-only")] = False,
-    percentile: Annotated[
-        bool, option(None, "Give each score's percentile among mismatches.", "--percentile")
-    ] = False,
+    output: str = option("FILE", "- is standard output.", "--output", "-o", default="-"),
+    score_only: bool = flag("--score-only", "One number a line."),
+    percentile: bool = flag("--percentile", "Give each score's percentile among mismatches."),
     scheduler: Scheduler = None,
     run: RunOptions,
     reading: ReadOptions,
@@ -92,7 +85,7 @@ def score(
     from phsic_torch.scoring.scorer import Scorer, batch_scorer
 
     scorer = run.scorer(model)
-    data = _opened(reading, scorer.kind)(pairs, y_file)
+    data = read_for(scorer.kind, reading, pairs, y_file)
     check_outputs([output], [model, *data.paths])
     with connect(scheduler) as client, ExitStack() as stack:
         if client is None and isinstance(scorer, Scorer):
@@ -128,11 +121,11 @@ def evaluate(
     train: Annotated[str, typer.Argument(help="Pairs to fit on.")],
     test: Annotated[str, typer.Argument(help="Other pairs, or contexts with their candidates.")],
     *,
-    train_y: Annotated[str | None, option("FILE", "The y side, if TRAIN holds only x.")] = None,
-    test_y: Annotated[str | None, option("FILE", "The y side, if TEST holds only x.")] = None,
-    candidates: Annotated[int, option("N", "The true response and N-1 from other test rows.")] = 10,
-    model: Annotated[str | None, option("FILE", "Add a row for this saved model.")] = None,
-    as_json: Annotated[bool, option(None, "Print a JSON list of rows.", "--json")] = False,
+    train_y: str | None = option("FILE", "The y side, if TRAIN holds only x."),
+    test_y: str | None = option("FILE", "The y side, if TEST holds only x."),
+    candidates: int = option("N", "The true response and N-1 from other test rows.", default=10),
+    model: str | None = option("FILE", "Add a row for this saved model."),
+    as_json: bool = flag("--json", "Print a JSON list of rows."),
     run: RunOptions,
     options: FitOptions,
     reading: ReadOptions,
@@ -177,13 +170,11 @@ def explain(
     ] = None,
     y_file: YFile = None,
     *,
-    pair: Annotated[tuple[str, str], option("X Y", "The pair to explain.")],
-    history: Annotated[
-        list[str] | None, option("TURN", "For a reranker, a turn before X. Repeat, oldest first.")
-    ] = None,
-    top_k: Annotated[
-        int, typer.Option("--top-k", "-k", metavar="K", min=1, help="Pairs in each direction.")
-    ] = 5,
+    pair: tuple[str, str] = option("X Y", "The pair to explain.", default=...),
+    history: list[str] | None = option(
+        "TURN", "For a reranker, a turn before X. Repeat, oldest first."
+    ),
+    top_k: int = option("K", "Pairs in each direction.", "--top-k", "-k", default=5, min=1),
     run: RunOptions,
     reading: ReadOptions,
 ) -> None:

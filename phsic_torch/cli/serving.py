@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from phsic_torch.cli.console import say
-from phsic_torch.cli.options import INDEX_KINDS, SCORER_KINDS, RunOptions
+from phsic_torch.cli.options import INDEX_KINDS, SCORER_KINDS, RunOptions, option
 from phsic_torch.errors import import_extra
 
 KEY_VARIABLE = "PHSIC_API_KEY"
@@ -21,21 +21,13 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients keep theirs, or one could reuse 
 def serve(
     model: Annotated[str, typer.Argument(help="A fitted model, or an index.")],
     *,
-    host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="Where to listen. 0.0.0.0 is every network.")
-    ] = "127.0.0.1",
-    port: Annotated[
-        int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any free port.")
-    ] = 8000,
-    max_documents: Annotated[
-        int, typer.Option(metavar="N", min=1, help="The most candidates in one request.")
-    ] = 1000,
-    max_body_mb: Annotated[
-        float, typer.Option(metavar="MB", min=0.001, max=4096, help="The largest request.")
-    ] = 4,
-    max_queue: Annotated[
-        int, typer.Option(metavar="N", min=1, help="The most requests that may wait.")
-    ] = 128,
+    host: str = option(
+        "ADDRESS", "Where to listen. 0.0.0.0 is every network.", default="127.0.0.1"
+    ),
+    port: int = option("N", "0 takes any free port.", default=8000, min=0, max=65535),
+    max_documents: int = option("N", "The most candidates in one request.", default=1000, min=1),
+    max_body_mb: float = option("MB", "The largest request.", default=4, min=0.001, max=4096),
+    max_queue: int = option("N", "The most requests that may wait.", default=128, min=1),
     run: RunOptions,
 ) -> None:
     """Answer rerank requests over HTTP, as Cohere, Jina and TEI do.

@@ -38,9 +38,7 @@ def text_style(labels: Iterable[str]) -> dict[str, Any]:
     fonts = import_extra("matplotlib.font_manager", "plot")
     usual = fonts.findfont(fonts.FontProperties(family=families))
     missing = {ord(character) for text in labels for character in text} - _characters(usual)
-    for font in sorted(
-        fonts.fontManager.ttflist, key=lambda font: ("Sans" not in font.name, font.name)
-    ):
+    for font in sorted(fonts.fontManager.ttflist, key=lambda f: ("Sans" not in f.name, f.name)):
         is_plain = font.style == "normal" and font.weight == 400 and "Last Resort" not in font.name
         if missing and is_plain and missing & _characters(font.fname):
             missing -= _characters(font.fname)
@@ -50,9 +48,9 @@ def text_style(labels: Iterable[str]) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=16)
 def _characters(path: str) -> frozenset[int]:
+    from matplotlib.font_manager import get_font
+
     try:
-        return frozenset(
-            import_extra("matplotlib.font_manager", "plot").get_font(path).get_charmap()
-        )
+        return frozenset(get_font(path).get_charmap())
     except (OSError, RuntimeError):  # a font that was removed, or that holds only bitmaps
         return frozenset()

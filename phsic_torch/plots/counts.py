@@ -48,15 +48,10 @@ def plot_associates(counts: StreamingPMI, word: str | int, *, ax: "Axes | None" 
     if not rows:
         raise _no_associates(word)
     ax = axes_or_new(ax, 7, 1.1 + 0.3 * len(rows))
-    labels, title = [label(row.y, 30) for row in rows], f"associates of {label(word, 40)}"
     colours = [NEGATIVE if row.avoids else POSITIVE for row in rows]
     bars = ax.barh(range(len(rows)), [row.score for row in rows], color=colours)
     ax.bar_label(bars, [f"{row.count:,}×" for row in rows], padding=3, fontsize=8)
-    ax.set_yticks(range(len(rows)), labels, **text_style(labels))
-    ax.set_title(title, **text_style([title]))
-    ax.axvline(0, color="black", linewidth=0.8)
-    ax.margins(x=0.12)
-    ax.set(xlabel=counts.summary()["measure"], ylim=(len(rows) - 0.4, -0.6))
+    _frame_bars(ax, counts, word, [row.y for row in rows])
     if NEGATIVE in colours:
         shown = {name: bars[colours.index(c)] for c, name in _DIRECTIONS.items() if c in colours}
         ax.legend(shown.values(), shown, fontsize=8, loc="lower right")
@@ -104,14 +99,18 @@ def plot_comparison(
         texts = [f"{count:,}×" if count else "never" for count in seen]
         ax.bar_label(bars, texts, padding=3, fontsize=7, color=colour)
         handles.append(bars)
-    labels, title = [label(y, 30) for y in ys], f"associates of {label(word, 40)}"
-    ax.set_yticks(range(len(rows)), labels, **text_style(labels))
-    ax.set_title(title, pad=22, **text_style([title]))
+    _frame_bars(ax, first, word, ys, pad=22)
     _legend(ax, handles, [label(name, 30) for name in names], "lower center", 1)
+    return ax
+
+
+def _frame_bars(ax: "Axes", counts: StreamingPMI, word: Word, ys: Any, pad: Any = None) -> None:
+    labels, title = [label(y, 30) for y in ys], f"associates of {label(word, 40)}"
+    ax.set_yticks(range(len(labels)), labels, **text_style(labels))
+    ax.set_title(title, pad=pad, **text_style([title]))
     ax.axvline(0, color="black", linewidth=0.8)
     ax.margins(x=0.12)
-    ax.set(xlabel=first.summary()["measure"], ylim=(len(rows) - 0.4, -0.6))
-    return ax
+    ax.set(xlabel=counts.summary()["measure"], ylim=(len(labels) - 0.4, -0.6))
 
 
 def plot_network(
@@ -151,9 +150,7 @@ def plot_network(
         links: list[_Link] = [(pair.x, pair) for pair in counts.best_pairs(k) if pair.x != pair.y]
         subject = f"the {len(links)} best pairs"
     else:
-        given = (
-            list(words) if isinstance(words, Iterable) and not isinstance(words, str) else [words]
-        )
+        given = [words] if isinstance(words, str) or not isinstance(words, Iterable) else [*words]
         links, rings = _grown(counts, given, whole_number("k", k, 1), depth)
         subject = "around " + label(", ".join(map(str, given)), 60)
     if not links:
@@ -164,35 +161,24 @@ def plot_network(
     scores = [row.score for _, row in links if math.isfinite(row.score)] or [0.0]
     least, most = min(scores), max(scores)
 
-    def thickness(score: float) -> float:
-        return float(np.interp(score, [least, most], [0.8, 4])) if least < most else 2
+    def stroke(score: float, avoids: bool = False) -> dict[str, Any]:
+        thickness = float(np.interp(score, [least, most], [0.8, 4])) if least < most else 2
+        return {"color": NEGATIVE if avoids else POSITIVE, "linewidth": thickness, "alpha": 0.6}
 
     for x, row in links:
-        line, colour = (
-            np.transpose([places[x], places[row.y]]),
-            NEGATIVE if row.avoids else POSITIVE,
-        )
-        ax.plot(*line, color=colour, linewidth=thickness(row.score), alpha=0.6)
+        ax.plot(*np.transpose([places[x], places[row.y]]), **stroke(row.score, row.avoids))
     labels = {word: label(word, 20) for word in graph}
-    style: dict[str, Any] = text_style(labels.values()) | {
-        "ha": "center",
-        "va": "center",
-        "fontsize": 9,
-    }
+    style: dict[str, Any] = text_style(labels.values()) | {"ha": "center", "va": "center"}
     for word, text in labels.items():
         fill = _RING_COLOURS[min(rings.get(word, 2), 2)]
         box = {"boxstyle": "round", "facecolor": fill, "edgecolor": "lightgrey"}
-        ax.text(places[word][0], places[word][1], text, bbox=box, **style)
+        ax.text(places[word][0], places[word][1], text, bbox=box, fontsize=9, **style)
 
     line_of = import_extra("matplotlib.lines", "plot").Line2D
     patch_of = import_extra("matplotlib.patches", "plot").Patch
     measure = counts.summary()["measure"]
-    key = {
-        f"{measure} {score:,.{2 * (abs(score) < 100)}f}": line_of(
-            [], [], color=POSITIVE, linewidth=thickness(score), alpha=0.6
-        )
-        for score in (least, most)
-    }
+    ends = {f"{measure} {end:,.{2 * (abs(end) < 100)}f}": end for end in (least, most)}
+    key = {name: line_of([], [], **stroke(end)) for name, end in ends.items()}
     if any(row.avoids for _, row in links):
         key[_DIRECTIONS[NEGATIVE]] = line_of([], [], color=NEGATIVE, linewidth=2, alpha=0.6)
     for ring in sorted({min(ring, 2) for ring in rings.values()}):

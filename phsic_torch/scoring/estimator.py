@@ -28,33 +28,24 @@ _SKLEARN_SCORERS = ("sklearn.metrics._scorer", "sklearn.pipeline")
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
-class Guarded:
-    """An object whose writers take turns by `_lock`. A copy has a lock of its own."""
-
-    _lock: "threading.RLock"
-
-    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
-        guarded = super().__new__(cls)
-        guarded._lock = threading.RLock()
-        return guarded
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).copy().items() if name != "_lock"}
-
-
-class Estimator(Guarded, ABC, Generic[Fit]):
+class Estimator(ABC, Generic[Fit]):
     """A model of pairs that remembers the arguments that it was made with."""
 
     kind: ClassVar[str]  # as saved files and the command line name it
     _arguments: dict[str, Any]
     _device: torch.device
+    _lock: "threading.RLock"  # by which writers take turns
     # Replaced whole and never changed, so whoever reads it once has a snapshot.
     _fitted: Fit | None = None
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         model, defaults = super().__new__(cls), _defaults(cls)
         model._arguments = defaults | dict(zip(defaults, arguments, strict=False)) | keywords
+        model._lock = threading.RLock()
         return model
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).copy().items() if name != "_lock"}
 
     @abstractmethod
     def score(self, xs: Any, ys: Any = None, /) -> Tensor:

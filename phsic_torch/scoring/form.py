@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import positive_number, require_memory, saved_floats
-from phsic_kernels.devices import on_device
+from phsic_kernels.devices import inner_products, on_device
 from phsic_kernels.encoders.base import Side
 from phsic_kernels.features import Inputs, Projection
-from phsic_kernels.products import inner_products
 from phsic_torch.data.columns import Column, as_one_row_if_flat, column_batches, whole_column
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.results import progress_bar
@@ -49,10 +48,9 @@ class Form:
     @cached_property
     def projections(self) -> dict[Side, Projection]:
         """For each side, the function from its inputs to a or b."""
+        maps, means = self.space.maps, self.means
         matrices = {s: None if m is None else m.double() for s, m in self.matrices.items()}
-        return {
-            s: self.space.maps[s].projection(self.means[s].double(), matrices[s]) for s in SIDES
-        }
+        return {s: maps[s].projection(means[s].double(), matrices[s]) for s in SIDES}
 
     @property
     def width(self) -> int:
@@ -194,9 +192,8 @@ class Form:
 
 def score_pairs(scorer: Any, passes: Passes) -> Tensor:
     """All the pairs' scores, by a `Form` or anything else with its `space` and `score`."""
-    parts, tallies = zip(
-        *passes.each("scoring", functools.partial(_scores_of, scorer)), strict=True
-    )
+    work = functools.partial(_scores_of, scorer)
+    parts, tallies = zip(*passes.each("scoring", work), strict=True)
     scores, tally = torch.cat(parts).to(scorer.space.device), sum(tallies, Tally())
     if int((~scores.isfinite()).sum()) > tally.unscorable:
         raise ValueError(TOO_LARGE)

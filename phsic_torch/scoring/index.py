@@ -2,17 +2,16 @@
 
 import itertools
 import math
+import threading
 from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
 
 from phsic_kernels.checks import one_of, positive_number, saved_floats, whole_number
-from phsic_kernels.devices import in_plain_mode, on_device
-from phsic_kernels.products import inner_products
+from phsic_kernels.devices import in_plain_mode, inner_products, on_device
 from phsic_kernels.restoring import Restorer
 from phsic_torch.results import Hits, as_hits, html_table
-from phsic_torch.scoring.estimator import Guarded
 from phsic_torch.scoring.form import Batches, Form, as_float32, largest, require_float32
 from phsic_torch.scoring.ivf import InvertedFile
 from phsic_torch.scoring.space import Space, Tally
@@ -28,8 +27,13 @@ _SCORES_AT_ONCE = 2**26
 class Responses:
     """An id counts every response added. Copies of a text share a row, and so tie exactly."""
 
-    def __init__(self, width: int, device: torch.device) -> None:
-        self._buffer = torch.zeros(0, width, dtype=torch.float32, device=device)
+    def __init__(self, method: str, probes: Tensor) -> None:
+        self.method, self.probes = one_of("method", method, ("exact", "faiss", "ivf")), probes
+        if method == "ivf":
+            require_float32(largest(probes) ** 2, "the queries' squared vectors")
+        self.lock = threading.RLock()  # faiss may not be searched while it is added to
+        self._inverted: InvertedFile | None = None
+        self._buffer = probes.new_zeros(0, probes.shape[1], dtype=torch.float32)
         self.count = 0
         self.ids: list[list[int]] = []  # for each row
         self.texts: list[str | None] = []  # for each row; None for a given vector
@@ -43,7 +47,7 @@ class Responses:
         """Add all of the batches, or on an error none of them."""
         added: list[tuple[str | None, bool]] = []
         new_texts: set[str | None] = set()
-        filled = len(self.ids)
+        before = filled = len(self.ids)
         for column, vectors, usable in batches:
             texts = column.values if isinstance(column.values, list) else [None] * len(column)
             fresh = []
@@ -56,6 +60,27 @@ class Responses:
             filled += len(fresh)
         for text, flag in added:
             self._enter(text, flag)
+        if self.method == "ivf" and filled > before:
+            if self._inverted is None or self._inverted.is_outgrown(filled):
+                self._inverted, before = InvertedFile.train(self.probes, self.vectors), 0
+            self._inverted.add(self.vectors[before:])
+
+    def shortlists(self, queries: Tensor, k: int, effort: float) -> Tensor:
+        """For each query, rows that include its best ones. A negative row stands for none."""
+        vectors = self.vectors
+        size = min(k + _SPARE_ROWS, len(vectors))
+        if self._inverted and len(vectors) > _FEW_ROWS:
+            rows = self._inverted.shortlists(queries, size, effort)
+        elif self.method == "faiss" and size:
+            import faiss
+
+            arrays = queries.numpy(force=True), vectors.numpy(force=True)
+            rows = faiss.knn(*arrays, size, metric=faiss.METRIC_INNER_PRODUCT)[1]
+        elif len(queries) == 1:
+            return torch.mv(vectors, queries[0]).topk(size).indices[None]
+        else:  # this way round, the large matrix is not repacked
+            return inner_products(vectors, queries).topk(size, dim=0).indices.T
+        return torch.from_numpy(rows).to(vectors.device)
 
     def _write(self, start: int, vectors: Tensor) -> None:
         stop = start + len(vectors)
@@ -74,34 +99,38 @@ class Responses:
             self.ids[row].append(self.count)
         self.count += 1
 
-    def to_state(self) -> dict[str, Tensor]:
+    def to_state(self) -> dict[str, Any]:
+        """A snapshot: a row, once added, is never written again."""
         rows = [_UNSCORABLE] * self.count
         for row, ids in enumerate(self.ids):
             for response in ids:
                 rows[response] = row
         encoded = [(text or "").encode(errors="surrogatepass") for text in self.texts]
-        return {
+        responses = {
             "vectors": self.vectors,
             "rows": torch.tensor(rows, dtype=torch.long, device="cpu"),
             "text": torch.frombuffer(bytearray().join([*encoded, b"\n"]), dtype=torch.uint8),
             "text_sizes": torch.tensor(list(map(len, encoded)), dtype=torch.long, device="cpu"),
         }
+        return {"responses": responses, "inverted": self._inverted and self._inverted.to_state()}
 
-    @classmethod
-    def from_state(cls, state: dict[str, Any], width: int, device: torch.device) -> "Responses":
-        responses = cls(width, device)
-        sizes, text = state["text_sizes"].tolist(), state["text"].cpu().numpy().tobytes()
-        responses._buffer = saved_floats("the vectors", state["vectors"], len(sizes), width).float()
+    def restore(self, state: dict[str, Any]) -> None:
+        """Fill these, which are empty, from what `to_state` gave."""
+        saved, width = state["responses"], self.probes.shape[1]
+        sizes, text = saved["text_sizes"].tolist(), saved["text"].cpu().numpy().tobytes()
+        self._buffer = saved_floats("the vectors", saved["vectors"], len(sizes), width).float()
         spans = itertools.pairwise([0, *itertools.accumulate(sizes)])
         texts = [text[start:stop].decode(errors="surrogatepass") or None for start, stop in spans]
-        for row in state["rows"].tolist():
-            responses._enter(None if row == _UNSCORABLE else texts[row], row != _UNSCORABLE)
-        if responses.texts != texts:
+        for row in saved["rows"].tolist():
+            self._enter(None if row == _UNSCORABLE else texts[row], row != _UNSCORABLE)
+        if self.texts != texts:
             raise ValueError("the responses do not match their vectors")
-        return responses
+        if state["inverted"] is not None:
+            self._inverted = InvertedFile.from_state(state["inverted"], width)
+            self._inverted.add(self.vectors)
 
 
-class Index(Guarded):
+class Index:
     """Finds the best of many responses to a query. `model.index(responses)` makes one.
 
     Later training of that model does not change it. `len(index)` counts its responses.
@@ -116,26 +145,21 @@ class Index(Guarded):
 
     def __init__(self, scorer: Any, kind: str, method: str, probes: Tensor) -> None:
         # A `Form` or a fitted Reranker, the kind of model that it is from, and sample queries.
-        self.scorer, self.kind, self._probes = scorer, kind, probes
-        self._method = one_of("method", method, ("exact", "faiss", "ivf"))
-        if method == "ivf":
-            require_float32(largest(probes) ** 2, "the queries' squared vectors")
-        self._responses = Responses(probes.shape[1], probes.device)
-        self._inverted: InvertedFile | None = None
+        self.scorer, self.kind, self.responses = scorer, kind, Responses(method, probes)
 
     @property
     def method(self) -> str:
         """How it searches: "exact", "faiss" or "ivf"."""
-        return self._method
+        return self.responses.method
 
     @property
     def mismatched(self) -> Tensor:
         """The inner products of sample queries with a sample of the responses."""
-        vectors = self._responses.vectors
-        return (self._probes @ vectors[:: max(1, len(vectors) // _FEW_ROWS)].T).flatten()
+        vectors = self.responses.vectors
+        return (self.responses.probes @ vectors[:: max(1, len(vectors) // _FEW_ROWS)].T).flatten()
 
     def __len__(self) -> int:
-        return self._responses.count
+        return self.responses.count
 
     @in_plain_mode
     @torch.no_grad()
@@ -149,14 +173,8 @@ class Index(Guarded):
             This index.
         """
         tally = Tally()
-        with self._lock:
-            before = len(self._responses.vectors)
-            self._responses.extend(self._response_vectors(responses, tally))
-            vectors = self._responses.vectors
-            if self._method == "ivf" and len(vectors) > before:
-                if self._inverted is None or self._inverted.is_outgrown(len(vectors)):
-                    self._inverted, before = InvertedFile.train(self._probes, vectors), 0
-                self._inverted.add(vectors[before:])
+        with self.responses.lock:
+            self.responses.extend(self._response_vectors(responses, tally))
         tally.warn("they keep their ids, but will never be found")
         return self
 
@@ -195,37 +213,20 @@ class Index(Guarded):
 
     def _search(self, queries: Any, k: int, effort: float, tally: Tally) -> list[Found]:
         results = []
-        at_once = max(1, _SCORES_AT_ONCE // max(len(self._responses.vectors), 1))
+        at_once = max(1, _SCORES_AT_ONCE // max(len(self.responses.vectors), 1))
         for _, batch, usable in self.scorer.batch_vectors(queries, "x", tally):
             vectors = as_float32(batch, "the queries' vectors")
             if batch.dtype == torch.float64:  # as vectors of an extreme size are
-                some = self._responses.vectors[:_FEW_ROWS]
+                some = self.responses.vectors[:_FEW_ROWS]
                 require_float32(largest(batch) * largest(some), "the scores")
-            with self._lock:  # faiss may not be searched while it is added to
-                lists = [self._shortlists(q, k, effort) for q in torch.split(vectors, at_once)]
+            with self.responses.lock:
+                lists = [self.responses.shortlists(q, k, effort) for q in vectors.split(at_once)]
                 each = zip(vectors, itertools.chain(*lists), usable.tolist(), strict=True)
                 results += [self._best(q, rows[rows >= 0], k * flag) for q, rows, flag in each]
         return results
 
-    def _shortlists(self, queries: Tensor, k: int, effort: float) -> Tensor:
-        """For each query, rows that include its best ones. A negative row stands for none."""
-        vectors = self._responses.vectors
-        size = min(k + _SPARE_ROWS, len(vectors))
-        if self._inverted and len(vectors) > _FEW_ROWS:
-            rows = self._inverted.shortlists(queries, size, effort)
-        elif self._method == "faiss" and size:
-            import faiss
-
-            arrays = queries.numpy(force=True), vectors.numpy(force=True)
-            rows = faiss.knn(*arrays, size, metric=faiss.METRIC_INNER_PRODUCT)[1]
-        elif len(queries) == 1:
-            return torch.mv(vectors, queries[0]).topk(size).indices[None]
-        else:  # this way round, the large matrix is not repacked
-            return inner_products(vectors, queries).topk(size, dim=0).indices.T
-        return torch.from_numpy(rows).to(vectors.device)
-
     def _best(self, query: Tensor, rows: Tensor, k: int) -> Found:
-        vectors, rows = self._responses.vectors, rows.sort().values
+        vectors, rows = self.responses.vectors, rows.sort().values
         scores = (vectors.index_select(0, rows) * query).sum(dim=1)
         scores, order = scores.sort(descending=True, stable=True)
         if 0 < k < len(rows) < len(vectors) and scores[k - 1] == scores[-1]:
@@ -237,7 +238,7 @@ class Index(Guarded):
 
     def _hits(self, rows: list[int], scores: list[float], k: int, return_documents: bool) -> Hits:
         """The first k responses that stand in these rows, which are best first."""
-        responses = self._responses
+        responses = self.responses
         found = sorted(
             (-score, response, row)
             for score, row in zip(scores, rows, strict=True)
@@ -249,49 +250,42 @@ class Index(Guarded):
         return as_hits(texts, [-hit[0] for hit in found], texts.get if has_texts else None)
 
     def __repr__(self) -> str:
-        return f"<Index of {len(self):,} responses, {self.kind}, method={self._method!r}>"
+        return f"<Index of {len(self):,} responses, {self.kind}, method={self.method!r}>"
 
     def _repr_html_(self) -> str:
         return html_table([], self.summary().items(), "Index")
 
     def summary(self) -> dict[str, str | int | float]:
         """The facts that `phsic info` and Jupyter show."""
-        distinct, width = self._responses.vectors.shape
+        distinct, width = self.responses.vectors.shape
         sizes = {"responses": len(self), "distinct": distinct, "width": width}
-        return {"measure": self.kind, "method": self._method, **sizes}
+        return {"measure": self.kind, "method": self.method, **sizes}
 
     def to_state(self) -> dict[str, Any]:
         """Give what `save` writes."""
-        shared = {"method": self._method, "space": self.scorer.space.to_state()}
-        return shared | self._scorer_state() | self._responses_state()
+        shared = {"method": self.method, "space": self.scorer.space.to_state()}
+        with self.responses.lock:
+            return shared | self._scorer_state() | self.responses.to_state()
 
     def _scorer_state(self) -> dict[str, Any]:
-        return {"measure": self.kind, "form": self.scorer.to_state(), "probes": self._probes}
-
-    def _responses_state(self) -> dict[str, Any]:
-        """A snapshot: a row, once added, is never written again."""
-        with self._lock:
-            inverted = self._inverted.to_state() if self._inverted else None
-            return {"responses": self._responses.to_state(), "inverted": inverted}
-
-    def _restore_responses(self, state: dict[str, Any]) -> None:
-        width, device = self._probes.shape[1], self._probes.device
-        self._responses = Responses.from_state(state["responses"], width, device)
-        self._inverted = None
-        if state["inverted"] is not None:
-            self._inverted = InvertedFile.from_state(state["inverted"], width)
-            self._inverted.add(self._responses.vectors)
+        return {
+            "measure": self.kind,
+            "form": self.scorer.to_state(),
+            "probes": self.responses.probes,
+        }
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy gets rows of its own to add to, and none of the spare room after them.
-        state = self._responses_state()
+        with self.responses.lock:
+            state = self.responses.to_state()
         state["responses"]["vectors"] = state["responses"]["vectors"].clone()
-        return super().__getstate__() | {"_responses": state, "_inverted": None}
+        return vars(self) | {"responses": (self.method, self.responses.probes, state)}
 
     @in_plain_mode
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._restore_responses(state["_responses"])
+        method, probes, saved = state["responses"]
+        vars(self).update(state, responses=Responses(method, probes))
+        self.responses.restore(saved)
 
     @classmethod
     def from_state(cls, state: dict[str, Any], device: torch.device, **given: Any) -> Self:
@@ -304,7 +298,7 @@ class Index(Guarded):
         """
         state = on_device(state, device)
         index = cls._empty(state, Space.from_state(state["space"], Restorer(**given), device))
-        index._restore_responses(state)
+        index.responses.restore(state)
         return index
 
     @classmethod

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import saved_floats, whole_number
-from phsic_kernels.products import inner_products
+from phsic_kernels.devices import inner_products
 
 _WIDTH, _KMEANS_STEPS = 256, 8
 _ROWS_PER_CELL, _TRAINING_ROWS_PER_CELL, _LEAST_PROBED = 256, 48, 32

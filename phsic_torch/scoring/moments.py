@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from phsic_kernels.checks import require_memory, saved_floats, whole_number
-from phsic_kernels.devices import on_device
-from phsic_kernels.products import column_products, inner_products, transposed
+from phsic_kernels.devices import column_products, inner_products, on_device, transposed
 
 Names = tuple[str, ...]  # of co-moments, such as "xy"
 

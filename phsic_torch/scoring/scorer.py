@@ -1,4 +1,7 @@
-"""What `PHSIC` and `KernelPMI` share: how they take pairs in, what they answer, and their files."""
+"""The kernel scorers: `PHSIC` (Yokoi, Kobayashi, Fukumizu, Suzuki and Inui, 2018) and `KernelPMI`.
+
+They differ only in their kernels and their solver.
+"""
 
 import copy
 from abc import abstractmethod
@@ -10,10 +13,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from phsic_kernels.checks import whole_number
+from phsic_kernels.checks import positive_number, whole_number
 from phsic_kernels.devices import DeviceLike, in_plain_mode, on_device, resolve_device
 from phsic_kernels.encoders.base import Side
 from phsic_kernels.kernels.base import EncoderLike, Kernel, as_encoder
+from phsic_kernels.kernels.linear import Cosine
 from phsic_kernels.restoring import Restorer
 from phsic_torch.data.columns import Column
 from phsic_torch.data.pairs import Batch, Pairs, as_pairs
@@ -25,8 +29,17 @@ from phsic_torch.scoring.estimator import Estimator, one_number_for_sklearn, per
 from phsic_torch.scoring.fitted import Fitted, Gathering, fit_pairs
 from phsic_torch.scoring.form import best_first, score_pairs
 from phsic_torch.scoring.index import Index
-from phsic_torch.scoring.solver import Solver
-from phsic_torch.scoring.space import LEFT_OUT, SCORED_NAN, SIDES, Choice, Recipe, Space, Tally
+from phsic_torch.scoring.solver import PHSICSolver, PMISolver, Solver
+from phsic_torch.scoring.space import (
+    LEFT_OUT,
+    SCORED_NAN,
+    SIDES,
+    Choice,
+    Recipe,
+    Space,
+    Tally,
+    pmi_recipes,
+)
 
 KernelLike = Kernel | EncoderLike | None
 
@@ -427,3 +440,101 @@ def _restored_choice(state: dict[str, Any] | None, side: Side, restorer: Restore
     if "kernel" in state:
         return restorer.kernel(state["kernel"], side)
     return restorer.encoder(state["encoder"], side)
+
+
+class PHSIC(Scorer):
+    """Scores pairs by Pointwise HSIC: the quickest scorer to fit, and the paper's estimator.
+
+    PHSIC(x, y) = (f(x) - mean f)^T C (g(y) - mean g), where C is the covariance of the features
+    f and g over the training pairs.
+
+    Args:
+        kernel: A kernel, or an encoder to put under `Cosine`: an `Encoder`, a function, a
+            sentence model's name or "hashed". None is a small English sentence model.
+        kernel_y: The same for y. None uses the settings of x.
+        device: "cpu" (the default) or "cuda".
+        centred: False takes the means as zero.
+        seed: For the sample from which bandwidths and landmarks are chosen.
+
+    Example:
+        >>> from phsic_torch import PHSIC, Linear
+        >>> model = PHSIC(Linear()).fit([-1.0, 0.0, 1.0], [-3.0, 0.0, 3.0])
+        >>> model.score([1.0, 1.0], [3.0, -3.0]).tolist()
+        [6.0, -6.0]
+    """
+
+    kind = "phsic"
+
+    def __init__(
+        self,
+        kernel: KernelLike = None,
+        kernel_y: KernelLike = None,
+        device: DeviceLike = None,
+        *,
+        centred: bool = True,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(kernel, kernel_y, device, PHSICSolver(bool(centred), seed))
+
+    def _recipes(self, choices: dict[Side, Choice], first: Batch) -> dict[Side, Recipe]:
+        recipes = {}
+        for (side, choice), column in zip(choices.items(), first, strict=True):
+            kernel = choice if isinstance(choice, Kernel) else Cosine(choice)
+            is_text = isinstance(column.values, list)
+            recipes[side] = Recipe(kernel.for_text() if is_text else kernel)
+        return recipes
+
+
+class KernelPMI(Scorer):
+    """Scores pairs by their pointwise mutual information in bits, from kernel features.
+
+    It whitens each side's features, and so ranks better than `PHSIC`. The four settings that
+    may be None then follow from the training pairs.
+
+    Args:
+        kernel: A kernel, which is used as it is. Or an encoder, which gets a Gaussian kernel and
+            one on words: an `Encoder`, a function, a sentence model's name or "hashed". None is
+            a small English sentence model.
+        kernel_y: The same for y. None uses the settings of x.
+        device: "cpu" (the default) or "cuda".
+        ridge: Added to each side's covariance. More makes a smoother model.
+        rank: The number of canonical directions to keep.
+        lexical_weight: The weight of the kernel on words. 0 leaves it out.
+        cosine_weight: The bits added for each standard deviation of the plain cosine of x and
+            y. 0 leaves it out.
+        seed: For the sample from which bandwidths and landmarks are chosen.
+
+    Example:
+        >>> from phsic_torch import HashedNgrams, KernelPMI, read_pairs, sample_path
+        >>> model = KernelPMI(HashedNgrams(512)).fit(read_pairs(sample_path()))
+        >>> model.rank("When is the train?", ["Add salt.", "The train is at ten."])[0]["corpus_id"]
+        1
+    """
+
+    kind = "kernel-pmi"
+
+    def __init__(
+        self,
+        kernel: KernelLike = None,
+        kernel_y: KernelLike = None,
+        device: DeviceLike = None,
+        *,
+        ridge: float | None = None,
+        rank: int | None = None,
+        lexical_weight: float | None = None,
+        cosine_weight: float | None = None,
+        seed: int = 0,
+    ) -> None:
+        ridge = _optional_weight("ridge", ridge)
+        rank = None if rank is None else whole_number("rank", rank)
+        lexical = _optional_weight("lexical_weight", lexical_weight)
+        cosine = _optional_weight("cosine_weight", cosine_weight)
+        super().__init__(kernel, kernel_y, device, PMISolver(ridge, rank, lexical, cosine, seed))
+
+    def _recipes(self, choices: dict[Side, Choice], first: Batch) -> dict[Side, Recipe]:
+        settings = self._settings()
+        return pmi_recipes(choices, first, settings["lexical_weight"], settings["cosine_weight"])
+
+
+def _optional_weight(name: str, value: float | None) -> float | None:
+    return None if value is None else positive_number(name, value, or_zero=True)

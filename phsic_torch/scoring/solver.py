@@ -9,8 +9,8 @@ from typing import ClassVar, cast
 import torch
 from torch import Tensor
 
+from phsic_kernels.devices import inner_products, precise_products
 from phsic_kernels.encoders.base import Side
-from phsic_kernels.products import inner_products, precise_products
 from phsic_torch.scoring.form import Form
 from phsic_torch.scoring.moments import BOUNDED, Moments, Names
 from phsic_torch.scoring.space import SIDES, Space

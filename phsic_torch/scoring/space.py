@@ -249,9 +249,8 @@ class Space:
     @classmethod
     def from_state(cls, state: dict[str, Any], restorer: Restorer, device: torch.device) -> "Space":
         recipes = {side: Recipe.from_state(state[side], side, restorer) for side in SIDES}
-        return cls(
-            recipes, {s: recipes[s].sum.restore_features(state[s]["map"]) for s in SIDES}, device
-        )
+        maps = {side: recipes[side].sum.restore_features(state[side]["map"]) for side in SIDES}
+        return cls(recipes, maps, device)
 
 
 def _covering(shard: Shard, space: Space) -> Space:

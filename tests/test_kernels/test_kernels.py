@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from phsic_kernels.devices import column_products, inner_products
 from phsic_kernels.features import Inputs
-from phsic_kernels.products import column_products, inner_products
 from phsic_torch import PHSIC, Cosine, CustomKernel, Delta, Gaussian, Laplacian, Linear, load, save
 from tests import oracles
 from tests.oracles import assert_close, related_vectors

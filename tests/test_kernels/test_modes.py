@@ -8,9 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from phsic_kernels.checks import require_memory
-from phsic_kernels.devices import plain_mode
+from phsic_kernels.devices import add_rows, plain_mode
 from phsic_kernels.features import Inputs
-from phsic_kernels.products import add_rows
 from phsic_torch import (
     PHSIC,
     Cosine,

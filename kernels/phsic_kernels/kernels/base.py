@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import MAX_WIDTH, one_of, positive_number, saved_floats, whole_number
+from phsic_kernels.devices import precise_products
 from phsic_kernels.encoders.base import Encoder, FunctionEncoder
 from phsic_kernels.encoders.hashed import HashedNgrams
 from phsic_kernels.encoders.sentence import (
@@ -20,7 +21,6 @@ from phsic_kernels.encoders.sentence import (
     is_sentence_transformer,
 )
 from phsic_kernels.features import FeatureMap, Inputs, Projection, StackedMap, VectorMap, by_dtype
-from phsic_kernels.products import precise_products
 from phsic_kernels.subclasses import Given, Pluggable, attributes_of, changed, is_ours
 
 DEFAULT_RANK = 512

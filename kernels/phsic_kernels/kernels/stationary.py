@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import one_of, positive_number, saved_floats, warn
-from phsic_kernels.devices import in_plain_mode
+from phsic_kernels.devices import add_rows, in_plain_mode, inner_products, precise_products
 from phsic_kernels.encoders.base import Encoder
 from phsic_kernels.features import FeatureMap, Inputs, VectorMap
 from phsic_kernels.kernels.base import DEFAULT_RANK, EncoderLike, Kernel, SimilarityTo
-from phsic_kernels.products import add_rows, inner_products, precise_products
 
 _LEAST_EXPONENT = -40.0  # further down, products become subnormal numbers, which are very slow
 # The bandwidths from the centre within which an expanded square keeps about four decimals.

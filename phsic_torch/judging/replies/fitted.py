@@ -179,16 +179,11 @@ class Signals:
             return self._of_block(contexts, replies, rows)
         step, blocks = max(1, pairs // rows.shape[1]), []
         for at in range(0, len(rows), step):
-            slots, parts = (
-                contexts.slots[at : at + step],
-                torch.split(rows[at : at + step], pairs, 1),
-            )
+            slots, parts = contexts.slots[at : at + step], rows[at : at + step].split(pairs, 1)
             used, places = torch.unique(slots, return_inverse=True)
             few = EncodedContexts(contexts.turns[used], places.masked_fill(slots < 0, -1))
             picks = (torch.unique(part, return_inverse=True) for part in parts)
-            blocks.append(
-                torch.cat([self._of_block(few, replies[i], to) for i, to in picks], dim=1)
-            )
+            blocks.append(torch.hstack([self._of_block(few, replies[i], to) for i, to in picks]))
         return torch.cat(blocks)
 
     def _of_block(self, contexts: EncodedContexts, replies: EncodedTexts, rows: Tensor) -> Tensor:
@@ -331,13 +326,10 @@ class FittedReranker:
         step = min(max(1, _PAIRS_AT_ONCE // shape[1]), BATCH_ROWS)
         for at in range(0, len(contexts), step):
             some = self.signals.encode_contexts(contexts[at : at + step], tally)
-            if rows is None:
-                blocks.append(
-                    self.judged(some, encoded, every.expand(len(some.slots), -1))[:, places]
-                )
-            else:
-                blocks.append(self.judged(some, encoded, places[rows[at : at + step].to(device)]))
-        logits = torch.cat(blocks)
+            whole = every.expand(len(some.slots), -1)
+            picked = whole if rows is None else places[rows[at : at + step].to(device)]
+            blocks.append(self.judged(some, encoded, picked))
+        logits = torch.cat(blocks)[:, places] if rows is None else torch.cat(blocks)
         tally.count(logits.numel(), ~logits.isnan())
         return logits
 

@@ -43,9 +43,8 @@ class RerankerIndex(Index):
         self._words = bags, Postings(bags, signals.rarity)
 
     def _response_vectors(self, responses: Any, tally: Tally) -> Batches:
-        with progress_bar(
-            "encoding", len(responses) if isinstance(responses, list) else None
-        ) as bar:
+        total = len(responses) if isinstance(responses, list) else None
+        with progress_bar("encoding", total) as bar:
             for batch in map(as_replies, column_batches(responses, BATCH_ROWS)):
                 found = self._signals.encode(batch.values, "y", tally)
                 own = found.projected[:, :-1].square() @ self._signals.form.pmi_terms[1]
@@ -71,18 +70,18 @@ class RerankerIndex(Index):
         for at in range(0, len(contexts), step):
             found = self._signals.encode_contexts(contexts[at : at + step], tally)
             tally.count(len(found.slots), found.usable)
-            with self._lock:
+            with self.responses.lock:
                 results += self._judged(found, k, effort)
         return results
 
     def _judged(self, contexts: EncodedContexts, k: int, effort: float) -> Iterable[Found]:
         """Each context's best rows and their scores. NaN pads a list that is short."""
-        if not len(vectors := self._responses.vectors):
+        if not len(vectors := self.responses.vectors):
             return [([], [])] * len(contexts.slots)
         (bags, postings), last = self._current_words(), contexts.turns[contexts.slots[:, 0]]
         size = min(math.ceil(2 * k * effort), len(vectors))
         queries = self._queries(self._signals.variates(contexts), last.embedding)
-        by_vector = self._shortlists(queries, size, effort)
+        by_vector = self.responses.shortlists(queries, size, effort)
         by_word = postings.bm25(last.bags).topk(min(by_vector.shape[1], size + 32), dim=1).indices
         rows = torch.cat([*by_vector.chunk(2), by_word], dim=1).sort(dim=1).values
         is_spare = (rows < 0) | (rows.diff(dim=1, prepend=rows[:, :1] - 1) == 0)
@@ -97,7 +96,7 @@ class RerankerIndex(Index):
     def _current_words(self) -> tuple[Bags, Postings]:
         """Made from the texts at the first search after an `add` or a `load`."""
         bags = self._words[0]
-        if added := self._responses.texts[len(bags.sizes) :]:
+        if added := self.responses.texts[len(bags.sizes) :]:
             bags = Bags.joined([bags, Bags.of([text or "" for text in added], bags.sizes.device)])
             self._words = bags, Postings(bags, self._signals.rarity)
         return self._words

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import positive_number, saved_floats
+from phsic_kernels.devices import add_rows
 from phsic_kernels.encoders.base import composed
 from phsic_kernels.encoders.hashed import HashedNgrams, mixed_bits
-from phsic_kernels.products import add_rows
 
 KINDS = ("spelling", "words", "style")  # runs of four characters; words; capitals and punctuation
 WORDS = KINDS.index("words")

@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from phsic_kernels.checks import warn
+from phsic_kernels.devices import column_products, inner_products
 from phsic_kernels.encoders.base import Encoder, is_blank
 from phsic_kernels.features import Inputs
-from phsic_kernels.products import column_products, inner_products
 from phsic_torch.data.columns import Column, Contexts, Positions, Texts, Turns
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Passes, Shard

@@ -1,7 +1,6 @@
 """The probability that a pair is a translation, learnt from a noisy parallel corpus itself."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, ClassVar, Self
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from phsic_kernels.checks import positive_number, whole_number
 from phsic_kernels.devices import DeviceLike, in_plain_mode, on_device, resolve_device
-from phsic_kernels.encoders.base import Encoder, Side, composed
+from phsic_kernels.encoders.base import Encoder, composed
 from phsic_kernels.restoring import Restorer
 from phsic_torch.data.columns import Column, Texts
 from phsic_torch.data.pairs import as_pairs
@@ -53,9 +52,15 @@ class Evidence:
     encoder: Encoder | None
     seed: int
 
-    def kernel(self, xs: Texts, ys: Texts, folds: Ints) -> Signals:
+    def of_vectors(self, xs: Texts, ys: Texts, folds: Ints) -> Signals:
+        """The kernel's score, and any encoder's cosine."""
         scores = held_out_scores(self.forms, folds, xs, ys).double().nan_to_num().numpy()
-        return {"kernel": np.arcsinh(scores / _KERNEL_SCALE)}
+        signals = {"kernel": np.arcsinh(scores / _KERNEL_SCALE)}
+        if self.encoder is not None:
+            (xs, of_x), (ys, of_y) = xs.distinct(), ys.distinct()
+            x, y = self.encoder(xs.values, "x")[of_x], self.encoder(ys.values, "y")[of_y]
+            signals["cosine"] = torch.cosine_similarity(x, y).numpy()
+        return signals
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -154,7 +159,7 @@ class TranslationScorer:
         sides = [(Wording(a.values), Wording(b.values)) for a, b in origins] or [(x, y)]
         counted = (found_at(evidence.counted, each)[1] for each in prints)
         signals = evidence.comparer.signals((x, y), list(map(Origin, sides, counted)))
-        signals |= evidence.kernel(xs, ys, prints[0] % FOLDS) | cosines(evidence.encoder, xs, ys)
+        signals |= evidence.of_vectors(xs, ys, prints[0] % FOLDS)
         scores = self._judge.logits(stacked(signals, self._judge.names)).sigmoid()
         scores[torch.from_numpy((x.lengths == 0) | (y.lengths == 0))] = math.nan
         has_fault = [
@@ -239,13 +244,6 @@ def as_texts(column: Column) -> Texts:
 
 def pair_fingerprints(xs: Texts, ys: Texts, seed: int) -> Ints:
     return ys.fingerprints(xs.fingerprints(seed)).view(np.int64)
-
-
-def cosines(encoder: Callable[[list[str], Side], Tensor] | None, xs: Texts, ys: Texts) -> Signals:
-    if encoder is None:
-        return {}
-    x, y = encoder(xs.values, "x"), encoder(ys.values, "y")
-    return {"cosine": torch.cosine_similarity(x, y).numpy()}
 
 
 def stacked(signals: Signals, names: tuple[str, ...]) -> Tensor:

@@ -3,13 +3,13 @@
 import functools
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from phsic_kernels.encoders.base import Encoder, Side, is_blank
+from phsic_kernels.encoders.base import Encoder, is_blank
 from phsic_kernels.encoders.hashed import HashedNgrams
 from phsic_torch.data.columns import Texts
 from phsic_torch.data.pairs import as_pairs
@@ -23,7 +23,6 @@ from phsic_torch.judging.translations.scorer import (
     TranslationScorer,
     as_texts,
     bad_share,
-    cosines,
     pair_fingerprints,
     stacked,
 )
@@ -119,12 +118,12 @@ class _Examples:
                 lent = ([texts[row] for row in lenders] for texts in (given.xs, given.ys))
                 sources.append(Origin(self._sides(*lent), counted[lenders]))
             found.append(comparer.signals(self._sides(xs, ys), sources))
-            if evidence:
-                found[-1] |= evidence.kernel(Texts(xs), Texts(ys), self._folds)
-        if evidence and evidence.encoder:
-            encode = _remembering(evidence.encoder)
-            for signals, kind in zip(found, self._kinds, strict=True):
-                signals |= cosines(encode, Texts(kind.xs), Texts(kind.ys))
+        if evidence:  # all kinds at once, since they are mostly the same texts
+            xs = [text for kind in self._kinds for text in kind.xs]
+            ys = [text for kind in self._kinds for text in kind.ys]
+            whole = evidence.of_vectors(Texts(xs), Texts(ys), np.tile(self._folds, len(found)))
+            for at, signals in enumerate(found):
+                signals |= {name: np.split(each, len(found))[at] for name, each in whole.items()}
         # There is no third language at hand. So a right translation into the wrong language is a
         # given pair, but with one side as foreign to its column as the other side would be there.
         other = dict(found[0])
@@ -191,18 +190,6 @@ def _cut_off(text: str, random: np.random.Generator) -> str:
     # Half keep the final mark, as when a sentence is missing, or that alone would give them away.
     mark = "" if text[-1].isalnum() or random.random() < 0.5 else text[-1]
     return start.rsplit(" ", 1)[0] + mark
-
-
-def _remembering(encoder: Encoder) -> Any:
-    """The encoder for several lists of mostly the same texts."""
-    known: dict[Side, dict[str, Tensor]] = {"x": {}, "y": {}}
-
-    def encode(texts: list[str], side: Side) -> Tensor:
-        if new := [text for text in dict.fromkeys(texts) if text not in known[side]]:
-            known[side].update(zip(new, encoder(new, side), strict=True))
-        return torch.stack([known[side][text] for text in texts])
-
-    return encode
 
 
 def _fit_judge(
