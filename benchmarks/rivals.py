@@ -10,7 +10,7 @@ from benchmarks.dialogue import cached_encoder, held_out_pairs, training_pairs
 from benchmarks.language_model import RnnPmi
 from phsic_torch import PHSIC, KernelPMI, SentenceEncoder
 from phsic_torch.data.pairs import as_pairs
-from phsic_torch.questions import drawn_questions, metrics
+from phsic_torch.evaluation import drawn_questions, metrics
 
 CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 

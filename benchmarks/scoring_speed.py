@@ -185,7 +185,7 @@ def encoding(device):
 
 
 def onednn(device):
-    """The route of products.py, forced on and off. Only a CPU with AVX-512 takes it unasked."""
+    """The route of devices.py, forced on and off. Only a CPU with AVX-512 takes it unasked."""
     xs, ys = clustered_vectors(8000, 384)
     model = KernelPMI().fit(xs[:2500], ys[:2500])
     works = {

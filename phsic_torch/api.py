@@ -7,8 +7,8 @@ from phsic_kernels.encoders.base import Encoder as Encoder
 from phsic_kernels.encoders.hashed import HashedNgrams as HashedNgrams
 from phsic_kernels.encoders.sentence import SentenceEncoder as SentenceEncoder
 from phsic_kernels.encoders.word_vectors import WordVectors as WordVectors
+from phsic_kernels.kernels.base import CustomKernel as CustomKernel
 from phsic_kernels.kernels.base import Kernel as Kernel
-from phsic_kernels.kernels.custom import CustomKernel as CustomKernel
 from phsic_kernels.kernels.delta import Delta as Delta
 from phsic_kernels.kernels.linear import Cosine as Cosine
 from phsic_kernels.kernels.linear import Linear as Linear

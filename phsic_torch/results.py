@@ -54,6 +54,13 @@ def _html_cell(tag: str, value: object) -> str:
     return f'<{tag} style="text-align:{align}">{html.escape(cell_text(value))}</{tag}>'
 
 
+class Summarised:
+    """Shows its `summary` as a table in Jupyter."""
+
+    def _repr_html_(self: Any) -> str:
+        return html_table([], self.summary().items(), type(self).__name__)
+
+
 class Table(list[Row]):
     """Holds the rows of a result: a plain list that also converts to pandas and shows in Jupyter.
 

@@ -3,8 +3,8 @@
 import json
 import math
 import os
-import re
 import sys
+from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -36,8 +36,9 @@ _COMPACT = "compact-"  # before the kind, so that a reader of full files alone r
 _ROUNDED = "$rounded"
 _MAX_EMPTY_EXTENT = 2**22
 _BLANK_CHECKSUM = "0" * 32
-_CHECKSUM = re.compile(rb'\{\\"checksum\\":\\"([0-9a-f]{32})\\"')
 _OPENING = b'{"__metadata__":{"%s":"' % _METADATA_KEY.encode()
+_START = 8 + len(_OPENING + rb"{\"checksum\":\"")  # of the checksum, whose key is sorted first
+_END = _START + len(_BLANK_CHECKSUM)
 
 
 @in_plain_mode
@@ -64,13 +65,12 @@ def save(model: Any, path: PathLike, *, compact: bool = False) -> None:
         )
     state = model.to_state(compact=True) if compact else model.to_state()
     data = _serialised(_COMPACT + kind if compact or "compacted" in state else kind, state)
-    start, end = _checksum_span(data)
     with atomic_write(path, compress=False) as file:
         if file.isatty():
             raise ValueError("a saved file is binary and is not written to a terminal")
-        file.write(data[:start])
-        file.write(_checksum(data, start, end))
-        file.write(memoryview(data)[end:])
+        file.write(data[:_START])
+        file.write(_checksum(data))
+        file.write(memoryview(data)[_END:])
 
 
 @in_plain_mode
@@ -102,7 +102,6 @@ def load(
         3
     """
     resolved = resolve_device(device)
-    name = "standard input" if os.fspath(path) == "-" else os.fspath(path)
     kind, state = read_state(path)
     module, class_name = KINDS[kind.removeprefix(_COMPACT)]
     restore = getattr(import_module(module), class_name).from_state
@@ -111,7 +110,11 @@ def load(
     except Exception as error:  # whatever a state makes go wrong is a fault of the file
         worded = isinstance(error, ValueError | ImportError | OSError)
         problem = str(error) if worded else f"{type(error).__name__}: {error}"
-        raise InputError(f"{name} cannot be loaded: {problem}") from error
+        raise InputError(f"{_name_of(path)} cannot be loaded: {problem}") from error
+
+
+def _name_of(path: PathLike) -> str:
+    return "standard input" if os.fspath(path) == "-" else os.fspath(path)
 
 
 def kind_of(model: Any) -> str:
@@ -141,14 +144,10 @@ def unrounded(state: dict[str, Any]) -> torch.Tensor:
 
 def read_state(path: PathLike) -> tuple[str, dict[str, Any]]:
     """The kind and the state in a file that is whole, ours, and of a version that we know."""
-    name = os.fspath(path)
+    name, is_piped = _name_of(path), os.fspath(path) == "-"
     try:
-        if name == "-":
-            name = "standard input"
-            data = _read_own(name, sys.stdin.buffer)
-        else:
-            with Path(name).open("rb") as file:
-                data = _read_own(name, file)
+        with nullcontext(sys.stdin.buffer) if is_piped else Path(path).open("rb") as file:
+            data = _read_own(name, file)
     except OSError as error:
         raise InputError(f"{name}: {error.strerror or error}") from None
     try:
@@ -240,8 +239,7 @@ def _checked_description(name: str, data: bytes) -> dict[str, Any]:
         raise InputError(
             f"{name} is cut off: it has {len(data):,} of {size:,} bytes. Copy or save it again"
         )
-    start, end = _checksum_span(data)
-    if data[start:end] != _checksum(data, start, end):
+    if data[_START:_END] != _checksum(data):
         raise InputError(f"{name} was altered or damaged: its checksum does not match")
     if description["kind"].removeprefix(_COMPACT) not in KINDS:
         raise InputError(
@@ -251,15 +249,8 @@ def _checked_description(name: str, data: bytes) -> dict[str, Any]:
     return description
 
 
-def _checksum_span(data: bytes) -> tuple[int, int]:
-    found = _CHECKSUM.match(data, 8 + len(_OPENING))
-    if found is None:
-        raise ValueError("the header does not start with a checksum")
-    return found.span(1)
-
-
-def _checksum(data: bytes, start: int, end: int) -> bytes:
+def _checksum(data: bytes) -> bytes:
     """The hash of every byte but the checksum's own."""
-    digest = xxhash.xxh3_128(data[:start])
-    digest.update(memoryview(data)[end:])
+    digest = xxhash.xxh3_128(data[:_START])
+    digest.update(memoryview(data)[_END:])
     return digest.hexdigest().encode()

@@ -194,10 +194,13 @@ class FeatureMap(ABC):
 
 
 class VectorMap(FeatureMap):
-    """A map of vectors of one width, which an encoder makes where the inputs are texts."""
+    """A map of vectors of one width, which an encoder makes where the inputs are texts.
+
+    Its features are as many, unless a subclass sets another `width`.
+    """
 
     def __init__(self, encoder: Encoder | None, input_width: int) -> None:
-        self.encoder, self.input_width = encoder, input_width
+        self.encoder, self.input_width, self.width = encoder, input_width, input_width
 
     def to_state(self) -> dict[str, Any]:
         return {"input_width": self.input_width}

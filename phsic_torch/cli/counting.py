@@ -10,7 +10,7 @@ import typer
 
 from phsic_kernels.checks import warn, whole_number
 from phsic_torch.cli.console import print_table, say
-from phsic_torch.cli.options import Scheduler, connect
+from phsic_torch.cli.options import Scheduler, connect, flag
 from phsic_torch.cli.read_options import ReadOptions
 from phsic_torch.cli.start_up import start_quickly, without_blas
 
@@ -33,21 +33,17 @@ def option(panel: str | None, metavar: str, text: str, *names: str, default: Any
     return typer.Option(default, *names, metavar=metavar, **shown)
 
 
-def flag(panel: str | None, name: str, text: str) -> Any:
-    return typer.Option(False, name, help=text, rich_help_panel=panel, show_default=False)
-
-
 @dataclass(frozen=True)
 class PairingOptions:
-    documents: bool = flag("Pairs", "--documents", "Pair all the words of a document (default).")
+    documents: bool = flag("--documents", "Pair all the words of a document (default).", "Pairs")
     window: int | None = option("Pairs", "N", "Pair a word with the next N.")
-    two_sided: bool = flag("Pairs", "--two-sided", "And with the N before it.")
-    sentences: bool = flag("Pairs", "--sentences", "No pair spans a sentence's end.")
-    paragraphs: bool = flag("Pairs", "--paragraphs", "Join wrapped lines up to each blank one.")
-    pairs: bool = flag("Pairs", "--pairs", "Each record is a pair.")
+    two_sided: bool = flag("--two-sided", "And with the N before it.", "Pairs")
+    sentences: bool = flag("--sentences", "No pair spans a sentence's end.", "Pairs")
+    paragraphs: bool = flag("--paragraphs", "Join wrapped lines up to each blank one.", "Pairs")
+    pairs: bool = flag("--pairs", "Each record is a pair.", "Pairs")
     weight: str | None = option("Pairs", "FIELD", "With --pairs, the field of each pair's count.")
     pos: str | None = option("Pairs", "TAGS", "In CoNLL-U, keep these tags, such as VERB,NOUN.")
-    lemmas: bool = flag("Pairs", "--lemmas", "In CoNLL-U, count lemmas.")
+    lemmas: bool = flag("--lemmas", "In CoNLL-U, count lemmas.", "Pairs")
 
     def keywords(self, earlier: list[Any]) -> dict[str, Any]:
         """For `update_files`. A resumed count pairs its words as it did before."""
@@ -76,7 +72,7 @@ class CountOptions:
     buffer: int | None = option("Counting", "N", "The most records to gather before counting them.")
     seed: int | None = option("Counting", "N", "Of the hashes (default 0).")
     tokenizer: str | None = option("Words", "NAME", "words (default) or whitespace.")
-    lowercase: bool = flag("Words", "--lowercase", "Lower-case every word.")
+    lowercase: bool = flag("--lowercase", "Lower-case every word.", "Words")
     stop_words: str | None = option("Words", "FILE", "Words to leave out, one a line.")
 
     def counter_for(self, path: str | None, device: str | None) -> "StreamingPMI":
@@ -117,8 +113,8 @@ class ShowOptions:
     word: list[str] | None = option("Lists", "WORD", "Only this word's list. May be repeated.")  # noqa: RUF009
     cue: list[str] | None = option("Lists", "WORD", "Repeat for one list by PMI summed over cues.")  # noqa: RUF009
     best: int | None = option("Lists", "N", "Only the N best pairs overall.")
-    direction: bool = flag("Lists", "--direction", "Add a column that says attracts or avoids.")
-    health: bool = flag("Lists", "--health", "Only the health report and mutual information.")
+    direction: bool = flag("--direction", "Add a column that says attracts or avoids.", "Lists")
+    health: bool = flag("--health", "Only the health report and mutual information.", "Lists")
     output: str | None = option("Lists", "FILE", _OUTPUT, "--output", "-o")
 
 

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from phsic_torch.cli.console import print_table, say
-from phsic_torch.cli.counting import FILES, ROWS_ON_A_TERMINAL, flag, loaded, option
+from phsic_torch.cli.counting import FILES, ROWS_ON_A_TERMINAL, loaded, option
+from phsic_torch.cli.options import flag
 from phsic_torch.cli.read_options import ReadOptions
 from phsic_torch.cli.start_up import start_quickly
 
@@ -21,7 +22,7 @@ def phrases(
     files: Annotated[list[str], typer.Argument(help=FILES)],
     *,
     output: str | None = option(None, "MERGED", "The text, phrases joined by _.", "--output", "-o"),
-    lowercase: bool = flag(None, "--lowercase", "Write that text in lower case."),
+    lowercase: bool = flag("--lowercase", "Write that text in lower case."),
     min_count: int | None = option(None, "M", "Leave out rarer phrases (default 5)."),
     threshold: float | None = option(None, "NPMI", "The least score, up to 1 (default 0.4)."),
     max_words: int | None = option(None, "N", "From 2 to 5 (the default)."),

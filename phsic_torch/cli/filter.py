@@ -42,13 +42,13 @@ def filter_records(
     keep: float | None = option("FRACTION", "Keep this share, from 0 to 1."),
     threshold: float | None = option("T", "Keep the pairs that score at least T."),
     drop_duplicates: bool = flag("--drop-duplicates", "Reject a pair that came before."),
-    output: list[str] | None = option(
+    output: list[str] | None = option(  # noqa: B008
         "KEPT",
         "For the kept records, instead of standard output. Twice for aligned files.",
         "--output",
         "-o",
     ),
-    rejected: list[str] | None = option("FILE", "For the other records. Twice for aligned files."),
+    rejected: list[str] | None = option("FILE", "For the other records. Twice for aligned files."),  # noqa: B008
     scores: str | None = option("FILE", "For one score a record, with no header."),
     reasons: str | None = option("FILE", "For each record: kept, or why not. No header."),
     save: str | None = option("FILE", "For what --translations learnt, to use as --model."),

@@ -76,6 +76,7 @@ if TYPE_CHECKING:
     from phsic_kernels.encoders.base import Side
     from phsic_torch.scoring.scorer import KernelLike, Scorer
 
+    Model = Scorer | phsic.Reranker
     Encoders = dict[Side, phsic.Encoder | None]
 
 KernelName = Literal["linear", "cosine", "gaussian", "laplacian", "delta"]
@@ -117,8 +118,8 @@ class RunOptions:
         say(f"measure: {loaded.kind}")
         return loaded
 
-    def scorer(self, path: str) -> "Scorer | phsic.Reranker":
-        scorer: Scorer | phsic.Reranker = self.load(path, *SCORER_KINDS)
+    def scorer(self, path: str) -> "Model":
+        scorer: Model = self.load(path, *SCORER_KINDS)
         return scorer
 
 
@@ -133,10 +134,10 @@ class FitOptions:
         "The default is all-MiniLM-L6-v2.",
     )
     encoder_y: str | None = _model("NAME", "Another encoder for y.")
-    kernel: KernelName | None = _model(None, "Use just this kernel, not the measure's own.")
-    kernel_y: KernelName | None = _model(None, "Another kernel for y.")
+    kernel: KernelName | None = _model(None, "Use just this kernel, not the measure's own.")  # noqa: RUF009
+    kernel_y: KernelName | None = _model(None, "Another kernel for y.")  # noqa: RUF009
     seed: int = _model("N", "For samples and landmarks. The default is 0.", default=0)
-    uncentred: bool = flag("--uncentred", "phsic: do not subtract the means.", panel="Model")
+    uncentred: bool = flag("--uncentred", "phsic: do not subtract the means.", "Model")
     bandwidth: str | None = _stationary("B", "A number, median, scott or silverman.")
     kernel_rank: int | None = _stationary("N", "The most features.")
     kernel_method: Literal["landmarks", "icd", "fourier"] | None = _stationary(
@@ -148,24 +149,20 @@ class FitOptions:
     cosine_weight: float | None = _kernel_pmi("W", "Of the plain cosine; 0 for none.")
     prompt_x: str | None = _sentences("TEXT", "Put before x.")
     prompt_y: str | None = _sentences("TEXT", "Put before y.")
-    keep_end: bool = flag(
-        "--keep-end", "Truncate long texts at the start.", panel="Sentence models"
-    )
+    keep_end: bool = flag("--keep-end", "Truncate long texts at the start.", "Sentence models")
     precision: Literal["auto", "float32", "bfloat16", "float16"] | None = _sentences(
         None, "16 bits are faster on recent CPUs and on GPUs."
     )
     pooling: Literal["mean", "sum"] | None = _word_vectors(None, "The default is mean.")
     word_limit: int | None = _word_vectors("N", "Read only N words.")
 
-    def scorer(self, run: RunOptions, pairs: "phsic.PairFile") -> "Scorer | phsic.Reranker":
+    def scorer(self, run: RunOptions, pairs: "phsic.PairFile") -> "Model":
         """An unfitted model of the chosen measure."""
         model = self.scorer_of(self.measure or "kernel-pmi", self.encoders(run, pairs), run)
         say(f"measure: {model.kind}")
         return model
 
-    def scorer_of(
-        self, measure: str, encoders: "Encoders", run: RunOptions
-    ) -> "Scorer | phsic.Reranker":
+    def scorer_of(self, measure: str, encoders: "Encoders", run: RunOptions) -> "Model":
         from phsic_kernels.restoring import VECTOR_KERNELS
 
         if self.measure in ("phsic", "reranker"):

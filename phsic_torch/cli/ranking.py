@@ -100,7 +100,7 @@ def search(
     reading: ReadOptions,
 ) -> None:
     """Find the best responses in an index."""
-    loaded = run.load(index, *INDEX_KINDS)
+    loaded: phsic.Index = run.load(index, *INDEX_KINDS)
     if queries:
         for query in filter(os.path.isfile, queries):
             say(

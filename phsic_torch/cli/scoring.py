@@ -92,14 +92,9 @@ def score(
             scores_of = stack.enter_context(batch_scorer(scorer))
         else:
             scores_of = _in_turn(scorer.score(data, client=client))
-        convert = scorer.percentiles if percentile else lambda scores: scores
-        write_scored(
-            data,
-            lambda batch: convert(scores_of(batch)),
-            output,
-            score_only=score_only,
-            label="percentile" if percentile else "score",
-        )
+        shown = (lambda batch: scorer.percentiles(scores_of(batch))) if percentile else scores_of
+        label = "percentile" if percentile else "score"
+        write_scored(data, shown, output, score_only=score_only, label=label)
 
 
 def _in_turn(scores: "Tensor") -> Callable[["PairBatch"], "Tensor"]:
@@ -171,7 +166,7 @@ def explain(
     y_file: YFile = None,
     *,
     pair: tuple[str, str] = option("X Y", "The pair to explain.", default=...),
-    history: list[str] | None = option(
+    history: list[str] | None = option(  # noqa: B008
         "TURN", "For a reranker, a turn before X. Repeat, oldest first."
     ),
     top_k: int = option("K", "Pairs in each direction.", "--top-k", "-k", default=5, min=1),

@@ -26,9 +26,9 @@ _WORDS_THAT_TELL = 20
 Columns = list[Any]  # of equal length, with one row a record
 
 
-def pair_batches(xs: Any, ys: Any, weights: Any, tensor_rows: int) -> Iterator[Columns]:
-    given = {"xs": xs, "ys": ys} | ({} if weights is None else {"weights": weights})
-    size = tensor_rows if isinstance(xs, torch.Tensor) else PAIRS_PER_BATCH
+def pair_batches(sides: Any, weights: Any, tensor_rows: int) -> Iterator[Columns]:
+    given = {"xs": sides[0], "ys": sides[1]} | ({} if weights is None else {"weights": weights})
+    size = tensor_rows if isinstance(sides[0], torch.Tensor) else PAIRS_PER_BATCH
     columns = (_batches(column, name, size) for name, column in given.items())
     for number, parts in enumerate(itertools.zip_longest(*columns, fillvalue=())):
         if len(set(map(len, parts))) > 1:
@@ -47,12 +47,9 @@ def _batches(column: Any, name: str, size: int) -> Iterator[Any]:
 
 
 def sides_of(pairs: Any) -> Any:
-    """The xs and ys of a table, by place whatever their names, or of an iterable of (x, y)."""
-    if len(shape := tuple(getattr(pairs, "shape", ()))) > 1:
-        if shape[1:] != (2,):
-            raise ValueError(f"a table of pairs needs two columns, x then y, got shape {shape}")
-        names = getattr(pairs, "column_names", getattr(pairs, "columns", None))
-        return (pairs[:, 0], pairs[:, 1]) if names is None else (pairs[names[0]], pairs[names[1]])
+    """The xs and ys of an iterable of (x, y), or of a table, which is read as its CSV is."""
+    if len(getattr(pairs, "shape", ())) > 1:
+        return memory.sides_of(pairs)
     if not is_collection(pairs) or isinstance(pairs, Mapping):
         kind = type(pairs).__name__
         raise TypeError(f"give xs and ys, or pairs, or read_pairs(path), got one {kind}")

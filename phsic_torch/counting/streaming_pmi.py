@@ -31,7 +31,7 @@ from phsic_torch.counting.ledger import Ledger
 from phsic_torch.counting.resume import Bookmark, count_from, shared_starts
 from phsic_torch.errors import InputError, import_extra
 from phsic_torch.io import PairFile, PathLike, Paths, check_outputs, expand_globs
-from phsic_torch.results import Table, html_table, progress_bar
+from phsic_torch.results import Summarised, Table, progress_bar
 from phsic_torch.saving import save
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 _NOT_GIVEN: Any = ...
 
 
-class StreamingPMI:
+class StreamingPMI(Summarised):
     """Counts pairs of words in bounded memory, and lists the best y for every x.
 
     PMI, or pointwise mutual information, is log2 of how much more often two words occur together
@@ -125,13 +125,13 @@ class StreamingPMI:
         """
         # One word with None is a pair that lacks its y.
         alone = ys is _NOT_GIVEN or (ys is None and batching.is_collection(xs))
-        if alone and isinstance(xs, PairFile):
-            if weights is not None:
-                raise ValueError("the weights of a pair file are one of its fields: give `weight=`")
-            batches: Any = xs.batches(batching.PAIRS_PER_BATCH, once=True, arrow=True)
+        sides = (xs if isinstance(xs, PairFile) else batching.sides_of(xs)) if alone else (xs, ys)
+        if not isinstance(sides, PairFile):
+            batches: Any = batching.pair_batches(sides, weights, self.ledger.stream.backend.step)
+        elif weights is not None:
+            raise ValueError("the weights of a pair file are one of its fields: give `weight=`")
         else:
-            left, right = batching.sides_of(xs) if alone else (xs, ys)
-            batches = batching.pair_batches(left, right, weights, self.ledger.stream.backend.step)
+            batches = sides.batches(batching.PAIRS_PER_BATCH, once=True, arrow=True)
         return self._feed(Pairing(pairs=True), batches, xs)
 
     def update_documents(
@@ -579,6 +579,3 @@ class StreamingPMI:
     def __repr__(self) -> str:
         shown = ", ".join(f"{name}={value!r}" for name, value in list(self.summary().items())[:6])
         return f"StreamingPMI({shown})"
-
-    def _repr_html_(self) -> str:
-        return html_table((), self.summary().items(), "StreamingPMI")

@@ -34,7 +34,7 @@ class LangChainReranker(BaseDocumentCompressor):  # type: ignore[misc, unused-ig
     _relevance: Relevance = PrivateAttr()
 
     def model_post_init(self, context: Any, /) -> None:
-        self._relevance = Relevance.of(self.model)
+        self._relevance = Relevance(self.model)
 
     def compress_documents(
         self, documents: Sequence[Document], query: Any, callbacks: Any = None

@@ -35,7 +35,7 @@ class LlamaIndexReranker(BaseNodePostprocessor):  # type: ignore[misc, unused-ig
     _relevance: Relevance = PrivateAttr()
 
     def model_post_init(self, context: Any, /) -> None:
-        self._relevance = Relevance.of(self.model)
+        self._relevance = Relevance(self.model)
 
     @classmethod
     def class_name(cls) -> str:

@@ -17,11 +17,6 @@ from phsic_torch.scoring.index import Index
 from phsic_torch.scoring.space import Tally
 
 
-class RankRequest(NamedTuple):
-    turns: Turns
-    documents: Sequence[str]
-
-
 class RankedText(NamedTuple):
     position: int
     relevance: float  # from 0 to 1
@@ -39,6 +34,7 @@ class Relevance:
 
     @in_plain_mode
     def __init__(self, model: Any) -> None:
+        model = load(model) if isinstance(model, str | os.PathLike) else model
         if not hasattr(model, "rank") and not isinstance(model, Index):
             raise TypeError(
                 "model must be a fitted PHSIC, KernelPMI or Reranker, or the path of a saved one, "
@@ -52,11 +48,6 @@ class Relevance:
         self._median = float(mismatched.median()) if is_spread else 0.0
         self._deviation = float(mismatched.std()) if is_spread else 1.0
 
-    @classmethod
-    def of(cls, model: Any) -> "Relevance":
-        """From a model, or the path of a saved one."""
-        return cls(load(model) if isinstance(model, str | os.PathLike) else model)
-
     def of_score(self, score: float) -> float:
         if math.isnan(score):
             return 0.0
@@ -65,14 +56,14 @@ class Relevance:
         return math.atan2(self._deviation, self._median - score) / math.pi
 
     def rank(self, query: Any, documents: Sequence[str]) -> list[RankedText]:
-        return self.rank_all([RankRequest(as_turns(query), documents)])[0]
+        return self.rank_all([(as_turns(query), documents)])[0]
 
     @in_plain_mode
     @torch.no_grad()
-    def rank_all(self, questions: Sequence[RankRequest]) -> list[list[RankedText]]:
+    def rank_all(self, questions: Sequence[tuple[Turns, Sequence[str]]]) -> list[list[RankedText]]:
         """For each question its documents, best first. Each distinct text is encoded once."""
-        sizes = [len(question.documents) for question in questions]
-        documents = [text for question in questions for text in question.documents]
+        sizes = [len(texts) for _, texts in questions]
+        documents = [text for _, texts in questions for text in texts]
         if not documents:
             return [[] for _ in questions]
         contexts = [turns for turns, texts in questions for _ in texts]

@@ -21,7 +21,7 @@ from phsic_torch.integrations.protocols import (
     TeiQuery,
     error_body,
 )
-from phsic_torch.integrations.relevance import RankRequest, Relevance
+from phsic_torch.integrations.relevance import Relevance
 from phsic_torch.scoring.index import Index
 
 Parsed = TypeVar("Parsed", bound=Query)
@@ -67,7 +67,7 @@ class Service:
         except ValueError as error:
             raise HTTPException(400, str(error)) from None
         self._admit(len(documents))
-        question = RankRequest(turns, documents)
+        question = turns, documents
         return asked.reply(await self._ranking.submit(question, len(turns) + len(documents)))
 
     async def _search(self, request: Request) -> Any:

@@ -52,11 +52,9 @@ def plot_heatmap(model: Scorer | Reranker, xs: Any, ys: Any, *, ax: "Axes | None
     ax = axes_or_new(ax, min(5 + 0.55 * columns, 15), min(2.6 + 0.4 * rows, 12))
     limit = float(np.abs(np.nan_to_num(scores)).max()) or 1.0
     ax.set_facecolor("lightgrey")  # shows through where a pair is unscorable
-    middle, reach, name = (
-        (0.5, 0.5, "probability") if isinstance(model, Reranker) else (0, limit, "score")
-    )
+    middle, reach = (0.5, 0.5) if isinstance(model, Reranker) else (0, limit)
     image = ax.imshow(scores, cmap="RdBu", vmin=middle - reach, vmax=middle + reach, aspect="auto")
-    ax.figure.colorbar(image, ax=ax, label=name)
+    ax.figure.colorbar(image, ax=ax, label="probability" if middle else "score")
     for column, axis, slant in [(sides[0], ax.yaxis, 0), (sides[1], ax.xaxis, 35)]:
         if isinstance(column.values, list) and len(column) <= _MOST_LABELS:
             labels = [label(text, 40) for text in column.values]
@@ -104,9 +102,8 @@ def plot_separation(
         ax.hist(group.clip(*ends), edges, density=True, alpha=0.55, color=colour, label=name)
     if cut is not None and np.isfinite(cut):
         passed = float((groups[1] >= cut).mean())
-        ax.axvline(
-            cut, color="black", label=f"cut at {cut:.3g}: {passed:.0%} of shuffled pairs pass"
-        )
+        caption = f"cut at {cut:.3g}: {passed:.0%} of shuffled pairs pass"
+        ax.axvline(cut, color="black", label=caption)
     ax.set(xlabel="score", ylabel="density", ylim=(0, ax.get_ylim()[1] * 1.25))
     ax.legend(loc="upper center", frameon=True, framealpha=0.9, edgecolor="none")
     return ax

@@ -18,7 +18,7 @@ from phsic_kernels.checks import whole_number
 from phsic_kernels.devices import DeviceLike, in_plain_mode, resolve_device
 from phsic_kernels.subclasses import Pluggable
 from phsic_torch.data.columns import Column
-from phsic_torch.results import Hits, as_hits, html_table
+from phsic_torch.results import Hits, Summarised, as_hits
 
 Score = TypeVar("Score", bound=Callable[..., Tensor])
 Fit = TypeVar("Fit", bound=Any)  # it has `count`, `mismatched` and `to(device)`
@@ -28,7 +28,7 @@ _SKLEARN_SCORERS = ("sklearn.metrics._scorer", "sklearn.pipeline")
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
-class Estimator(ABC, Generic[Fit]):
+class Estimator(Summarised, ABC, Generic[Fit]):
     """A model of pairs that remembers the arguments that it was made with."""
 
     kind: ClassVar[str]  # as saved files and the command line name it
@@ -160,9 +160,6 @@ class Estimator(ABC, Generic[Fit]):
             with self._lock:
                 self.__dict__ = vars(type(self)(**arguments)) | {"_lock": self._lock}
         return self
-
-    def _repr_html_(self) -> str:
-        return html_table([], self.summary().items(), type(self).__name__)
 
     def __sklearn_clone__(self) -> Self:
         # Fitting changes no kernel or encoder, so clones share them and one loaded sentence model.

@@ -11,7 +11,7 @@ from torch import Tensor
 from phsic_kernels.checks import one_of, positive_number, saved_floats, whole_number
 from phsic_kernels.devices import in_plain_mode, inner_products, on_device
 from phsic_kernels.restoring import Restorer
-from phsic_torch.results import Hits, as_hits, html_table
+from phsic_torch.results import Hits, Summarised, as_hits
 from phsic_torch.scoring.form import Batches, Form, as_float32, largest, require_float32
 from phsic_torch.scoring.ivf import InvertedFile
 from phsic_torch.scoring.space import Space, Tally
@@ -130,7 +130,7 @@ class Responses:
             self._inverted.add(self.vectors)
 
 
-class Index:
+class Index(Summarised):
     """Finds the best of many responses to a query. `model.index(responses)` makes one.
 
     Later training of that model does not change it. `len(index)` counts its responses.
@@ -212,7 +212,7 @@ class Index:
         return cast(Form, self.scorer).batch_vectors(responses, "y", tally)
 
     def _search(self, queries: Any, k: int, effort: float, tally: Tally) -> list[Found]:
-        results = []
+        results, shortlists = [], self.responses.shortlists
         at_once = max(1, _SCORES_AT_ONCE // max(len(self.responses.vectors), 1))
         for _, batch, usable in self.scorer.batch_vectors(queries, "x", tally):
             vectors = as_float32(batch, "the queries' vectors")
@@ -220,7 +220,7 @@ class Index:
                 some = self.responses.vectors[:_FEW_ROWS]
                 require_float32(largest(batch) * largest(some), "the scores")
             with self.responses.lock:
-                lists = [self.responses.shortlists(q, k, effort) for q in vectors.split(at_once)]
+                lists = [shortlists(q, k, effort) for q in torch.split(vectors, at_once)]
                 each = zip(vectors, itertools.chain(*lists), usable.tolist(), strict=True)
                 results += [self._best(q, rows[rows >= 0], k * flag) for q, rows, flag in each]
         return results
@@ -251,9 +251,6 @@ class Index:
 
     def __repr__(self) -> str:
         return f"<Index of {len(self):,} responses, {self.kind}, method={self.method!r}>"
-
-    def _repr_html_(self) -> str:
-        return html_table([], self.summary().items(), "Index")
 
     def summary(self) -> dict[str, str | int | float]:
         """The facts that `phsic info` and Jupyter show."""

@@ -52,12 +52,9 @@ def hsic(x: Any, y: Any, kernel: Kernel | None = None, kernel_y: Kernel | None =
         raise ValueError(f"x has {len(xs):,} rows and y has {len(ys):,}: they must pair up")
     devices = [side.values.device for side in (xs, ys) if isinstance(side.values, Tensor)]
     device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
-    require_memory(
-        4 * _MATRICES_AT_ONCE * len(xs) ** 2,
-        device,
-        f"the kernel matrices of {len(xs):,} rows",
-        "use smaller batches, or PHSIC(kernel).fit(x, y).hsic() if you need no gradient",
-    )
+    what = f"the kernel matrices of {len(xs):,} rows"
+    remedy = "use smaller batches, or PHSIC(kernel).fit(x, y).hsic() if you need no gradient"
+    require_memory(4 * _MATRICES_AT_ONCE * len(xs) ** 2, device, what, remedy)
     return (_centred(kernel, xs, "x", device) * _centred(kernel_y, ys, "y", device)).mean()
 
 

@@ -435,11 +435,9 @@ def _choice_state(choice: Choice) -> dict[str, Any] | None:
 
 
 def _restored_choice(state: dict[str, Any] | None, side: Side, restorer: Restorer) -> Choice:
-    if state is None:
-        return None
-    if "kernel" in state:
+    if state and "kernel" in state:
         return restorer.kernel(state["kernel"], side)
-    return restorer.encoder(state["encoder"], side)
+    return None if state is None else restorer.encoder(state["encoder"], side)
 
 
 class PHSIC(Scorer):

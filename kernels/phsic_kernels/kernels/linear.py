@@ -7,16 +7,11 @@ from torch import Tensor
 
 from phsic_kernels.checks import warn, whole_number
 from phsic_kernels.devices import in_plain_mode, is_cpu
-from phsic_kernels.encoders.base import Encoder
 from phsic_kernels.features import Inputs, VectorMap
 from phsic_kernels.kernels.base import EncoderLike, Kernel, as_encoder
 
 
 class IdentityMap(VectorMap):
-    def __init__(self, encoder: Encoder | None, input_width: int) -> None:
-        super().__init__(encoder, input_width)
-        self.width = input_width
-
     def __call__(self, inputs: Inputs) -> Tensor:
         if inputs.is_extreme:
             inputs.dtype = torch.float64

@@ -179,7 +179,8 @@ class Signals:
             return self._of_block(contexts, replies, rows)
         step, blocks = max(1, pairs // rows.shape[1]), []
         for at in range(0, len(rows), step):
-            slots, parts = contexts.slots[at : at + step], rows[at : at + step].split(pairs, 1)
+            slots = contexts.slots[at : at + step]
+            parts = torch.split(rows[at : at + step], pairs, 1)
             used, places = torch.unique(slots, return_inverse=True)
             few = EncodedContexts(contexts.turns[used], places.masked_fill(slots < 0, -1))
             picks = (torch.unique(part, return_inverse=True) for part in parts)

@@ -21,7 +21,7 @@ from phsic_torch.judging.judge import Judge
 from phsic_torch.judging.translations.lexicon import KeyCounts, Origin
 from phsic_torch.judging.translations.signals import Comparer, Signals, Templates
 from phsic_torch.judging.translations.wording import Ints, Wording, found_at
-from phsic_torch.results import html_table
+from phsic_torch.results import Summarised
 from phsic_torch.scoring.folds import FOLDS, held_out_scores, shuffled_within
 from phsic_torch.scoring.form import Form
 from phsic_torch.scoring.space import Space
@@ -64,7 +64,7 @@ class Evidence:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class TranslationScorer:
+class TranslationScorer(Summarised):
     """Gives the probability that each pair is a translation.
 
     `filter_pairs(..., translations=True)` makes one, as `result.model`. `save` and `load` take it.
@@ -176,9 +176,6 @@ class TranslationScorer:
 
     def __repr__(self) -> str:
         return f"<TranslationScorer, fitted on {self.n_pairs:,} pairs>"
-
-    def _repr_html_(self) -> str:
-        return html_table([], self.summary().items(), type(self).__name__)
 
     def summary(self) -> dict[str, str | int | float]:
         """The facts that `phsic info` and Jupyter show."""

@@ -29,8 +29,8 @@ MODELS = {
 
 def resealed(kind, state):
     data = saving._serialised(kind, state)
-    start, end = saving._checksum_span(data)
-    return data[:start] + saving._checksum(data, start, end) + data[end:]
+    start, end = saving._START, saving._END
+    return data[:start] + saving._checksum(data) + data[end:]
 
 
 def mutated(state, random):

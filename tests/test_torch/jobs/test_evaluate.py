@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 
 from phsic_torch import PHSIC, HashedNgrams, evaluate, read_candidates, read_pairs
 from phsic_torch.data.pairs import as_pairs
-from phsic_torch.questions import drawn_questions, metrics
+from phsic_torch.evaluation import drawn_questions, metrics
 from tests.oracles import related_vectors, topic_texts
 
 HASHED = HashedNgrams(256)

@@ -26,7 +26,7 @@ from phsic_torch import (
     save,
 )
 from phsic_torch.data.pairs import as_conversations
-from phsic_torch.questions import drawn_questions
+from phsic_torch.evaluation import drawn_questions
 from tests.oracles import assert_close
 from tests.run_cli import run_cli
 
