@@ -189,7 +189,7 @@ def _bm25(questions: Questions, corpus_size: int, device: torch.device) -> Tenso
 def _questions(test: Any, candidates: int, seed: int) -> Questions:
     is_triples = isinstance(test, list) and test and len(test[0]) == 3
     if isinstance(test, CandidateFile):
-        return given_questions(test._with_turns())
+        return given_questions(test.with_turns())
     if is_triples and not isinstance(test[0], str):
         return given_questions(test)
     return drawn_questions(_pairs(test), candidates, whole_number("seed", seed, 0))

@@ -25,6 +25,13 @@ def pytest_runtest_setup(item):
         pytest.skip("no CUDA device: `pytest -m cuda` runs this on a pretend one")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_cache_of_the_user():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("PHSIC_CACHE", raising=False)
+        yield
+
+
 @pytest.fixture(scope="session")
 def data():
     if not DATA.is_dir():

@@ -263,4 +263,4 @@ def _number_or_word(text: str) -> float | str:
 
 
 def holds_texts(pairs: "phsic.PairFile") -> bool:
-    return all(isinstance(side, list) for side in next(pairs._labelled_batches(1))[:2])
+    return all(isinstance(side, list) for side in next(pairs.labelled_batches(1))[:2])

@@ -142,12 +142,12 @@ class _File(Pairs):
     def batches(self, size: int) -> Iterator[Batch]:
         if self._false_rows == "attach":
             # In steps of one size, so that every pass attaches alike and numbers the rows alike.
-            return _cut(map(_attached, self._file._labelled_batches(_STREAM_ROWS)), size)
+            return _cut(map(_attached, self._file.labelled_batches(_STREAM_ROWS)), size)
         return self._plain_batches(size)
 
     def _plain_batches(self, size: int) -> Iterator[Batch]:
         dropped, has_turns = 0, isinstance(self._file, ConversationFile)
-        for batch in self._file._labelled_batches(size):
+        for batch in self._file.labelled_batches(size):
             xs, ys = (Contexts.of if has_turns else as_column)(batch.xs), as_column(batch.ys)
             if self._false_rows == "drop" and batch.is_true is not None:
                 rows = np.flatnonzero(batch.is_true)

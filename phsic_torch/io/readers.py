@@ -218,8 +218,12 @@ class PairFile(RecordFile):
                 )
             yield self._batch(columns, pairs, arrow)
 
-    def _labelled_batches(self, size: int) -> Iterator[LabelledBatch]:
-        """Every pair, false ones too, for callers that heed the labels."""
+    def labelled_batches(self, size: int) -> Iterator[LabelledBatch]:
+        """Read every pair, false ones too, with what its record says of wrong replies.
+
+        Args:
+            size: The pairs in a batch.
+        """
         if self._first.choices.weight is not None:
             raise ValueError("only StreamingPMI takes weights: read the pairs without weight=")
         for *columns, pairs, is_true in self._batches(size):
@@ -310,7 +314,7 @@ class CandidateFile(RecordFile):
     def __iter__(self) -> Iterator[Question]:
         return (question for question, _ in self._questions())
 
-    def _with_turns(self) -> Iterator[tuple[list[str], list[str], int]]:
+    def with_turns(self) -> Iterator[tuple[list[str], list[str], int]]:
         """As iterating, but with each context as a list of turns, oldest first."""
         for (context, candidates, answer), pair in self._questions():
             yield _turns_before(context, pair), list(map(without_end_marks, candidates)), answer

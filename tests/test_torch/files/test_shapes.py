@@ -92,7 +92,7 @@ TURN_ROWS = {
 
 
 def labelled(file):
-    (batch,) = file._labelled_batches(99)
+    (batch,) = file.labelled_batches(99)
     return None if batch.is_true is None else batch.is_true.tolist(), batch.negatives
 
 
@@ -222,7 +222,7 @@ def test_the_marks_of_the_ubuntu_corpus_divide_turns(write):
     path = write("a.csv", f"Context,Utterance,Label\n{context},Good __eou__,1.0\n")
     assert list(read_conversations(path)) == [(["Hi Tea?", "Yes"], "Good")]
     path = write("b.csv", f"Context,Ground Truth Utterance,Distractor_0\n{context},a __eou__,b\n")
-    assert list(read_test_file(path)._with_turns()) == [(["Hi Tea?", "Yes"], ["a", "b"], 0)]
+    assert list(read_test_file(path).with_turns()) == [(["Hi Tea?", "Yes"], ["a", "b"], 0)]
 
 
 def test_a_long_chat_keeps_its_newest_turns(write, tmp_path):
