@@ -8,6 +8,7 @@ through `atomic`.
 """
 
 from phsic_torch.io.atomic import atomic_write, atomic_writes, check_outputs, is_stream
+from phsic_torch.io.columns import ColumnFile
 from phsic_torch.io.conllu import read_conllu
 from phsic_torch.io.options import PathLike, Paths, counted
 from phsic_torch.io.readers import (
@@ -32,6 +33,7 @@ from phsic_torch.io.writers import csv_cell, score_text, tsv_cell, write_scored,
 __all__ = [
     "MAX_HISTORY",
     "CandidateFile",
+    "ColumnFile",
     "ConversationFile",
     "LabelledBatch",
     "PairBatch",

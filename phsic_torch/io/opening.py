@@ -207,20 +207,27 @@ class OpenedFile:
         self.source.is_last_pass = once
         as_texts = self.use in ("texts", "side")
         for items in read_items(self.table, self.shape, bad, as_texts, start, whole):
-            if new := [guess for guess in self.table.guesses if guess not in self.said]:
-                self.said.update(new)
-                _log.warning("%s: %s", self.source.name, "; ".join(dict.fromkeys(new)))
+            self.tell_guesses()
             yield items
 
-    def describe(self, conversations: int) -> str:
-        """How it is read, in a few words."""
-        table, shape = self.table, self.shape
+    def tell_guesses(self) -> None:
+        if new := [guess for guess in self.table.guesses if guess not in self.said]:
+            self.said.update(new)
+            _log.warning("%s: %s", self.source.name, "; ".join(dict.fromkeys(new)))
+
+    def describe_format(self) -> str:
+        table = self.table
         how = table.format.upper().replace("TEXT", "lines").replace("PARQUET", "Parquet")
         if isinstance(table, Delimited):
             separator = table.dialect.separator
             how = "a workbook" if isinstance(table.source, Sheet) else how.replace("SPLIT", "text")
             how += "" if separator in ",\t" else f" split at {separator!r}"
             how += " with a header" if table.names else " with no header"
+        return how
+
+    def describe(self, conversations: int) -> str:
+        """How it is read, in a few words."""
+        how, shape = self.describe_format(), self.shape
         if shape is None or self.use == "side" or (how == "lines" and shape.kind == "text"):
             return how
         rows = shape.messages or shape

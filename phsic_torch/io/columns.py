@@ -1,0 +1,92 @@
+"""Any table as batches of all its columns."""
+
+import functools
+import logging
+from collections.abc import Iterator
+from typing import Any, Unpack
+
+import pyarrow as pa
+
+from phsic_torch.errors import InputError
+from phsic_torch.io.names import is_number
+from phsic_torch.io.opening import HeldRecords, OpenedFile, is_table
+from phsic_torch.io.options import BadRows, FileOptions, checked_choices, counted
+from phsic_torch.io.sources import open_sources
+from phsic_torch.io.tables import compose, strings
+from phsic_torch.io.turns import utf8
+
+_log = logging.getLogger("phsic_torch")
+
+
+class ColumnFile:
+    """Iterating gives batches, each a dict of Arrow arrays by name. Every pass starts afresh.
+
+    Parquet and data frames keep their types. Other cells are text as written, and a gap is "".
+    """
+
+    def __init__(self, table: Any, **options: Unpack[FileOptions]) -> None:
+        choices = checked_choices("read_columns", options)
+        self._guesses_header, self.account = choices.header is None, ""
+        choices.header = choices.header is not False
+        if hasattr(table, "select_dtypes"):  # Arrow refuses pandas' columns of mixed objects
+            mixed = [name for name, kind in table.dtypes.items() if kind == "object"]
+            table = table.astype(dict.fromkeys(mixed, "string")).reset_index(drop=True)
+        self._frame = pa.table(table) if hasattr(table, "__arrow_c_stream__") else None
+        sources = [HeldRecords(table)] if is_table(table) else open_sources(table)
+        self._files = [OpenedFile(source, choices, "pairs", set()) for source in sources]
+        self._skips = choices.skip_bad_rows
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """Those of the columns. Columns that have none are numbered from 1."""
+        if self._frame is not None:
+            return list(self._frame.column_names)
+        names: dict[str, Any] = {}
+        for table in (file.table for file in self._files):
+            if self._guesses_header and any(map(is_number, table.names or ())):
+                problem = "has a number in its first row. Pass `header=True` or `header=False`"
+                raise InputError(f"{table.source.name} {problem}")
+            for chunk in table.chunks(BadRows(self._skips)):
+                if isinstance(chunk.content, dict):
+                    names |= dict.fromkeys(chunk.content)
+                    break
+                names |= dict.fromkeys(name for one in chunk.content for name in _named(one))
+        return list(names)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        bad, rows, first = BadRows(self._skips), 0, self._files[0]
+        for columns in self._batches(bad) if self.names else ():
+            rows += len(columns[0])
+            yield from [dict(zip(self.names, columns, strict=True))] if len(columns[0]) else []
+        if not rows:
+            raise InputError(f"{first.source.name} holds no records")
+        if not self.account:
+            how = "a frame" if self._frame is not None else first.describe_format()
+            size = f"{counted(len(self.names), 'column')}; {counted(rows, 'row')}"
+            self.account = f"{first.source.name}: {how}; {size}"
+            _log.info("%s", self.account)
+            bad.warn()
+
+    def _batches(self, bad: BadRows) -> Iterator[list[Any]]:
+        if self._frame is not None:
+            yield from (batch.columns for batch in self._frame.to_batches(2**14))
+            return
+        for file in self._files:
+            for chunk in file.table.chunks(bad):
+                file.tell_guesses()
+                if isinstance(chunk.content, list):
+                    records = list(map(_named, chunk.content))
+                    yield [strings([_text(r.get(name)) for r in records]) for name in self.names]
+                elif chunk.content.keys() == set(self.names) and file.table.format != "npy":
+                    yield [chunk.content[name] for name in self.names]
+                else:
+                    raise InputError(f"{file.source.name} is no table of the columns {self.names}")
+
+
+def _named(record: Any) -> dict[str, Any]:
+    cells = record if isinstance(record, list) else [record]
+    return record if isinstance(record, dict) else {str(n): v for n, v in enumerate(cells, 1)}
+
+
+def _text(value: Any) -> bytes:
+    return utf8(value if isinstance(value, str) else "" if value is None else compose(value))
