@@ -7,59 +7,33 @@
 through `atomic`.
 """
 
-from phsic_torch.io.atomic import atomic_write, atomic_writes, check_outputs, is_stream
-from phsic_torch.io.columns import ColumnFile
-from phsic_torch.io.conllu import read_conllu
-from phsic_torch.io.options import PathLike, Paths, counted
-from phsic_torch.io.readers import (
-    CandidateFile,
-    ConversationFile,
-    LabelledBatch,
-    PairBatch,
-    PairFile,
-    TextFile,
-    read_candidates,
-    read_conversations,
-    read_held,
-    read_json_lines,
-    read_pairs,
-    read_test_file,
-    read_texts,
-)
-from phsic_torch.io.sources import expand_globs, format_suffix
-from phsic_torch.io.turns import MAX_HISTORY, spoken_turns
-from phsic_torch.io.writers import csv_cell, score_text, tsv_cell, write_scored, write_selected
-
-__all__ = [
-    "MAX_HISTORY",
-    "CandidateFile",
-    "ColumnFile",
-    "ConversationFile",
-    "LabelledBatch",
-    "PairBatch",
-    "PairFile",
-    "PathLike",
-    "Paths",
-    "TextFile",
-    "atomic_write",
-    "atomic_writes",
-    "check_outputs",
-    "counted",
-    "csv_cell",
-    "expand_globs",
-    "format_suffix",
-    "is_stream",
-    "read_candidates",
-    "read_conllu",
-    "read_conversations",
-    "read_held",
-    "read_json_lines",
-    "read_pairs",
-    "read_test_file",
-    "read_texts",
-    "score_text",
-    "spoken_turns",
-    "tsv_cell",
-    "write_scored",
-    "write_selected",
-]
+from phsic_torch.io.atomic import atomic_write as atomic_write
+from phsic_torch.io.atomic import atomic_writes as atomic_writes
+from phsic_torch.io.atomic import check_outputs as check_outputs
+from phsic_torch.io.atomic import is_stream as is_stream
+from phsic_torch.io.columns import ColumnFile as ColumnFile
+from phsic_torch.io.conllu import read_conllu as read_conllu
+from phsic_torch.io.options import PathLike as PathLike
+from phsic_torch.io.options import Paths as Paths
+from phsic_torch.io.options import counted as counted
+from phsic_torch.io.readers import CandidateFile as CandidateFile
+from phsic_torch.io.readers import ConversationFile as ConversationFile
+from phsic_torch.io.readers import LabelledBatch as LabelledBatch
+from phsic_torch.io.readers import PairBatch as PairBatch
+from phsic_torch.io.readers import PairFile as PairFile
+from phsic_torch.io.readers import TextFile as TextFile
+from phsic_torch.io.readers import read_candidates as read_candidates
+from phsic_torch.io.readers import read_conversations as read_conversations
+from phsic_torch.io.readers import read_held as read_held
+from phsic_torch.io.readers import read_json_lines as read_json_lines
+from phsic_torch.io.readers import read_pairs as read_pairs
+from phsic_torch.io.readers import read_test_file as read_test_file
+from phsic_torch.io.readers import read_texts as read_texts
+from phsic_torch.io.sources import expand_globs as expand_globs
+from phsic_torch.io.sources import format_suffix as format_suffix
+from phsic_torch.io.turns import MAX_HISTORY as MAX_HISTORY
+from phsic_torch.io.turns import spoken_turns as spoken_turns
+from phsic_torch.io.writers import csv_cell as csv_cell
+from phsic_torch.io.writers import score_text as score_text
+from phsic_torch.io.writers import write_scored as write_scored
+from phsic_torch.io.writers import write_selected as write_selected

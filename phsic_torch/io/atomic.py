@@ -6,6 +6,7 @@ import io
 import os
 import re
 import secrets
+import shutil
 import stat
 import sys
 import zipfile
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from phsic_torch.io.options import PathLike
-from phsic_torch.io.sources import COMPRESSIONS, format_suffix
+from phsic_torch.io.sources import COMPRESSIONS, codec, format_suffix
 
 _DESCRIPTOR_PATH = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/[^/]+/fd/\d+")
 
@@ -33,18 +34,11 @@ def atomic_write(path: PathLike, *, compress: bool = True) -> Iterator[BinaryIO]
 @contextlib.contextmanager
 def atomic_writes(paths: Sequence[PathLike], *, compress: bool = True) -> Iterator[list[BinaryIO]]:
     """As `atomic_write`, but no file is replaced until all of them are on the disk."""
-    outputs: list[_Output] = []
-    try:
-        for path in paths:
-            outputs.append(_Output(os.fspath(path), compress))
-        yield [output.stream for output in outputs]
-        for output in outputs:
-            output.finish()
-        for output in outputs:
-            output.commit()
-    finally:
-        for output in outputs:
-            output.discard()
+    # The inner stack completes every file before the outer one renames any.
+    with contextlib.ExitStack() as files, contextlib.ExitStack() as streams:
+        names = [os.fspath(path) for path in paths]
+        opened = ((files.enter_context(_stand_in(name)), name) for name in names)
+        yield [streams.enter_context(_stream(f, Path(n if compress else ""))) for f, n in opened]
 
 
 def is_stream(path: PathLike) -> bool:
@@ -90,118 +84,69 @@ def _check_writable(name: str) -> None:
         raise IsADirectoryError(f"{name} is a folder. Name a file to write")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"{name} cannot be written: its folder does not exist")
-    if not os.access(target.parent, os.W_OK) or (
-        target.exists() and not os.access(target, os.W_OK)
-    ):
+    if not all(os.access(path, os.W_OK) for path in (target.parent, target) if path.exists()):
         raise PermissionError(f"{name} cannot be written: permission denied")
 
 
-class _Named(io.RawIOBase):
-    """Puts the output's name into errors, and passes nothing on after it is closed."""
-
-    def __init__(self, file: Any, name: str) -> None:
-        self._file = file
-        self._name = name
-        self._written = 0
-        self.abandoned = False
-
-    def writable(self) -> bool:
-        return True
-
-    def isatty(self) -> bool:
-        return bool(self._file.isatty())
-
-    def tell(self) -> int:
-        return self._written
+class _Output(io.FileIO):
+    """A file whose errors say which output it is."""
 
     def write(self, data: Any) -> int:
-        view = memoryview(data).cast("B")
-        done = len(view) if self.abandoned else 0
-        with _naming(self._name):
-            while done < len(view):
-                done += self._file.write(view[done:])
-            if not self.abandoned:
-                self._file.flush()
-        self._written += done
-        return done
+        try:
+            return super().write(data)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self.name) from None
 
 
 @contextlib.contextmanager
-def _naming(name: str) -> Iterator[None]:
+def _stand_in(name: str) -> Iterator[_Output | None]:
+    """A hidden file that takes the place of `name` in the end. None is standard output."""
+    if is_stream(name):
+        yield None if name == "-" else _Output(name, "ab")
+        return
+    _check_writable(name)
+    target = Path(os.path.realpath(name))  # a symbolic link keeps pointing at the file
+    hidden = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.tmp")
+    file = _Output(hidden, "xb")
     try:
-        yield
-    except OSError as error:
-        if error.errno is None:
-            raise
-        raise OSError(error.errno, error.strerror, name) from None
-
-
-class _Output:
-    def __init__(self, name: str, compress: bool) -> None:
-        self._name = name
-        self._target = Path(os.path.realpath(name))  # a symbolic link keeps pointing at the file
-        self._temporary: Path | None = None
-        self._file: Any = self._open()
-        self._sink = _Named(self._file, "standard output" if name == "-" else name)
-        self._layers = _layers(self._sink, Path(name) if compress else Path())
-        self.stream: BinaryIO = self._layers[0]
-
-    def _open(self) -> Any:
-        if self._name == "-":
-            sys.stdout.flush()
-            return sys.stdout.buffer
-        if is_stream(self._name):
-            return Path(self._name).open("ab", buffering=0)
-        _check_writable(self._name)
-        hidden = f".{self._target.name[:40]}.{secrets.token_hex(4)}.tmp"
-        with _naming(self._name):
-            file = self._target.with_name(hidden).open("xb", buffering=0)
-        self._temporary = self._target.with_name(hidden)
+        file.name = name
         with contextlib.suppress(OSError):  # no earlier file, or a disk without modes
-            self._temporary.chmod(stat.S_IMODE(self._target.stat().st_mode))
-        return file
+            shutil.copymode(target, hidden)
+        yield file
+        hidden.replace(target)
+    finally:
+        hidden.unlink(missing_ok=True)
 
-    def finish(self) -> None:
-        for layer in self._layers:
-            layer.close()
-        if self._temporary:
-            with _naming(self._name):
-                os.fsync(self._file.fileno())
-                self._file.close()
 
-    def commit(self) -> None:
-        if self._temporary:
-            with _naming(self._name):
-                self._temporary.replace(self._target)
-            self._temporary = None
-            with contextlib.suppress(OSError):  # not every system can sync a folder
-                folder = os.open(self._target.parent, os.O_RDONLY)
-                try:
-                    os.fsync(folder)
-                finally:
-                    os.close(folder)
-
-    def discard(self) -> None:
-        self._sink.abandoned = True  # an archive's trailer would make it look complete
-        for layer in [*self._layers, *([] if self._name == "-" else [self._file])]:
+@contextlib.contextmanager
+def _stream(file: _Output | None, path: Path) -> Iterator[BinaryIO]:
+    """Writes to `file`, compressed as the suffix of `path` says, and syncs and closes it."""
+    if file is None:
+        sys.stdout.flush()
+        yield sys.stdout.buffer
+        sys.stdout.buffer.flush()
+        return
+    *compressors, buffered = layers = _layers(io.BufferedWriter(file, 2**16), path)
+    try:
+        yield layers[0]
+        for compressor in compressors:
+            compressor.close()
+        buffered.flush()
+        if not is_stream(file.name):
+            os.fsync(file.fileno())
+    finally:
+        file.close()  # first, since an archive's trailer would make a failure look complete
+        for layer in layers:
             with contextlib.suppress(OSError, ValueError):
                 layer.close()
-        if self._temporary:
-            self._temporary.unlink(missing_ok=True)
 
 
-def _layers(sink: Any, path: Path) -> list[Any]:
-    """The streams over `sink`, outermost first. No date is stored, so that runs repeat."""
-    buffered = io.BufferedWriter(sink, 2**16)
-    kind = COMPRESSIONS.get(path.suffix.lower())
-    if kind is None:
-        return [buffered]
+def _layers(file: Any, path: Path) -> list[Any]:
+    """The streams down to `file`, outermost first. No date is stored, so that runs repeat."""
+    kind, _ = COMPRESSIONS.get(path.suffix.lower(), (None, None))
     if kind == "gzip":  # fsspec's choice of gzip library decides which levels there are
-        return [gzip.GzipFile("", "wb", 6, buffered, mtime=0), buffered]
+        return [gzip.GzipFile("", "wb", 6, file, mtime=0), file]
     if kind == "zip":
-        archive = zipfile.ZipFile(buffered, "w", zipfile.ZIP_DEFLATED)
-        return [archive.open(path.stem, "w", force_zip64=True), archive, buffered]
-
-    from fsspec.compression import compr
-
-    return [compr[kind](buffered, mode="wb"), buffered]
+        archive = zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED)
+        return [archive.open(path.stem, "w", force_zip64=True), archive, file]
+    return [codec(kind, file, "wb"), file] if kind else [file]

@@ -9,11 +9,9 @@ import pyarrow as pa
 
 from phsic_torch.errors import InputError
 from phsic_torch.io.names import is_number
-from phsic_torch.io.opening import HeldRecords, OpenedFile, is_table
+from phsic_torch.io.opening import describe_format, make_parts, sources_of
 from phsic_torch.io.options import BadRows, FileOptions, checked_choices, counted
-from phsic_torch.io.sources import open_sources
-from phsic_torch.io.tables import compose, strings
-from phsic_torch.io.turns import utf8
+from phsic_torch.io.tables import by_name, cell_text, strings
 
 _log = logging.getLogger("phsic_torch")
 
@@ -32,8 +30,7 @@ class ColumnFile:
             mixed = [name for name, kind in table.dtypes.items() if kind == "object"]
             table = table.astype(dict.fromkeys(mixed, "string")).reset_index(drop=True)
         self._frame = pa.table(table) if hasattr(table, "__arrow_c_stream__") else None
-        sources = [HeldRecords(table)] if is_table(table) else open_sources(table)
-        self._files = [OpenedFile(source, choices, "pairs", set()) for source in sources]
+        self._files = make_parts([sources_of(table)], choices, "pairs")
         self._skips = choices.skip_bad_rows
 
     @functools.cached_property
@@ -50,7 +47,7 @@ class ColumnFile:
                 if isinstance(chunk.content, dict):
                     names |= dict.fromkeys(chunk.content)
                     break
-                names |= dict.fromkeys(name for one in chunk.content for name in _named(one))
+                names |= dict.fromkeys(name for one in chunk.content for name in by_name(one))
         return list(names)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -59,11 +56,11 @@ class ColumnFile:
             rows += len(columns[0])
             yield from [dict(zip(self.names, columns, strict=True))] if len(columns[0]) else []
         if not rows:
-            raise InputError(f"{first.source.name} holds no records")
+            raise InputError(f"{first.sources[0].name} holds no records")
         if not self.account:
-            how = "a frame" if self._frame is not None else first.describe_format()
+            how = "a frame" if self._frame is not None else describe_format(first.table)
             size = f"{counted(len(self.names), 'column')}; {counted(rows, 'row')}"
-            self.account = f"{first.source.name}: {how}; {size}"
+            self.account = f"{first.sources[0].name}: {how}; {size}"
             _log.info("%s", self.account)
             bad.warn()
 
@@ -73,20 +70,12 @@ class ColumnFile:
             return
         for file in self._files:
             for chunk in file.table.chunks(bad):
-                file.tell_guesses()
+                file.sources[0].tell_guesses(file.told)
                 if isinstance(chunk.content, list):
-                    records = list(map(_named, chunk.content))
-                    yield [strings([_text(r.get(name)) for r in records]) for name in self.names]
+                    records = list(map(by_name, chunk.content))
+                    cells = ((cell_text(r.get(name)) or "" for r in records) for name in self.names)
+                    yield [strings([text.encode() for text in column]) for column in cells]
                 elif chunk.content.keys() == set(self.names) and file.table.format != "npy":
                     yield [chunk.content[name] for name in self.names]
                 else:
-                    raise InputError(f"{file.source.name} is no table of the columns {self.names}")
-
-
-def _named(record: Any) -> dict[str, Any]:
-    cells = record if isinstance(record, list) else [record]
-    return record if isinstance(record, dict) else {str(n): v for n, v in enumerate(cells, 1)}
-
-
-def _text(value: Any) -> bytes:
-    return utf8(value if isinstance(value, str) else "" if value is None else compose(value))
+                    raise InputError(f"{file.table.name} is no table of the columns {self.names}")

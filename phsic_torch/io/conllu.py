@@ -4,18 +4,11 @@ import logging
 from collections.abc import Iterable, Iterator
 from typing import Unpack
 
+from phsic_kernels.checks import warn
 from phsic_torch.errors import InputError
-from phsic_torch.io.options import (
-    BadRows,
-    FileOptions,
-    Paths,
-    ReadChoices,
-    checked_choices,
-    counted,
-    warn,
-)
-from phsic_torch.io.sources import LineReader, Source, Text, open_sources
-from phsic_torch.io.tables import refuse_foreign
+from phsic_torch.io.options import BadRows, FileOptions, Paths, checked_choices, counted
+from phsic_torch.io.sources import Text, open_sources
+from phsic_torch.io.tables import PlainText
 
 Sentence = list[str | None]
 Document = list[Sentence]
@@ -63,72 +56,63 @@ def read_conllu(
     tags = None
     if pos is not None:
         tags = {tag.strip().upper() for tag in (pos.split(",") if isinstance(pos, str) else pos)}
-    choices = checked_choices("read_conllu", {**options, "format": None})
-    return _read(open_sources(paths), choices, tags, lemmas)
+    choices = checked_choices("read_conllu", {**options, "format": None, "header": None})
+    files = (PlainText(Text(source, choices)) for source in open_sources(paths))
+    return _documents(files, BadRows(choices.skip_bad_rows), tags, lemmas)
 
 
-def _read(
-    sources: list[Source], choices: ReadChoices, tags: set[str] | None, lemmas: bool
+def _documents(
+    files: Iterator[PlainText], bad: BadRows, tags: set[str] | None, lemmas: bool
 ) -> Iterator[Document]:
-    bad, unseen, sentences = BadRows(choices.skip_bad_rows), set(tags or ()), 0
-    has_documents = False
-    for source in sources:
-        refuse_foreign(source)
-        text = Text(source, choices)
-        source.is_last_pass = True
+    unseen, told, sentences = set(tags or ()), set[str](), 0
+    name, unit = "", "each a document: no '# newdoc' line"
+    for file in files:
+        name, file.source.is_last_pass = name or file.name, True
         document: Document | None = None
-        for sentence in _sentences(text, tags, unseen, lemmas, bad):
+        for sentence in _sentences(file, tags, unseen, lemmas, bad):
             sentences += sentence is not None
             if sentence is None:
                 yield from [document] if document else []
-                document, has_documents = [], True
+                document, unit = [], "in documents by '# newdoc'"
             elif document is None:
                 yield [sentence]
             else:
                 document.append(sentence)
         yield from [document] if document else []
-        for guess in text.guesses:
-            _log.warning("%s: %s", source.name, guess)
+        file.source.tell_guesses(told)
     if not sentences:
-        raise InputError(f"{sources[0].name} holds no CoNLL-U sentences")
-    unit = "in documents by '# newdoc'" if has_documents else "each a document: no '# newdoc' line"
-    _log.info("%s: CoNLL-U; %s, %s", sources[0].name, counted(sentences, "sentence"), unit)
+        raise InputError(f"{name} holds no CoNLL-U sentences")
+    _log.info("%s: CoNLL-U; %s, %s", name, counted(sentences, "sentence"), unit)
     bad.warn()
     if unseen:
-        missing = " or ".join(sorted(unseen))
-        warn(f"no token in {sources[0].name} has the tag {missing}: check `pos=`")
+        warn(f"no token in {name} has the tag {' or '.join(sorted(unseen))}: check `pos=`")
 
 
 def _sentences(
-    text: Text, tags: set[str] | None, unseen: set[str], lemmas: bool, bad: BadRows
+    file: PlainText, tags: set[str] | None, unseen: set[str], lemmas: bool, bad: BadRows
 ) -> Iterator[Sentence | None]:
     """Sentences, with None where a document starts. Tags that occur are taken out of `unseen`."""
     sentence: Sentence = []
-    for data, first, _ in LineReader(text, bad):
-        for number, raw in enumerate(data[:-1].split(b"\n"), first):
-            starts_document = raw.startswith((b"# newdoc", b"#newdoc"))
-            if sentence and (starts_document or not raw.strip()):
+    for chunk in file.chunks(bad):
+        for row, line in enumerate(map(str.rstrip, chunk.column("1").to_pylist())):
+            starts_document = line.startswith(("# newdoc", "#newdoc"))
+            if sentence and (starts_document or not line):
                 yield sentence
                 sentence = []
             if starts_document:
                 yield None
-            if not raw.strip() or raw.startswith(b"#"):
+            if not line or line.startswith("#"):
                 continue
-            try:
-                cells = raw.decode().rstrip().split("\t")
-            except UnicodeDecodeError:
-                cells = []
-            if len(cells) != 10:
+            if len(cells := line.split("\t")) != 10:
                 problem = f"a CoNLL-U token has 10 cells, got {counted(len(cells), 'cell')}"
                 problem += " (plain text has no tags or lemmas)" * (len(cells) == 1)
-                place = f"{text.source.name}, line {number}"
-                bad.report(place, problem if cells else text.undecodable)
+                bad.report(file.place(chunk.numbers[row]), problem)
+            if len(cells) != 10 or chunk.is_bad[row]:
                 sentence.append(None)
             elif "-" not in cells[0] and "." not in cells[0]:  # not a range or an empty node
-                form, lemma, universal, specific = cells[1:5]
-                if unseen:
-                    unseen -= {universal.upper(), specific.upper()}
-                wanted = tags is None or universal.upper() in tags or specific.upper() in tags
+                form, lemma, own = cells[1], cells[2], {cells[3].upper(), cells[4].upper()}
+                unseen -= own
+                wanted = tags is None or tags & own
                 sentence.append((lemma if lemmas and lemma != "_" else form) if wanted else None)
     if sentence:
         yield sentence

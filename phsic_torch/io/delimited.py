@@ -16,28 +16,11 @@ import numpy as np
 import pyarrow as pa
 
 from phsic_torch.errors import InputError
-from phsic_torch.io.names import (
-    ID_NAME,
-    are_numbers,
-    are_times,
-    is_number,
-    is_sentence,
-    name_key,
-    rank,
-    usual_pair,
-)
+from phsic_torch.io import names, tables
+from phsic_torch.io.names import ID_NAME, is_sentence, name_key, rank, usual_pair
 from phsic_torch.io.options import MAX_COLUMNS, TURN_ROLES, BadRows, ReadChoices, RowError, counted
-from phsic_torch.io.sources import START, LineReader, Position, Text
-from phsic_torch.io.tables import (
-    SAMPLE_RECORDS,
-    Cells,
-    Chunk,
-    TextTable,
-    cut_at,
-    is_utf8,
-    line_ends,
-    strings,
-)
+from phsic_torch.io.sources import LineReader, Text
+from phsic_torch.io.tables import SAMPLE_RECORDS, Cells, Chunk, Keys, TextTable, strings
 
 MAX_TITLE_ROWS = 20
 MAX_QUOTED_TSV_BYTES = 2**20  # a quote in TSV that is still open after this much is text
@@ -166,14 +149,16 @@ class Delimited(TextTable):
             rows = list(itertools.compress(rows, itertools.accumulate(is_data, max)))
             start = rows[0].start if rows else len(lines)
             if choices.header is None and rows and all(map(_could_be_name, rows[0].cells)):
-                self.guesses.append("there is no header (`header=True` overrides)")
+                text.source.guesses.append("there is no header (`header=True` overrides)")
         else:
             self.names = [cell.strip() for cell in rows[header].cells]
             width, start, rows = len(self.names), rows[header].end, rows[header:]
             if header:
-                self.guesses.append(f"skipped {counted(header, 'title line')} above the header")
+                text.source.guesses.append(
+                    f"skipped {counted(header, 'title line')} above the header"
+                )
             if choices.header is None and not choices.field_names and not _is_usual(self.names, []):
-                self.guesses.append("the first row is a header (`header=False` overrides)")
+                text.source.guesses.append("the first row is a header (`header=False` overrides)")
         self.preamble = _encoded(lines[:start])
         filled = (at + 1 for row in rows for at, cell in enumerate(row.cells) if cell.strip())
         least = min(max(max(filled, default=0), 2), width)
@@ -182,32 +167,23 @@ class Delimited(TextTable):
         padded = kind == "csv" and bool(later) and all(cell[0] == " " for cell in later)
         bare = dialect.quotes_can_be_text and _has_bare_quotes("".join(lines), separator)
         self.dialect = Dialect(separator, width, least, bare, padded)
+        self.columns = separator, width
         self.keys: list[str] = []  # the names, with a number for one that is blank or repeated
         counts = Counter(self.names or ())
         for number, key in enumerate(self.names or [""] * width, 1):
             self.keys.append(key if key and counts[key] == 1 else f"{key} {number}".lstrip())
 
-    @property
-    def layout(self) -> object:
-        return super().layout, self.dialect.separator, self.dialect.width
-
-    def chunks(
-        self, bad: BadRows, start: Position | None = None, keys: list[str] | None = None
-    ) -> Iterator[Chunk]:
-        lines = LineReader(self.text, bad, start or START)
-        while start is None and (left := len(self.preamble) - lines.offset) > 0:
-            if not (block := lines.read()):
-                return
-            lines.unread(block[left:])
-        for data, first, position in lines:
+    def _read(self, bad: BadRows, position: Any, keys: Keys) -> Iterator[Chunk]:
+        for (offset, first), data in (lines := self._lines(bad, position)):
             rows, raw, columns = self._in_bulk(data, lines) or self._singly(data, first, lines, bad)
-            yield Chunk(rows + first, raw, dict(zip(self.keys, columns, strict=True)), position)
+            content = dict(zip(self.keys, columns, strict=True))
+            yield Chunk(rows + first, raw, content, (offset, first))
 
     def _in_bulk(self, data: bytes, reader: LineReader) -> tuple[Any, Cells, list[Cells]] | None:
         """Each record's line from 0, its bytes and the columns, if Arrow is sure to be right."""
         from pyarrow import csv
 
-        dialect, codes, ends = self.dialect, np.frombuffer(data, np.uint8), line_ends(data)
+        dialect, codes, ends = self.dialect, np.frombuffer(data, np.uint8), tables.line_ends(data)
         if dialect.is_long or dialect.padded or data.startswith("\ufeff".encode()):
             return None
         mark, last_lines = ord(dialect.separator), np.arange(len(ends))
@@ -249,7 +225,7 @@ class Delimited(TextTable):
         columns = [column.chunk(0) for column in table.combine_chunks().columns]
         if has_quotes and not quote and (not dialect.bare_quotes or 1 in np.diff(quotes)):
             columns = list(map(self._unquoted, columns))
-        return np.append(0, last_lines[:-1] + 1), cut_at(data, ends), columns
+        return np.append(0, last_lines[:-1] + 1), tables.cut_at(data, ends), columns
 
     def _unquoted(self, column: Cells) -> Cells:
         import pyarrow.compute as pc
@@ -284,7 +260,7 @@ class Delimited(TextTable):
             count = 1
             try:
                 cells, count = dialect.record(lines[at], lines_after(at))
-                if not is_utf8(raw := _encoded(lines[at : at + count])):
+                if not tables.is_utf8(raw := _encoded(lines[at : at + count])):
                     raise RowError(self.text.undecodable)
                 if len(cells) != dialect.width and not dialect.fits(cells) and not _is_blank(cells):
                     found = counted(len(cells), "cell")
@@ -410,17 +386,17 @@ def _named_header(rows: list[_Row], choices: ReadChoices) -> int | None:
 
 
 def _is_usual(cells: list[str], below: list[_Row]) -> bool:
-    names = [cell for cell in cells[:1000] if not re.search(r"[.?!]", cell)]
+    words = [cell for cell in cells[:1000] if not re.search(r"[.?!]", cell)]
 
     def has(*roles: str) -> bool:
-        return any(rank(role, name) for role in roles for name in names)
+        return any(rank(role, word) for role in roles for word in words)
 
     of_turns = (
         has("speaker", "author") + has("conversation", "place") + has("order") + 2 * has("parent")
     )
     if (has("text") and of_turns > 1) or (has("chosen") and has("wrong")):
         return True
-    if not usual_pair(names):
+    if not usual_pair(words):
         return False
     data = {cell for row in below for cell in row.cells[:2]}  # among letters, `x` and `y` are data
     are_letters = bool(data & {"x", "y"}) or all(len(cell) <= 1 for cell in data)
@@ -437,34 +413,36 @@ def _is_prose(rows: list[_Row]) -> bool:
 
 
 def _looks_like_header(cells: list[str], below: list[_Row]) -> bool:
-    names = [cell.strip() for cell in cells]
-    columns = [(name, [row.cells[at] for row in below]) for at, name in enumerate(names)]
-    above_numbers = [name for name, column in columns if are_numbers(column) or are_times(column)]
+    heads = [cell.strip() for cell in cells]
+    columns = [(name, [row.cells[at] for row in below]) for at, name in enumerate(heads)]
+    above_numbers = [
+        n for n, cells in columns if names.are_numbers(cells) or names.are_times(cells)
+    ]
     numberings = [name for name in above_numbers if ID_NAME.fullmatch(name)]  # such as "No."
-    if not all(_could_be_name(name) or name in numberings for name in names):
+    if not all(_could_be_name(name) or name in numberings for name in heads):
         return False
     if any(name and name in column for name, column in columns):
         return False
-    is_telling = len(below) >= (2 if len(names) > 2 else 10)  # a few numbers may be chance
+    is_telling = len(below) >= (2 if len(heads) > 2 else 10)  # a few numbers may be chance
     if numberings or any(is_telling or name.lower() in _NUMBER_NAMES for name in above_numbers):
         return True
-    names, roles = list(filter(None, names)), ("x", "document", "conversation", "place")
+    heads, roles = list(filter(None, heads)), ("x", "document", "conversation", "place")
     known = [
-        n for n in names if _OTHER_NAMES.fullmatch(name_key(n)) or any(rank(r, n) for r in roles)
+        n for n in heads if _OTHER_NAMES.fullmatch(name_key(n)) or any(rank(r, n) for r in roles)
     ]
     if not _is_prose(below):
-        return known == names and any(len(name) > 1 for name in names)
-    known += [n for n in names if n not in known and any(rank(r, n) for r in TURN_ROLES)]
-    if len(known) >= 2 or "text" in map(name_key, names):
+        return known == heads and any(len(name) > 1 for name in heads)
+    known += [n for n in heads if n not in known and any(rank(r, n) for r in TURN_ROLES)]
+    if len(known) >= 2 or "text" in map(name_key, heads):
         return True
-    return all(name in known or _IDENTIFIER.fullmatch(name) for name in names)
+    return all(name in known or _IDENTIFIER.fullmatch(name) for name in heads)
 
 
 def _could_be_name(cell: str) -> bool:
     name = cell.strip()
     if len(name) > 40 or len(name.split()) > 3 or name.endswith((".", "?", "!")):
         return False
-    return not is_number(name) and name.lower() not in ("na", "nan", "null", "true", "false")
+    return not names.is_number(name) and name.lower() not in ("na", "nan", "null", "true", "false")
 
 
 def _has_bare_quotes(sample: str, separator: str) -> bool:

@@ -1,39 +1,27 @@
-"""Opening an input: each file's format and shape, two aligned files as one, and shards."""
+"""Opening an input: each file's format and shape, and the line that says how it is read."""
 
+import copy
 import dataclasses
 import itertools
 import json
-import logging
 import re
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-import numpy as np
-
 from phsic_torch.errors import InputError
-from phsic_torch.io import workbook
+from phsic_torch.io import tables, workbook
 from phsic_torch.io.delimited import Delimited
 from phsic_torch.io.options import BadRows, ReadChoices, counted, excerpt
 from phsic_torch.io.pairing import Items, read_items
 from phsic_torch.io.shapes import Shape, find_shape
-from phsic_torch.io.sources import Pipe, Position, Source, Text, first_piece, temporary_file
-from phsic_torch.io.tables import (
-    SAMPLE_RECORDS,
-    JsonTable,
-    NpyTable,
-    ParquetTable,
-    PlainText,
-    RecordTable,
-    json_kind,
-    refuse_foreign,
-)
+from phsic_torch.io.sources import Pipe, Source, Text, first_piece, open_sources, temporary_file
+from phsic_torch.io.tables import SAMPLE_RECORDS, PlainText, RecordTable, Start
 
 Use = Literal["pairs", "test", "texts", "side"]  # a side is one of two aligned files
-Start = tuple[Position | None, int]  # of a chunk, with the place of its first record
 
 SUFFIX_FORMATS = {
     **{f".{name}": name for name in ("tsv", "csv", "jsonl", "json", "parquet", "npy")},
@@ -52,15 +40,13 @@ _MARKED_UP = {
 }
 _TAGGED_WORD = re.compile(rb"(?m)^\S+\t([A-Z][A-Z$\d]{1,6}|[^\w\s]{1,2})(\t\S+)*\r?$|^<.*>\r?$")
 
-_log = logging.getLogger("phsic_torch")
-
 
 def open_table(source: Source, choices: ReadChoices, use: Use) -> RecordTable:
     """The file in its format, which is told from its contents and its name."""
     head, pairs = first_piece(source.pieces()), use in ("pairs", "test")
     named = choices.format or SUFFIX_FORMATS.get(source.suffix)
     if head.startswith(b"\x93NUMPY") or (head and named == "npy"):
-        return NpyTable(source, choices)
+        return tables.NpyTable(source, choices)
     is_parquet = head.startswith(b"PAR1\x15") or (head and named == "parquet")
     is_workbook = head.startswith(_WORKBOOK_MAGIC)
     if use == "side" and (is_parquet or is_workbook or named not in (None, "text", "npy")):
@@ -70,20 +56,17 @@ def open_table(source: Source, choices: ReadChoices, use: Use) -> RecordTable:
             "by a quoted glob"
         )
     if is_parquet:
-        return ParquetTable(source, choices)
+        return tables.ParquetTable(source, choices)
     if is_workbook:
-        sheet = Sheet(source, choices)
-        text = Text(sheet, dataclasses.replace(choices, separator=",", encoding="utf-8"))
-        text.guesses += sheet.guesses
-        return Delimited(text, ",", pairs)
-    refuse_foreign(source)
+        as_csv = dataclasses.replace(choices, separator=",", encoding="utf-8")
+        return Delimited(Text(Sheet(source, choices), as_csv), ",", pairs)
     text = Text(source, choices)
     if choices.format != "text":
         _refuse_markup(text, use)
     if use == "side" or (named == "text" and not pairs):
         return PlainText(text)
-    if kind := json_kind(text, named):
-        table = JsonTable(text, kind)
+    if kind := tables.json_kind(text, named):
+        table = tables.JsonTable(text, kind)
         table.unit = "row" if isinstance(source, HeldRecords) else table.unit
         return table
     is_open = named in (None, "text") and not (choices.separator or choices.field or choices.text)
@@ -115,20 +98,13 @@ class Sheet(Source):
     def __init__(self, book: Source, choices: ReadChoices) -> None:
         super().__init__(book.path)
         self._book, self._megabytes = book, _WORKBOOK_MEMORY * max(choices.max_record_mb, 16)
-        self.guesses: list[str] = []
+        self.guesses = book.guesses
 
     def _open(self) -> Any:
         if self._copy is None:
-            copy, limit = temporary_file(self), str(self._megabytes * 2**20)
-            command = [
-                sys.executable,
-                "-P",
-                workbook.__file__,
-                self._book.plain_file(),
-                copy,
-                limit,
-            ]
-            run = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL)
+            saved, limit = temporary_file(self), str(self._megabytes * 2**20)
+            command = [sys.executable, "-P", workbook.__file__, self._book.plain_file(), saved]
+            run = subprocess.run([*command, limit], capture_output=True, stdin=subprocess.DEVNULL)
             if re.search(b"MemoryError|memory allocation|limit exceeded", run.stderr):
                 raise InputError(
                     f"{self.name} unfolds to over {self._megabytes:,} MB. Save it as CSV, or "
@@ -139,7 +115,8 @@ class Sheet(Source):
                 raise InputError(f"{self.name} {problem}. Save it as CSV")
             count, _, name = run.stdout.decode().partition(" ")
             guess = f"of {count} sheets only {excerpt(name)} is read (save another as CSV)"
-            self._copy, self.guesses = copy, [guess] * (int(count) > 1)
+            self._copy = saved
+            self.guesses += [guess] * (int(count) > 1)
         return open(self._copy, "rb")  # noqa: PTH123
 
 
@@ -151,10 +128,11 @@ class HeldRecords(Pipe):
         self.name, self.suffix = "the table", ".jsonl"
 
 
-def is_table(value: Any) -> bool:
-    """Whether it holds records, as opposed to paths."""
-    first = value[0] if isinstance(value, list | tuple) and value else None
-    return isinstance(first, Mapping) or hasattr(value, "columns") or hasattr(value, "column_names")
+def sources_of(given: Any) -> list[Source]:
+    """Files by their paths, or a table in memory."""
+    first = given[0] if isinstance(given, list | tuple) and given else None
+    is_table = hasattr(given, "columns") or hasattr(given, "column_names")
+    return [HeldRecords(given)] if is_table or isinstance(first, Mapping) else open_sources(given)
 
 
 def _records_of(table: Any) -> Iterator[Any]:
@@ -180,170 +158,105 @@ def _json_lines(records: Iterator[Any]) -> Iterator[bytes]:
         yield "".join(encode(record) + "\n" for record in some).encode()
 
 
-@dataclass
-class OpenedFile:
-    """One file, opened on first use."""
+@dataclass(eq=False)
+class Part:
+    """One file or two aligned ones, opened on first use. A piece has only `count` of its items."""
 
-    source: Source
+    sources: Sequence[Source]
     choices: ReadChoices
     use: Use
-    said: set[str]  # each guess is logged once, however many files of a set it holds for
+    told: set[str]  # the guesses that have been logged, for any file of the set
+    start: Start = (None, 0)
+    skip: int = 0
+    count: int | None = None
 
     @cached_property
     def table(self) -> RecordTable:
-        return open_table(self.source, self.choices, self.use)
+        sides = [open_table(source, self.choices, self.use) for source in self.sources]
+        return tables.Aligned(sides) if sides[1:] else sides[0]
 
     @cached_property
     def shape(self) -> Shape | None:
         return find_shape(self.table, self.use)
 
-    def items(
-        self, bad: BadRows, start: Start = (None, 0), once: bool = False, whole: bool = False
-    ) -> Iterator[Items]:
+    def items(self, bad: BadRows, once: bool, whole: bool) -> Iterator[Items]:
+        """`once` promises that no pass follows. With `whole`, chunks hold unused fields too."""
         if self.shape is None:
             for _ in self.table.chunks(bad):  # a cut-off archive looks empty too
                 pass
             return
-        self.source.is_last_pass = once
-        as_texts = self.use in ("texts", "side")
-        for items in read_items(self.table, self.shape, bad, as_texts, start, whole):
-            self.tell_guesses()
-            yield items
+        for source in self.sources:
+            source.is_last_pass = once
+        skip, left = self.skip, sys.maxsize if self.count is None else self.count
+        for items in read_items(self.table, self.shape, bad, self.use, self.start, whole):
+            for source in self.sources:
+                source.tell_guesses(self.told)
+            items, skip = items[skip : skip + left], max(skip - len(items), 0)
+            yield from [items] if items else []
+            if not (left := left - len(items)):
+                return
 
-    def tell_guesses(self) -> None:
-        if new := [guess for guess in self.table.guesses if guess not in self.said]:
-            self.said.update(new)
-            _log.warning("%s: %s", self.source.name, "; ".join(dict.fromkeys(new)))
+    def pieces(self, count: int, total: int, starts: dict[int, Start]) -> Iterator["Part"]:
+        """Up to `count` of near equal length. `starts` has the items where reading can start."""
+        for first, end in itertools.pairwise(
+            sorted({total * n // count for n in range(count + 1)})
+        ):
+            piece, row = copy.copy(self), max((row for row in starts if row <= first), default=0)
+            piece.start, piece.skip, piece.count = (
+                starts.get(row, (None, 0)),
+                first - row,
+                end - first,
+            )
+            yield piece
 
-    def describe_format(self) -> str:
-        table = self.table
-        how = table.format.upper().replace("TEXT", "lines").replace("PARQUET", "Parquet")
-        if isinstance(table, Delimited):
-            separator = table.dialect.separator
-            how = "a workbook" if isinstance(table.source, Sheet) else how.replace("SPLIT", "text")
-            how += "" if separator in ",\t" else f" split at {separator!r}"
-            how += " with a header" if table.names else " with no header"
-        return how
-
-    def describe(self, conversations: int) -> str:
+    def describe(self, conversations: int | None = None) -> str:
         """How it is read, in a few words."""
-        how, shape = self.describe_format(), self.shape
+        how, shape = describe_format(self.table), self.shape
         if shape is None or self.use == "side" or (how == "lines" and shape.kind == "text"):
             return how
         rows = shape.messages or shape
-        names = {role: one.name for role, one in (shape.roles | rows.roles).items()}
-        names |= {"groups": " and ".join(one.name for one in rows.groups)}
-        names |= {"wrong": " and ".join(one.name for one in shape.wrong)}
-        if shape.kind in ("pair", "choice", "text"):
-            opening, phrases = "", _FIELD_PHRASES
-        else:
-            opening, phrases = counted(conversations, "conversation"), _TURN_PHRASES
-            names["order"] = "" if "parent" in names else names.get("order", "")
-        parts = (phrase.format(names[role]) for role, phrase in phrases.items() if names.get(role))
-        return f"{how}; {opening}{''.join(parts)}"
+        named = {role: [one] for role, one in (shape.roles | rows.roles).items()}
+        named |= {"groups": rows.groups, "wrong": shape.wrong}
+        named |= {"order": []} if "parent" in named else {}
+        if shape.kind == "text":
+            return f"{how}; the text is {shape.roles['text'].name}"
+        opening = counted(conversations, "conversation") if conversations else "conversations"
+        return f"{how}; {'' if 'x' in named else opening}" + "".join(
+            phrase + " and ".join(one.name for one in named[role])
+            for role, phrase in _PHRASES.items()
+            if named.get(role)
+        )
 
 
-_JUDGING_PHRASES = {"wrong": ", wrong replies in {}", "label": ", true or false by {}"}
-_FIELD_PHRASES = {
-    "text": "the text is {}",
-    "x": "x is {}",
-    "input": " then {}",
-    "history": " after {}",
-    "y": ", y is {}",
-    "candidates": ", y is one of {}",
-    "answer": " by {}",
-    "weight": ", weighed by {}",
-    **_JUDGING_PHRASES,
+def describe_format(table: RecordTable) -> str:
+    how = {"text": "lines", "split": "text", "parquet": "Parquet"}.get(table.format)
+    how = "a workbook" if isinstance(table.source, Sheet) else how or table.format.upper()
+    if isinstance(table, Delimited):
+        separator = table.dialect.separator
+        how += "" if separator in ",\t" else f" split at {separator!r}"
+        how += " with a header" if table.names else " with no header"
+    return how
+
+
+_PHRASES = {
+    "x": "x is ",
+    "input": " then ",
+    "history": " after ",
+    "y": ", y is ",
+    "candidates": ", y is one of ",
+    **dict.fromkeys(("chat", "tree", "mapping"), " in "),
+    "reply": " then ",
+    **dict.fromkeys(("answer", "groups"), " by "),
+    "parent": ", linked by ",
+    "order": ", in order of ",
+    "clock": " and ",
+    "text": ", a turn in each ",
+    "weight": ", weighed by ",
+    "wrong": ", wrong replies in ",
+    "label": ", true or false by ",
 }
-_TURN_PHRASES = {
-    **dict.fromkeys(("chat", "tree", "mapping"), " in {}"),
-    "reply": " then {}",
-    "groups": " by {}",
-    "parent": ", linked by {}",
-    "order": ", in order of {}",
-    "clock": " and {}",
-    "text": ", a turn in each {}",
-    **_JUDGING_PHRASES,
-}
-
-
-@dataclass
-class Part:
-    """One file, or two that are read side by side. A shard has only `count` of their items."""
-
-    sides: list[OpenedFile]
-    starts: list[tuple[Start, int]] | None = None  # for each side, and the items to skip there
-    count: int | None = None
-    _is_checked: bool = False
-
-    def items(self, bad: BadRows, once: bool, whole: bool) -> Iterator[list[Items]]:
-        """Equally many items of each side, less the bad ones."""
-        starts = self.starts or [((None, 0), 0)] * len(self.sides)
-        streams = [
-            _between(side.items(bad, start, once, whole), skip, self.count)
-            for side, (start, skip) in zip(self.sides, starts, strict=True)
-        ]
-        for both in self._zipped(*streams) if streams[1:] else ([items] for items in streams[0]):
-            is_bad = both[0].is_bad | both[-1].is_bad
-            yield [items[np.flatnonzero(~is_bad)] for items in both] if is_bad.any() else both
-
-    def split(self, count: int) -> list["Part"]:
-        """Up to `count` parts of near equal length. This reads the files once."""
-        if self.count is not None:
-            return [self]
-        totals, places = zip(*map(_starting_places, self.sides), strict=True)
-        self._check_lengths(totals)
-        parts = []
-        cuts = sorted({totals[0] * index // count for index in range(count + 1)})
-        for first, end in itertools.pairwise(cuts):
-            rows = [max(row for row in starts if row <= first) for starts in places]
-            starts = [(known[row], first - row) for known, row in zip(places, rows, strict=True)]
-            parts.append(Part(self.sides, starts, end - first, True))
-        return parts
-
-    def _zipped(self, lefts: Iterator[Items], rights: Iterator[Items]) -> Iterator[list[Items]]:
-        if not self._is_checked and not any(isinstance(side.source, Pipe) for side in self.sides):
-            # A quick pass now, so that a mismatch is not found after hours of encoding.
-            self._check_lengths([_starting_places(side)[0] for side in self.sides])
-            self._is_checked = True
-        left, right, done = next(lefts, None), next(rights, None), 0
-        while left and right:
-            size = min(len(left), len(right))
-            yield [left[:size], right[:size]]
-            done += size
-            left, right = left[size:] or next(lefts, None), right[size:] or next(rights, None)
-        rests = ((left, lefts), (right, rights))
-        self._check_lengths([done + len(held or ()) + sum(map(len, rest)) for held, rest in rests])
-
-    def _check_lengths(self, lengths: Iterable[int]) -> None:
-        if len(set(lengths)) > 1:
-            both = zip(self.sides, lengths, strict=True)
-            x, y = (f"{side.source.name} has {counted(n, side.table.unit)}" for side, n in both)
-            raise InputError(f"{x} but {y}. Aligned files need one line for each pair")
-
-
-def _between(stream: Iterator[Items], skip: int, count: int | None) -> Iterator[Items]:
-    for items in stream:
-        if count is not None:
-            items, skip = items[skip : skip + count], max(skip - len(items), 0)
-            count -= len(items)
-        yield from [items] if items else []
-        if count == 0:
-            return
-
-
-def _starting_places(side: OpenedFile) -> tuple[int, dict[int, Start]]:
-    """A file's number of items, and the items at which reading can start."""
-    total, chunk = 0, None
-    starts: dict[int, Start] = {}
-    for items in side.items(BadRows(side.choices.skip_bad_rows)):
-        if items.chunk and items.chunk is not chunk and items.chunk.position:
-            starts[total] = items.chunk.position, items.first
-        total, chunk = total + len(items), items.chunk
-    return total, starts | {0: (None, 0)}
 
 
 def make_parts(sides: list[list[Source]], choices: ReadChoices, use: Use) -> list[Part]:
-    said: set[str] = set()
-    files = ([OpenedFile(source, choices, use, said) for source in side] for side in sides)
-    return [Part(list(both)) for both in zip(*files, strict=True)]
+    told: set[str] = set()
+    return [Part(sources, choices, use, told) for sources in zip(*sides, strict=True)]

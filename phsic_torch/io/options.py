@@ -4,8 +4,9 @@ import codecs
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, NoReturn, TypedDict
 
+from phsic_kernels.checks import warn
 from phsic_torch.errors import InputError
 
 PathLike = str | os.PathLike[str]
@@ -55,27 +56,35 @@ class ReadChoices:
     max_record_mb: int = MAX_RECORD_MB
 
     def __post_init__(self) -> None:
-        if self.format is not None:
-            self.format = self.format.lower()
-            if self.format not in FORMATS:
-                raise ValueError(
-                    f"`format=` must be one of {', '.join(FORMATS)}, got {self.format!r}"
-                )
-        if self.separator is not None:
-            self.separator = _checked_separator(self.separator)
+        self.format = self.format and self.format.lower()
+        if self.format not in (None, *FORMATS):
+            _refuse("format", f"one of {', '.join(FORMATS)}", self.format)
+        if (given := self.separator) is not None:
+            self.separator = _SEPARATOR_NAMES.get(given.lower(), given)
+            if not given or set(given) & set('"\r\n'):
+                _refuse("separator", "'tab', 'space' or text without quotes and line ends", given)
         if self.encoding is not None:
-            self.encoding = _checked_encoding(self.encoding)
+            try:
+                "a".encode(self.encoding)  # unlike a look-up, this refuses codecs such as base64
+            except (LookupError, ValueError):
+                _refuse("encoding", "a name like utf-8 or cp1252", self.encoding)
+            self.encoding = codecs.lookup(self.encoding).name.removesuffix("-sig")
         if self.max_record_mb < 1:
-            raise ValueError(f"`max_record_mb=` must be at least 1, got {self.max_record_mb}")
+            _refuse("max_record_mb", "at least 1", self.max_record_mb)
 
     @property
     def max_record_bytes(self) -> int:
         return self.max_record_mb * 2**20
 
     @property
+    def fields(self) -> list[Field]:
+        """Those of pairs and turns."""
+        return [self.x, self.y, self.weight, self.label, *self.turn_fields.values()]
+
+    @property
     def field_names(self) -> list[str]:
         """The fields that were asked for by name rather than by number."""
-        fields = (self.x, self.y, self.weight, self.label, self.field, *self.turn_fields.values())
+        fields = [*self.fields, self.field]
         return [f for f in fields if isinstance(f, str) and not f.isdecimal() and f != "none"]
 
     @property
@@ -91,24 +100,8 @@ class ReadChoices:
         )
 
 
-def _checked_separator(given: str) -> str:
-    separator = _SEPARATOR_NAMES.get(given.lower(), given)
-    if not separator or set(separator) & set('"\r\n'):
-        raise ValueError(
-            f"`separator=` must be 'tab', 'space' or characters other than quotes and line ends, "
-            f"got {given!r}"
-        )
-    return separator
-
-
-def _checked_encoding(given: str) -> str:
-    try:
-        "a".encode(given)  # unlike a look-up, this refuses codecs such as base64
-    except (LookupError, ValueError):
-        raise ValueError(
-            f"`encoding=` must be a name like utf-8 or cp1252, got {given!r}"
-        ) from None
-    return codecs.lookup(given).name.removesuffix("-sig")
+def _refuse(option: str, allowed: str, given: object) -> NoReturn:
+    raise ValueError(f"`{option}=` must be {allowed}, got {given!r}") from None
 
 
 def checked_choices(caller: str, options: Mapping[str, Any], **fields: Field) -> ReadChoices:
@@ -132,9 +125,7 @@ class BadRows:
     """Stops at the first bad row, or counts the rows that were skipped."""
 
     def __init__(self, skip: bool) -> None:
-        self._skip = skip
-        self._count = 0
-        self._first = ""
+        self._skip, self._count, self._first = skip, 0, ""
 
     def report(self, place: str, problem: object) -> None:
         if not self._skip:
@@ -144,19 +135,14 @@ class BadRows:
 
     @property
     def summary(self) -> str:
-        if not self._count:
-            return ""
-        return f"skipped {counted(self._count, 'bad row')}; the first is {self._first}"
+        """Empty if no row was skipped."""
+        return (
+            self._first and f"skipped {counted(self._count, 'bad row')}; the first is {self._first}"
+        )
 
     def warn(self) -> None:
         if self._count:
             warn(self.summary)
-
-
-def warn(message: str) -> None:
-    from phsic_kernels import checks  # on first use, since reading needs no torch
-
-    checks.warn(message)
 
 
 def counted(count: int, noun: str) -> str:

@@ -6,7 +6,7 @@ import itertools
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,7 @@ from phsic_torch.errors import InputError
 from phsic_torch.io.names import are_times, is_number
 from phsic_torch.io.options import BadRows, RowError, excerpt
 from phsic_torch.io.shapes import FALSE, SampledField, Shape, children_of, spelled_label, unnested
-from phsic_torch.io.sources import Position
-from phsic_torch.io.tables import Cells, Chunk, RecordTable, strings, take
+from phsic_torch.io.tables import Cells, Chunk, RecordTable, Start, strings, take
 from phsic_torch.io.turns import (
     Number,
     Turn,
@@ -59,50 +58,37 @@ class Items:
     records: Any  # the place in the file of the record that holds each y or text, from 0
     pairs: Any  # a `Pair` or None for each
     is_true: Any
-    is_bad: Any  # such items stay until an aligned file can drop them too
     chunk: Chunk | None = None  # the records, unless the items span several chunks
-    first: int = 0  # the place in the file of the chunk's first record
     conversations: int = 0  # how many start here
 
     def __len__(self) -> int:
         return len(self.records)
 
     def __getitem__(self, rows: Any) -> "Items":
-        cells = [take(column, rows) for column in self.cells]
-        flat = self.records[rows], self.pairs[rows], self.is_true[rows], self.is_bad[rows]
-        return Items(cells, *flat, self.chunk, self.first)
+        flat = {name: getattr(self, name)[rows] for name in ("records", "pairs", "is_true")}
+        return replace(self, cells=[take(column, rows) for column in self.cells], **flat)
 
 
 def read_items(
-    table: RecordTable,
-    shape: Shape,
-    bad: BadRows,
-    as_texts: bool,
-    start: tuple[Position | None, int],
-    whole_records: bool,
+    table: RecordTable, shape: Shape, bad: BadRows, use: str, start: Start, whole: bool
 ) -> Iterator[Items]:
-    """From a chunk's position and the place of its first record."""
+    """With `whole`, the chunks hold their records' unused fields too."""
     fields = [*shape.roles.values(), *shape.groups, *shape.wrong]
-    is_flat = all(field.path for field in fields) and not (shape.is_nested or whole_records)
+    is_flat = all(field.path for field in fields) and not (shape.is_nested or whole)
     keys = list({str(field.path[0]): None for field in fields}) if is_flat else None
-    position, first = start
-    chunks = table.chunks(bad, position, keys)
+    chunks = table.chunks(bad, start, keys)
     if shape.kind == "turns":
-        yield from _from_rows(table, shape, chunks, bad)
+        yield from (_checked(items, table, bad) for items in _from_rows(table, shape, chunks, bad))
         return
     for chunk in chunks:
-        in_bulk = _in_bulk(shape, chunk, first)
-        for items in [in_bulk] if in_bulk else _singly(table, shape, chunk, first, bad, as_texts):
-            items.chunk, items.first = chunk, first
-            yield _checked(
-                items, lambda row, c=chunk, f=first: table.place(c.numbers[row - f]), bad
-            )
-        first += len(chunk.numbers)
+        in_bulk = _in_bulk(shape, chunk)
+        for items in [in_bulk] if in_bulk else _singly(table, shape, chunk, bad, use == "texts"):
+            yield _checked(replace(items, chunk=chunk), table, bad)
 
 
-def _in_bulk(shape: Shape, chunk: Chunk, first: int) -> Items | None:
+def _in_bulk(shape: Shape, chunk: Chunk) -> Items | None:
     """Columns of strings, integers or whole vectors, without a Python object each."""
-    label, count = shape.roles.get("label"), len(chunk.numbers)
+    label, count = shape.roles.get("label"), len(chunk)
     if not shape.is_plain or any(len(field.path) != 1 for field in shape.roles.values()):
         return None
     fields = [shape.roles[role] for role in ("x", "y", "text", "weight") if role in shape.roles]
@@ -115,37 +101,37 @@ def _in_bulk(shape: Shape, chunk: Chunk, first: int) -> Items | None:
         written = list(map(str, written.tolist()))
         meanings = {value: spelled_label(value) not in FALSE for value in set(written)}
         is_true = np.fromiter(map(meanings.__getitem__, written), bool, count)
-    is_bad = np.zeros(count, dtype=bool) if chunk.is_bad is None else chunk.is_bad
     no_pairs = np.broadcast_to(np.array(None), count)
-    return Items(cells, np.arange(first, first + count), no_pairs, is_true, is_bad)
+    return Items(cells, np.arange(count) + chunk.first, no_pairs, is_true)
 
 
 def _plain(column: Any, field: SampledField) -> Cells | None:
     if column is None or isinstance(column, np.ndarray):
         return column
     column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-    if field.width and not pa.types.is_nested(column.type):
-        return None
-    if column.type == pa.large_string() and not column.null_count:
-        return column
-    if column.type in (pa.string(), pa.large_string()) or pa.types.is_integer(column.type):
+    if field.width:
+        is_whole = pa.types.is_nested(column.type) and not column.null_count
+        if not is_whole or (np.asarray(column.value_lengths()) != field.width).any():
+            return None
+        vectors = column.flatten().to_numpy(zero_copy_only=False).reshape(-1, field.width)
+        return vectors.astype(np.result_type(vectors.dtype, np.float32))
+    if column.type == pa.string() or pa.types.is_integer(column.type):
         column = column.cast(pa.large_string())
-        return column.fill_null("") if column.null_count else column
-    if not field.width or column.null_count or column.flatten().null_count:
+    if column.type != pa.large_string():
         return None
-    if (np.asarray(column.value_lengths()) != field.width).any():
-        return None
-    vectors = column.flatten().to_numpy(zero_copy_only=False).reshape(-1, field.width)
-    return vectors.astype(np.result_type(vectors.dtype, np.float32))
+    return column.fill_null("") if column.null_count else column
 
 
-def _checked(items: Items, place: Callable[..., str], bad: BadRows) -> Items:
-    """With the weights as numbers, and unusable vectors and weights marked as bad."""
+def _checked(items: Items, table: RecordTable, bad: BadRows) -> Items:
+    """With the weights as numbers, and without bad lines and unusable vectors and weights."""
+    chunk, is_good = items.chunk, np.ones(len(items), dtype=bool)
+    if chunk and chunk.is_bad is not None:
+        is_good = ~chunk.is_bad[items.records - chunk.first]
 
     def mark(are_good: Any, problem: str) -> None:
-        for row in np.flatnonzero(~are_good & ~items.is_bad).tolist():
-            bad.report(place(int(items.records[row])), problem)
-        items.is_bad = items.is_bad | ~are_good
+        for record in items.records[is_good & ~are_good].tolist():
+            bad.report(table.place_of(record, chunk), problem)
+        is_good[~are_good] = False
 
     for column in items.cells[:2]:
         if isinstance(column, np.ndarray):
@@ -154,21 +140,15 @@ def _checked(items: Items, place: Callable[..., str], bad: BadRows) -> Items:
         try:
             weights = np.array(items.cells[2].cast("float64").to_numpy())
         except ValueError:
-            weights = np.array(list(map(_number, items.cells[2].to_pylist())), dtype=np.float64)
+            texts = items.cells[2].to_pylist()
+            weights = np.array([float(t) if is_number(t) and "," not in t else -1.0 for t in texts])
         mark(np.isfinite(weights) & (weights >= 0), "the weight is not a number of at least 0")
         items.cells[2] = weights
-    return items
-
-
-def _number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return np.nan
+    return items if is_good.all() else items[np.flatnonzero(is_good)]
 
 
 def _singly(
-    table: RecordTable, shape: Shape, chunk: Chunk, first: int, bad: BadRows, as_texts: bool
+    table: RecordTable, shape: Shape, chunk: Chunk, bad: BadRows, as_texts: bool
 ) -> Iterator[Items]:
     pairs: list[Pair] = []
     records: list[int] = []
@@ -176,8 +156,6 @@ def _singly(
     length = len(table.sample[0]) if not is_chat and isinstance(table.sample[0], list) else None
     for row, record in enumerate(chunk.records()):
         try:
-            if chunk.is_bad is not None and chunk.is_bad[row]:
-                continue
             if length and isinstance(record, list) and len(record) != length:
                 raise RowError(f"the list's length is {len(record)}, not {length}")
             found: list[Pair] = []
@@ -187,7 +165,7 @@ def _singly(
             bad.report(table.place(chunk.numbers[row]), error)
             continue
         pairs += found
-        records += [first + row] * len(found)
+        records += [chunk.first + row] * len(found)
         conversations += is_chat and bool(found)
     return _as_items(shape, pairs, records, conversations, as_texts)
 
@@ -206,7 +184,7 @@ def _as_items(
         cells += [strings([p.weight.encode() for p in some])] if "weight" in shape.roles else []
         is_true = np.array([pair.is_true for pair in some])
         flat = np.array(records[at : at + _MOST_ITEMS]), np.fromiter(some, object), is_true
-        yield Items(cells, *flat, np.zeros_like(is_true), conversations=0 if at else conversations)
+        yield Items(cells, *flat, conversations=0 if at else conversations)
 
 
 def _judged(shape: Shape, record: Any, pairs: list[Pair]) -> list[Pair]:
@@ -290,10 +268,13 @@ def _turns_in(shape: Shape, record: Any) -> list[Turn]:
     """The turns of a conversation that lies in one record, each linked to what it answers."""
     roles = shape.roles
     value = roles[shape.kind].of(record, required=True)
-    if shape.kind == "chat" and not shape.messages:
-        if not isinstance(value, list | str | None):
+    if shape.kind == "chat":
+        if not isinstance(as_list(value) or [], list if shape.messages else list | str):
             raise RowError(f"{excerpt(roles['chat'].name)} is not a list")
-        turns = turns_in(value)
+        if named := shape.messages:
+            messages = enumerate(as_list(value) or [])
+            return _threaded(named, [_row(named, one, at, one) for at, one in messages])
+        turns = turns_in(value or None)
         reply = reply_text(roles["reply"].of(record)) if "reply" in roles else ""
         if reply.strip() and not (len(turns) > 1 and turns[-1].text == reply):
             turns.append(Turn(reply))
@@ -301,11 +282,6 @@ def _turns_in(shape: Shape, record: Any) -> list[Turn]:
         if len(turns) == 1 and prompt.strip() and prompt != turns[0].text:  # the reply stood alone
             turns.insert(0, Turn(prompt))
         return chained(turns)
-    if shape.messages:
-        if not isinstance(messages := as_list(value) or [], list):
-            raise RowError(f"{excerpt(roles['chat'].name)} is not a list")
-        rows = [_row(shape.messages, one, at, one) for at, one in enumerate(messages)]
-        return _threaded(shape.messages, rows)
     if shape.kind == "tree":
         roots = value if isinstance(value, list) else [value]
         nodes = [(root, str(at), "") for at, root in enumerate(roots)]
@@ -318,20 +294,19 @@ def _turns_in(shape: Shape, record: Any) -> list[Turn]:
     else:
         raise RowError("the mapping is not an object of messages")
     rows = [
-        _Row(Turn(said(one, role_of(one), []), one), role_of(one), own, parent)
+        _Row(said(one, role_of(one), []), one, speaker=role_of(one), id=own, parent=parent)
         for one, own, parent in nodes
     ]
     return _by_parent(_silenced(rows, False))
 
 
-@dataclass(slots=True)
-class _Row:
-    """A turn, and what its row says of its place."""
+@dataclass(slots=True, eq=False, repr=False)
+class _Row(Turn):
+    """A turn, with what its row says of its place."""
 
-    turn: Turn
-    speaker: str
-    id: str
-    parent: str
+    speaker: str = ""
+    id: str = ""
+    parent: str = ""
     order: str = ""
     group: tuple[str, ...] = ()
 
@@ -340,14 +315,14 @@ def _row(shape: Shape, record: Any, place: int, message: Any = None) -> _Row:
     def cell(role: str) -> str:
         return text_of(shape.roles[role].of(record)).strip() if role in shape.roles else ""
 
-    speaker = cell("speaker")
     content = shape.roles["text"].of(record)
     content = reply_text(content) if isinstance(content, list) else content
-    turn = Turn(said([content], speaker, []), message, record=place)
+    row = _Row(said([content], cell("speaker"), []), message, record=place, speaker=cell("speaker"))
     # pandas writes whole numbers with a point, in a column that has gaps.
-    own, parent = (cell(role).removesuffix(".0") for role in ("id", "parent"))
-    group = tuple(text_of(field.of(record)).strip() for field in shape.groups)
-    return _Row(turn, speaker, own, parent, f"{cell('order')} {cell('clock')}".strip(), group)
+    row.id, row.parent = (cell(role).removesuffix(".0") for role in ("id", "parent"))
+    row.order = f"{cell('order')} {cell('clock')}".strip()
+    row.group = tuple(text_of(field.of(record)).strip() for field in shape.groups)
+    return row
 
 
 def _from_rows(
@@ -373,8 +348,7 @@ def _from_rows(
         if judged := judgements.get(reply.record):
             pair.wrong, pair.is_true, pair.weight = judged.wrong, judged.is_true, judged.weight
     count = len({reply.conversation[0] for reply in replies})
-    for items in _as_items(shape, pairs, [reply.record for reply in replies], count, False):
-        yield _checked(items, lambda row: f"{table.source.name}, record {row + 1}", bad)
+    return _as_items(shape, pairs, [reply.record for reply in replies], count, False)
 
 
 def _silenced(rows: list[_Row], system_may_speak: bool) -> list[_Row]:
@@ -383,7 +357,7 @@ def _silenced(rows: list[_Row], system_may_speak: bool) -> list[_Row]:
     if system_may_speak and len(speakers) == 2:  # task-oriented corpora call the assistant so
         silent = {speaker for speaker in silent if speaker.lower() != "system"}
     for row in rows:
-        row.turn.text = "" if row.speaker in silent else row.turn.text
+        row.text = "" if row.speaker in silent else row.text
     return rows
 
 
@@ -409,12 +383,12 @@ def _threaded(shape: Shape, rows: list[_Row]) -> list[Turn]:
                 f"the turns cannot be put in order of {excerpt(field.name)}, since {error}. "
                 "Name another field with `order=`, or keep the rows' order with `order='none'`"
             ) from None
-    turns = [row.turn for row in rows]
+    turns = list[Turn](rows)
     for places, order in zip(groups.values(), orders, strict=True):
-        records = [rows[at].turn.record for at in places]
-        chained([rows[at].turn for at in order if rows[at].turn.text])
+        records = [rows[at].record for at in places]
+        chained([rows[at] for at in order if rows[at].text])
         for place, at in zip(places, order, strict=True):
-            turns[place], rows[at].turn.conversation = rows[at].turn, records
+            turns[place], rows[at].conversation = rows[at], records
     return turns
 
 
@@ -474,7 +448,7 @@ def _by_parent(rows: list[_Row]) -> list[Turn]:
     for row in rows:
         spellings = row.parent, re.sub(r"^t[13]_", "", row.parent)  # as Reddit has it
         parent = next(filter(None, (by_id.get((row.group, s)) for s in spellings)), row)
-        children.setdefault(None if parent is row else parent.turn, []).append(row.turn)
+        children.setdefault(None if parent is row else parent, []).append(row)
     for root in children.pop(None, []):
         thread = [root]
         for turn in thread:  # which grows
@@ -487,4 +461,4 @@ def _by_parent(rows: list[_Row]) -> list[Turn]:
             turn.conversation = records
     if children:
         raise RowError("some turns answer each other in a circle. Check `id=` and `parent=`")
-    return [row.turn for row in rows]
+    return list(rows)

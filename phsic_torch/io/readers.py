@@ -10,19 +10,11 @@ import pyarrow as pa
 
 from phsic_torch.errors import InputError
 from phsic_torch.io.names import rank
-from phsic_torch.io.opening import HeldRecords, Part, Use, is_table, make_parts
-from phsic_torch.io.options import (
-    BadRows,
-    Field,
-    FileOptions,
-    Paths,
-    ReadChoices,
-    checked_choices,
-    counted,
-)
+from phsic_torch.io.opening import HeldRecords, Part, Use, make_parts, sources_of
+from phsic_torch.io.options import BadRows, Field, FileOptions, Paths, checked_choices, counted
 from phsic_torch.io.pairing import Items, Pair
-from phsic_torch.io.sources import LineReader, Source, Text, open_sources
-from phsic_torch.io.tables import Cells, JsonTable, refuse_foreign
+from phsic_torch.io.sources import LineReader, Text, open_sources
+from phsic_torch.io.tables import Cells, JsonTable, Start
 from phsic_torch.io.turns import chained, context_turns, without_end_marks
 
 _ITERATION_ROWS = 4096
@@ -61,14 +53,14 @@ class RecordFile:
 
     def __init__(self, parts: list[Part], is_shard: bool = False) -> None:
         self._parts, self._is_shard = parts, is_shard
-        self._first = parts[0].sides[0]
+        self._first = parts[0]
         self._account = ""
         self._told_of_labels = False
 
     @property
     def paths(self) -> list[str]:
         """The input files, with globs expanded. Standard input is `-`."""
-        return [s.source.path for part in self._parts for s in part.sides if s.source.path]
+        return [source.path for part in self._parts for source in part.sources if source.path]
 
     @property
     def format(self) -> str:
@@ -94,10 +86,10 @@ class RecordFile:
         if count < 1:
             raise ValueError(f"count must be at least 1, got {count}")
         parts = self._parts
-        if count >= 2 * len(parts):
-            parts = [piece for part in parts for piece in part.split(count // len(parts))]
-            if not parts:
-                raise self._empty("")
+        if count >= 2 * len(parts) and self._first.count is None:
+            parts = self._pieces(count // len(parts))
+        elif count > 1 and not self._is_shard:  # each file's count will be in a worker's log
+            _log.info("%s", self._described())
         count = min(count, len(parts))
         cuts = [len(parts) * index // count for index in range(count + 1)]
         return [type(self)(parts[cuts[i] : cuts[i + 1]], is_shard=True) for i in range(count)]
@@ -105,29 +97,42 @@ class RecordFile:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.paths!r})"
 
-    def _items(self, once: bool = False, whole: bool = False) -> Iterator[tuple[Part, list[Items]]]:
+    def _pieces(self, count: int) -> list[Part]:
+        totals = dict.fromkeys(self._parts, 0)
+        starts: dict[Part, dict[int, Start]] = {part: {} for part in self._parts}
+        last = None
+        for part, items in self._items():
+            if (chunk := items.chunk) and chunk is not last and chunk.position:
+                starts[part][totals[part]] = chunk.position, chunk.first
+            totals[part], last = totals[part] + len(items), chunk
+        if not any(totals.values()):
+            raise self._empty("")
+        return [piece for p in self._parts for piece in p.pieces(count, totals[p], starts[p])]
+
+    def _items(self, once: bool = False, whole: bool = False) -> Iterator[tuple[Part, Items]]:
         """One pass. With `whole`, each chunk holds its records' unused fields too."""
         bad, widths, total, conversations = BadRows(self._first.choices.skip_bad_rows), None, 0, 0
         for part in self._parts:
-            for sides in filter(all, part.items(bad, once, whole)):
-                found = [getattr(cells, "shape", ())[1:] for s in sides for cells in s.cells]
+            for items in part.items(bad, once, whole):
+                found = [getattr(cells, "shape", ())[1:] for cells in items.cells]
                 if found != (widths := widths or found):
                     raise InputError(
-                        f"{part.sides[0].source.name} does not match the files before it: they "
-                        "must all hold texts, or all vectors of one width"
+                        f"{part.table.name} does not match the files before it: they must all "
+                        "hold texts, or all vectors of one width"
                     )
-                total, conversations = total + len(sides[0]), conversations + sides[0].conversations
-                yield part, sides
+                total, conversations = total + len(items), conversations + items.conversations
+                yield part, items
         if not total and not self._is_shard:
             raise self._empty(bad.summary)
         if not self._account:
-            name = " and ".join(side.source.name for side in self._parts[0].sides)
-            name += f" and {len(self._parts) - 1:,} more" * (len(self._parts) > 1)
-            how = self._first.describe(conversations)
-            self._account = f"{name}: {how}; {counted(total, self._noun)}"
-            if self._parts[0].count is None:  # a piece of a file cannot speak for it
+            self._account = f"{self._described(conversations)}; {counted(total, self._noun)}"
+            if self._first.count is None:  # a piece's file has spoken for itself
                 _log.info("%s", self._account)
-            bad.warn()
+                bad.warn()
+
+    def _described(self, conversations: int | None = None) -> str:
+        others = f" and {len(self._parts) - 1:,} more" * (len(self._parts) > 1)
+        return f"{self._first.table.name}{others}: {self._first.describe(conversations)}"
 
     def _batches(self, size: int, once: bool = False) -> Iterator[list[Cells]]:
         """The items' cells, then their pairs and whether they are true."""
@@ -135,10 +140,10 @@ class RecordFile:
             raise ValueError(f"size must be at least 1, got {size}")
         held: list[list[Cells]] = []
         rows = text_bytes = 0
-        for part, sides in self._items(once):
-            columns = [*(c for side in sides for c in side.cells), sides[0].pairs, sides[0].is_true]
-            start, is_stalled = 0, once and any(side.source.stalled for side in part.sides)
-            while start < len(sides[0]):
+        for part, items in self._items(once):
+            columns = [*items.cells, items.pairs, items.is_true]
+            start, is_stalled = 0, once and any(source.stalled for source in part.sources)
+            while start < len(items):
                 held.append([column[start : start + size - rows] for column in columns])
                 start, rows = start + len(held[-1][0]), rows + len(held[-1][0])
                 text_bytes += sum(c.nbytes for c in held[-1] if not isinstance(c, np.ndarray))
@@ -149,9 +154,9 @@ class RecordFile:
             yield list(map(_concatenated, zip(*held, strict=True)))
 
     def _empty(self, skipped: str) -> InputError:
-        name, shape = self._first.source.name, self._first.shape
+        name, shape = self._first.table.name, self._first.shape
         subject = f"{name} holds" if len(self._parts) == 1 else f"{name} and the others hold"
-        reason = skipped or (self._first.describe(0) if shape else "")
+        reason = skipped or (self._first.describe() if shape else "")
         noun = f"{self._noun}s" if shape and not skipped else "records"
         return InputError(f"{subject} no {noun}" + (f": {reason}" if reason else ""))
 
@@ -214,7 +219,7 @@ class PairFile(RecordFile):
                 _log.warning(
                     "%s: pairs that are labelled false are among those given here. To fit without "
                     "them, pass the file itself rather than its pairs",
-                    self._first.source.name,
+                    self._first.table.name,
                 )
             yield self._batch(columns, pairs, arrow)
 
@@ -253,7 +258,7 @@ class ConversationFile(PairFile):
 
     def _batch(self, columns: list[Cells], pairs: Any, arrow: bool = False) -> PairBatch:
         if any(isinstance(column, np.ndarray) for column in columns):
-            name = self._first.source.name
+            name = self._first.table.name
             raise InputError(f"{name} holds vectors, but a conversation is made of texts")
         contexts = list(map(_turns_before, columns[0].to_pylist(), pairs))
         return PairBatch(contexts, list(map(without_end_marks, columns[1].to_pylist())))
@@ -321,14 +326,14 @@ class CandidateFile(RecordFile):
 
     def _questions(self) -> Iterator[tuple[Question, Pair]]:
         bad = BadRows(self._first.choices.skip_bad_rows)
-        for part, (items,) in self._items():
+        for part, items in self._items():
             for pair, record in zip(items.pairs, items.records.tolist(), strict=True):
                 if pair and pair.wrong:
                     candidates = [*pair.wrong[: pair.answer], pair.y, *pair.wrong[pair.answer :]]
                     context = "\n".join(_turns_before("", pair)) if pair.reply else pair.x
                     yield Question(context, candidates, pair.answer), pair
                 elif not pair or pair.is_last:
-                    place = f"{part.sides[0].source.name}, record {record + 1}"
+                    place = part.table.place_of(record, items.chunk)
                     bad.report(place, "the record has no candidates and no distractor")
         bad.warn()
 
@@ -475,7 +480,7 @@ def read_texts(paths: Any, *, field: Field = None, **options: Unpack[FileOptions
     """
     choices = checked_choices("read_texts", options, field=field)
     choices.x = choices.y = choices.label = None  # a command's flags may be for its pairs
-    return TextFile(make_parts([_sources(paths)], choices, "texts"))
+    return TextFile(make_parts([sources_of(paths)], choices, "texts"))
 
 
 def read_candidates(
@@ -520,7 +525,7 @@ def read_test_file(
     With `conversations`, a file of pairs is opened as `read_conversations` would.
     """
     parts = _pair_parts(path, y_path, checked_choices("read_test_file", options), "test")
-    shape = parts[0].sides[0].shape
+    shape = parts[0].shape
     if shape and (shape.kind == "choice" or any(rank("distractor", f.name) for f in shape.wrong)):
         return CandidateFile(parts)
     return ConversationFile(parts) if conversations else PairFile(parts)
@@ -531,8 +536,10 @@ def read_held(records: Any, conversations: bool) -> tuple[PairFile, list[int] | 
 
     Where its pairs are just two of its columns, their places come too.
     """
-    parts = make_parts([[HeldRecords(records)]], ReadChoices(format="jsonl"), "pairs")
-    file, side = (ConversationFile if conversations else PairFile)(parts), parts[0].sides[0]
+    parts = make_parts(
+        [[HeldRecords(records)]], checked_choices("fit", {"format": "jsonl"}), "pairs"
+    )
+    file, side = (ConversationFile if conversations else PairFile)(parts), parts[0]
     fields = list(side.shape.roles.values()) if side.shape and side.shape.is_plain else []
     if len(fields) != 2 or any(f.path[1:] or f.holds_turns or f.holds_objects for f in fields):
         return file, None
@@ -541,18 +548,11 @@ def read_held(records: Any, conversations: bool) -> tuple[PairFile, list[int] | 
     return file, [keys.index(field.path[0]) for field in fields if field.path[0] in keys]
 
 
-def _sources(paths: Any) -> list[Source]:
-    return [HeldRecords(paths)] if is_table(paths) else open_sources(paths)
-
-
-def _pair_parts(
-    path: Any, y_path: Paths | None, choices: ReadChoices, use: Use = "pairs"
-) -> list[Part]:
-    sources = _sources(path)
+def _pair_parts(path: Any, y_path: Paths | None, choices: Any, use: Use = "pairs") -> list[Part]:
+    sources = sources_of(path)
     if y_path is None:
         return make_parts([sources], choices, use)
-    fields = choices.x, choices.y, choices.weight, choices.label, *choices.turn_fields.values()
-    if set(fields) - {None, "none"}:
+    if set(choices.fields) - {None, "none"}:
         raise ValueError("`x=`, `y=` and the like choose fields of one table, not of aligned files")
     y_sources = open_sources(y_path)
     if len(sources) != len(y_sources):
@@ -565,18 +565,16 @@ def _pair_parts(
 def read_json_lines(path: Paths, **options: Unpack[FileOptions]) -> Iterator[tuple[int, Any]]:
     """Each line's number and JSON value, as soon as the line has arrived."""
     choices = checked_choices("read_json_lines", options)
-    bad, decoder = BadRows(choices.skip_bad_rows), json.JSONDecoder(strict=False)
+    bad, told, decoder = BadRows(choices.skip_bad_rows), set[str](), json.JSONDecoder(strict=False)
     for source in open_sources(path):
         source.patience = 0
-        refuse_foreign(source)
         table = JsonTable(Text(source, choices), "jsonl")
         source.is_last_pass = True
         if table.text.head.partition(b"\n")[0].strip() in (b"[", b"{"):
             raise InputError(
                 f"{source.name} is indented JSON. Write one object a line, as jq -c does"
             )
-        for data, first, _ in LineReader(table.text, bad):
-            while table.guesses:
-                _log.warning("%s: %s", source.name, table.guesses.pop())
+        for (_, first), data in LineReader(table.text, bad):
+            source.tell_guesses(told)
             yield from ((line, value) for line, _, value in table.lines(data, first, bad, decoder))
     bad.warn()

@@ -481,12 +481,12 @@ class ShapeFinder:
             if not self._is_named:
                 flag = f"`label={self.fields.index(one) + 1}`" if seen == {"0", "1"} else ""
                 guess = f"if 0 in {one.name} marks a false pair, pass {flag}"
-                self._table.guesses += [guess] * bool(flag and self._count > 2)
+                self._table.source.guesses += [guess] * bool(flag and self._count > 2)
             elif not has_classes and 4 * len(odd) < len(values):
                 return one
             elif seen & set(FALSE):
                 guess = f"{excerpt(one.name)} holds more than 0 and 1, so every pair counts as true"
-                self._table.guesses.append(guess)
+                self._table.source.guesses.append(guess)
         return None
 
     def _chosen(self, option: str) -> SampledField | None:
@@ -537,7 +537,7 @@ def _is_choice(roles: dict[str, SampledField]) -> bool:
 
 def find_shape(table: RecordTable, use: str) -> Shape | None:
     """None where the table holds no record."""
-    as_texts = use in ("texts", "side")
+    as_texts = use == "texts"
     inner = (one for record in table.sample for one in unnested(record))
     records = table.sample if as_texts else list(itertools.islice(inner, SAMPLE_RECORDS))
     if not records:

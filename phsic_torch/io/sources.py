@@ -1,9 +1,11 @@
 """Files and pipes as bytes, and those as lines of UTF-8."""
 
 import codecs
+import collections
 import contextlib
 import glob
 import io
+import logging
 import os
 import re
 import select
@@ -23,40 +25,39 @@ from phsic_torch.io.options import BadRows, Paths, ReadChoices
 
 Position = tuple[int, int]  # where reading can start: an offset, and the number of the line there
 
-START: Position = (0, 1)
 BLOCK_BYTES = 2**20
 
-# By suffix, under fsspec's names. An output is compressed by its suffix, an input by its start.
+# An output is compressed by its suffix, and an input by its start. The names are fsspec's.
 COMPRESSIONS = {
-    ".gz": "gzip",
-    ".bz2": "bz2",
-    ".xz": "xz",
-    ".zst": "zstd",
-    ".lz4": "lz4",
-    ".zip": "zip",
+    ".gz": ("gzip", rb"\x1f\x8b"),
+    ".bz2": ("bz2", rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
+    ".xz": ("xz", rb"\xfd7zXZ\x00"),
+    ".zst": ("zstd", rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
+    ".lz4": ("lz4", rb"\x04\x22\x4d\x18"),
+    ".zip": ("zip", rb"PK\x03\x04"),
 }
-_MAGIC = {
-    "gzip": rb"\x1f\x8b",
-    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
-    "xz": rb"\xfd7zXZ\x00",
-    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
-    "lz4": rb"\x04\x22\x4d\x18",
-    "zip": rb"PK\x03\x04",
+_NOT_TEXT = {
+    rb"(?s).{257}ustar[\0 ]": "a tar archive. Unpack it",
+    rb"%PDF-\d": "a PDF document. Save its text",
+    rb"SQLite format 3\0": "a database. Export the table as CSV",
+    rb"ARROW1\0|\xff\xff\xff\xff": "an Arrow file. Save it as Parquet",
+    rb"\x80[\x02-\x05]": "a pickle, which is never opened. Save the data as Parquet",
+    rb'(?s).{8}\{"__metadata__"': (
+        "a saved model, not data. Check the order of the arguments, or give a count to `resume=`"
+    ),
+    rb"version https://git-lfs": "a Git LFS pointer. Fetch the file with git lfs pull",
 }
 _LITTER = re.compile(r"~\$.*|_SUCCESS|_(common_)?metadata|Thumbs\.db|desktop\.ini")
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",  # starts like UTF-16's, so it comes first
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
+# Those that have a byte-order mark. UTF-32's starts like UTF-16's, so it comes first.
+_MARKED = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
 # Given every encoding, chardet takes a few Western accents for Baltic or Central European ones.
 _GUESSABLE = """utf-16-le utf-16-be cp1252 cp1251 koi8-r cp866 cp1253 cp1255 cp1256 cp874
     cp932 euc-jp gb18030 big5 cp949"""
 
 # A lone surrogate is invalid in UTF-8, so undecodable bytes of any encoding spoil just their line.
 codecs.register_error("phsic-spoil-line", lambda error: ("\udcff", getattr(error, "end", 0)))
+
+_log = logging.getLogger("phsic_torch")
 
 
 class BrokenStream(InputError):
@@ -79,25 +80,24 @@ def expand_globs(paths: Paths) -> list[str]:
 
 
 def _expanded(pattern: str) -> list[str]:
-    if pattern not in ("-", "") and Path(pattern).is_dir():
-        return _files_in(pattern)
-    if pattern == "-" or os.path.lexists(pattern):
+    """A folder means its files at any depth, less the hidden ones and what programs leave there."""
+    is_folder = pattern not in ("-", "") and Path(pattern).is_dir()
+    if not is_folder and (pattern == "-" or os.path.lexists(pattern)):
         return [pattern]
-    found = glob.glob(os.path.expanduser(pattern), recursive=True)  # noqa: PTH111, PTH207
-    files = [name for name in found if not Path(name).is_dir()]
+    wanted = os.path.join(glob.escape(pattern), "**") if is_folder else os.path.expanduser(pattern)  # noqa: PTH111, PTH118
+    files = [name for name in glob.glob(wanted, recursive=True) if not Path(name).is_dir()]  # noqa: PTH207
+    if is_folder:
+        files = [n for n in files if Path(n).is_file() and not _LITTER.fullmatch(Path(n).name)]
     if not files:
         missing = "no file matches" if re.search(r"[*?[]", pattern) else "no such file"
-        raise InputError(f"{pattern}: {missing}")
+        raise InputError(f"{pattern}: {'the folder holds no files' if is_folder else missing}")
     return sorted(files)
 
 
-def _files_in(folder: str) -> list[str]:
-    """At any depth, less those that are hidden or that Office and Spark leave beside data."""
-    found = glob.glob(os.path.join(glob.escape(folder), "**"), recursive=True)  # noqa: PTH118, PTH207
-    files = [n for n in found if Path(n).is_file() and not _LITTER.fullmatch(Path(n).name)]
-    if not files:
-        raise InputError(f"{folder} is a folder without files")
-    return sorted(files)
+def codec(kind: str, file: Any, mode: str) -> Any:
+    from fsspec.compression import compr
+
+    return compr[kind](file, mode=mode)
 
 
 def format_suffix(path: str) -> str:
@@ -118,7 +118,14 @@ class Source:
         self.name = "standard input" if path == "-" else path
         self.suffix = format_suffix(path)
         self._location = str(Path(path).absolute())  # a cluster worker has another folder
-        self._copy: str | None = None
+        self._copy: Any = None  # a temporary one, which another process makes afresh
+        self.guesses: list[str] = []  # about how to read it
+
+    def tell_guesses(self, told: set[str]) -> None:
+        """Each is logged once, however many files of a set it holds for."""
+        if new := [guess for guess in dict.fromkeys(self.guesses) if guess not in told]:
+            told.update(new)
+            _log.warning("%s: %s", self.name, "; ".join(new))
 
     def pieces(self, offset: int = 0) -> Iterator[bytes]:
         """The decompressed contents from `offset` on. What precedes a BrokenStream still comes."""
@@ -147,29 +154,20 @@ class Source:
         with self._open() as raw:
             if not _compression_of(raw):
                 return self._location
-        if self._copy is None:
-            copy = temporary_file(self)
-            with Path(copy).open("wb") as file:
-                file.writelines(self._whole())
-            self._copy = copy
-        return self._copy
+        self._copy = self._copy or Pipe(self._location)
+        return str(self._copy.plain_file())
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_copy": None}
-
-    def _whole(self) -> Iterator[bytes]:
-        try:
-            yield from self.pieces()
-        except BrokenStream as error:
-            raise InputError(f"{self.name}: {error}") from None
 
     def _open(self) -> Any:
         if self.path == "-":
             if sys.stdin is None:
                 raise InputError("standard input is closed")
             given: Any = sys.stdin.buffer
-            given = given if hasattr(given, "peek") else io.BufferedReader(given)
-            return contextlib.nullcontext(given)
+            return contextlib.nullcontext(
+                given if hasattr(given, "peek") else io.BufferedReader(given)
+            )
         try:
             return Path(self._location).open("rb")
         except OSError as error:
@@ -179,12 +177,8 @@ class Source:
         return False
 
     def _decompressed(self, raw: Any, kind: str | None) -> Any:
-        if kind is None:
-            return raw
         if kind != "zip":
-            from fsspec.compression import compr
-
-            return compr[kind](raw, mode="rb")
+            return codec(kind, raw, "rb") if kind else raw
         if not raw.seekable():
             raise InputError(f"{self.name}: a zip archive or a workbook needs a path, not a pipe")
         archive = zipfile.ZipFile(raw)
@@ -221,8 +215,10 @@ class Pipe(Source):
 
     def plain_file(self) -> str:
         self.is_last_pass = False
-        for _ in self._whole():
-            pass
+        try:
+            collections.deque(self.pieces(), maxlen=0)
+        except BrokenStream as error:
+            raise InputError(f"{self.name}: {error}") from None
         return self._spool
 
     def __getstate__(self) -> dict[str, Any]:
@@ -253,7 +249,7 @@ class Pipe(Source):
 
 
 def _compression_of(raw: Any) -> str | None:
-    return next((name for name, magic in _MAGIC.items() if re.match(magic, raw.peek(10))), None)
+    return next((k for k, magic in COMPRESSIONS.values() if re.match(magic, raw.peek(10))), None)
 
 
 def temporary_file(owner: object) -> str:
@@ -280,10 +276,13 @@ class Text:
 
     def __init__(self, source: Source, choices: ReadChoices) -> None:
         self.source, self.choices = source, choices
-        self.guesses: list[str] = []
         start = first_piece(source.pieces())
-        self.mark = next((mark for mark in _MARKS if start.startswith(mark)), b"")
-        self.encoding = _MARKS.get(self.mark, choices.encoding)
+        for magic, description in _NOT_TEXT.items():
+            if re.match(magic, start):
+                raise InputError(f"{source.name} is {description}")
+        marked = next((name for name in _MARKED if start.startswith("\ufeff".encode(name))), None)
+        self.mark = "\ufeff".encode(marked) if marked else b""
+        self.encoding = marked or choices.encoding
         if self.encoding in ("utf-16", "utf-32"):  # or each piece written back would get a mark
             self.encoding += "-le"
         if self.encoding is None and (re.match(rb"\0|.\0.\0", start) or _is_legacy(start)):
@@ -299,9 +298,9 @@ class Text:
 
     def pieces(self, offset: int = 0) -> Iterator[bytes]:
         """The text from `offset` on, cut anywhere."""
-        decoder, before, skipped = None, b"", 0 if offset else len(self.mark)
-        for piece in self.source.pieces(offset and offset + len(self.mark)):
-            piece, skipped = piece[skipped:], 0
+        skipped = 0 if self.encoding in (None, "utf-8") else offset  # since it cannot be sought
+        decoder, before = None, b""
+        for piece in self.source.pieces(len(self.mark) + offset - skipped):
             if self.encoding is None and _is_legacy(piece):
                 self._detect(before[-4096:] + piece)  # a first accent needs some text around it
             elif self.encoding is None and not piece.isascii():
@@ -310,6 +309,7 @@ class Text:
             if self.encoding and self.encoding != "utf-8":
                 decoder = decoder or codecs.getincrementaldecoder(self.encoding)("phsic-spoil-line")
                 piece = decoder.decode(piece).encode("utf-8", "surrogatepass")
+            piece, skipped = piece[skipped:], max(skipped - len(piece), 0)
             if self.ends_with_return and b"\n" in piece:
                 raise InputError(f"{self.source.name} mixes CR and LF line ends. Save it with one")
             yield piece.replace(b"\r", b"\n") if self.ends_with_return else piece
@@ -332,7 +332,7 @@ class Text:
             name = self.source.name
             raise InputError(f"{name} is not UTF-8 text. If it is text, name its `encoding=`")
         self.encoding = codecs.lookup(found).name
-        self.guesses.append(f"not UTF-8, so read as {self.encoding} (`encoding=` overrides)")
+        self.source.guesses.append(f"not UTF-8, so read as {self.encoding} (`encoding=` overrides)")
 
 
 def _is_legacy(data: bytes) -> bool:
@@ -345,19 +345,15 @@ def _is_legacy(data: bytes) -> bool:
 class LineReader:
     """One pass over a text, in blocks of whole lines that each end in a line feed."""
 
-    def __init__(self, text: Text, bad: BadRows, start: Position = START) -> None:
+    def __init__(self, text: Text, bad: BadRows, start: Position = (0, 1)) -> None:
         self.offset, self.line = start
         self._text, self._bad = text, bad
         self._pieces = text.pieces(self.offset)
         self._rest = b""
 
-    def __iter__(self) -> Iterator[tuple[bytes, int, Position | None]]:
-        """Each block, the number of its first line, and its position if a pass can start there."""
-        while True:
-            offset, line = self.offset, self.line
-            if not (data := self.read()):
-                return
-            yield data, line, (offset, line) if self._text.encoding in (None, "utf-8") else None
+    def __iter__(self) -> Iterator[tuple[Position, bytes]]:
+        while (found := ((self.offset, self.line), self.read()))[1]:
+            yield found
 
     def read(self) -> bytes:
         """The next block. Empty at the end."""

@@ -18,43 +18,20 @@ import numpy as np
 import pyarrow as pa
 
 from phsic_torch.errors import InputError
+from phsic_torch.io import turns
 from phsic_torch.io.names import rank, usual_pair
-from phsic_torch.io.options import BadRows, ReadChoices, RowError
-from phsic_torch.io.sources import (
-    START,
-    BrokenStream,
-    LineReader,
-    Position,
-    Source,
-    Text,
-    first_piece,
-)
-from phsic_torch.io.turns import JSON, TOO_DEEP, Number, broken, checked_depth, is_message, parse
+from phsic_torch.io.options import BadRows, ReadChoices, RowError, counted
+from phsic_torch.io.sources import BrokenStream, LineReader, Pipe, Source, Text
+from phsic_torch.io.turns import JSON, TOO_DEEP, Number, is_message, parse, utf8
 
 Cells = Any  # one entry a record: an Arrow array, or NumPy rows
+Keys = list[str] | None  # the fields that are needed, or None for all
+Start = tuple[Any, int]  # a chunk's position, and the place of its first record
 
 SAMPLE_RECORDS = 200
 _CHUNK_BYTES = 2**22
-_FOREIGN = {
-    rb"(?s).{257}ustar[\0 ]": "a tar archive. Unpack it",
-    rb"%PDF-\d": "a PDF document. Save its text",
-    rb"SQLite format 3\0": "a database. Export the table as CSV",
-    rb"ARROW1\0|\xff\xff\xff\xff": "an Arrow file. Save it as Parquet",
-    rb"\x80[\x02-\x05]": "a pickle, which is never opened. Save the data as Parquet",
-    rb'(?s).{8}\{"__metadata__"': (
-        "a saved model, not data. Check the order of the arguments, or give a count to `resume=`"
-    ),
-    rb"version https://git-lfs": "a Git LFS pointer. Fetch the file with git lfs pull",
-}
 _JSON_START = re.compile(rb'\{\s*["}]|\[\s*(\{\s*"|\[\s*["\[\d-]|"[^"\t\n]*"\s*[,\]])')
-_BETWEEN_VALUES = re.compile(r"[\s,]*")
-
-
-def refuse_foreign(source: Source) -> None:
-    head = first_piece(source.pieces())
-    for magic, description in _FOREIGN.items():
-        if re.match(magic, head):
-            raise InputError(f"{source.name} is {description}")
+_VALUE = re.compile(r"[^\s,]")
 
 
 @dataclass
@@ -64,10 +41,14 @@ class Chunk:
     numbers: Any  # of each one's line or row, for messages
     raw: Any  # as the file has them: Arrow strings of UTF-8, Arrow rows or NumPy rows
     content: list[Any] | dict[str, Cells]  # as Python values, or by column
-    position: Position | None = None  # where reading can start, to get this chunk first
-    is_bad: Any = None  # marks bad lines, which stay until an aligned file can drop them too
+    position: Any = None  # where reading can start, to get this chunk first
+    is_bad: Any = None  # marks bad lines, which stay so that aligned files keep in step
+    first: int = 0  # the place of its first record in the file, from 0
 
-    def column(self, key: Any) -> Cells | None:
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def column(self, key: Any) -> Cells:
         """None unless every record has the field, as a cell or as a sound text."""
         if isinstance(self.content, dict):
             return self.content[key]
@@ -86,20 +67,25 @@ class RecordTable(ABC):
     """One file in one format."""
 
     format: str
+    columns: object = None  # what files of this format must share, beside their names
     unit = "line"  # what record numbers count
     names: list[str] | None = None  # of the columns, if the file has a header
     text: Text | None = None
     preamble = b""  # what stands before the first record
 
     def __init__(self, source: Source, choices: ReadChoices) -> None:
-        self.source, self.choices = source, choices
-        self.guesses: list[str] = []  # may grow while the file is read
+        self.source, self.choices, self.name = source, choices, source.name
+        self.sides: list[Any] = [self]  # the files that hold the records
 
     @abstractmethod
-    def chunks(
-        self, bad: BadRows, start: Position | None = None, keys: list[str] | None = None
-    ) -> Iterator[Chunk]:
-        """The records from a chunk's position on. Fields other than `keys` may be left out."""
+    def _read(self, bad: BadRows, position: Any, keys: Keys) -> Iterator[Chunk]:
+        """From a chunk's position, or from the start."""
+
+    def chunks(self, bad: BadRows, start: Start = (None, 0), keys: Keys = None) -> Iterator[Chunk]:
+        position, first = start
+        for chunk in self._read(bad, position, keys):
+            chunk.first, first = first, first + len(chunk)
+            yield chunk
 
     @functools.cached_property
     def sample(self) -> list[Any]:
@@ -120,10 +106,16 @@ class RecordTable(ABC):
     @property
     def layout(self) -> object:
         """What files must share for their records to go into one."""
-        return self.format, self.names, self.text and (self.text.encoding or "utf-8")
+        return self.format, self.names, self.columns, self.text and (self.text.encoding or "utf-8")
 
     def place(self, number: int) -> str:
-        return f"{self.source.name}, {self.unit} {number}"
+        return f"{self.name}, {self.unit} {number}"
+
+    def place_of(self, record: int, chunk: Chunk | None) -> str:
+        """That of a record counted from 0, by its line if its chunk is at hand."""
+        if chunk is None:
+            return f"{self.name}, record {record + 1}"
+        return self.place(chunk.numbers[record - chunk.first])
 
 
 class TextTable(RecordTable):
@@ -131,7 +123,11 @@ class TextTable(RecordTable):
 
     def __init__(self, text: Text, format: str) -> None:
         super().__init__(text.source, text.choices)
-        self.text, self.format, self.guesses = text, format, text.guesses
+        self.text, self.format = text, format
+
+    def _lines(self, bad: BadRows, position: Any) -> LineReader:
+        first = len(self.preamble), self.preamble.count(b"\n") + 1
+        return LineReader(self.text, bad, position or first)
 
 
 class PlainText(TextTable):
@@ -145,13 +141,8 @@ class PlainText(TextTable):
         if text.choices.header:
             self.preamble = io.BytesIO(LineReader(text, BadRows(skip=True)).read()).readline()
 
-    def chunks(
-        self, bad: BadRows, start: Position | None = None, keys: list[str] | None = None
-    ) -> Iterator[Chunk]:
-        lines = LineReader(self.text, bad, start or START)
-        if self.preamble and start is None:
-            lines.unread(lines.read()[len(self.preamble) :])
-        for data, first, position in lines:
+    def _read(self, bad: BadRows, position: Any, keys: Keys) -> Iterator[Chunk]:
+        for (offset, first), data in self._lines(bad, position):
             raw = cut_at(data, ends := line_ends(data))
             is_bad = np.zeros(len(raw), dtype=bool)
             if not is_utf8(data):
@@ -163,7 +154,7 @@ class PlainText(TextTable):
                 ends = line_ends(data)
             texts = cut_at(data.replace(b"\n", b""), ends - np.arange(1, len(raw) + 1))
             content = {(self.names or ["1"])[0]: texts}
-            yield Chunk(np.arange(len(raw)) + first, raw, content, position, is_bad)
+            yield Chunk(np.arange(len(raw)) + first, raw, content, (offset, first), is_bad)
 
 
 class JsonTable(TextTable):
@@ -173,14 +164,12 @@ class JsonTable(TextTable):
     def is_named(self) -> bool:
         return bool(self.sample) and isinstance(self.sample[0], dict)
 
-    def chunks(
-        self, bad: BadRows, start: Position | None = None, keys: list[str] | None = None
-    ) -> Iterator[Chunk]:
+    def _read(self, bad: BadRows, position: Any, keys: Keys) -> Iterator[Chunk]:
         if self.format == "json":
             yield from self._document(bad)
             return
-        for data, first, position in LineReader(self.text, bad, start or START):
-            yield _json_chunk(list(self.lines(data, first, bad, JSON)), position)
+        for start, data in self._lines(bad, position):
+            yield _json_chunk(list(self.lines(data, start[1], bad, JSON)), start)
 
     def lines(
         self, data: bytes, first: int, bad: BadRows, decoder: json.JSONDecoder
@@ -195,46 +184,42 @@ class JsonTable(TextTable):
                 bad.report(self.place(number), error)
 
     def _document(self, bad: BadRows) -> Iterator[Chunk]:
-        """The elements of a list, or whole values. Each is cut off the front of the text."""
+        """The elements of a list, or whole values. `json` cuts each off the front of the text."""
         pieces = codecs.iterdecode(self.text.pieces(), "utf-8", "surrogateescape")
-        text, line, in_list, has_ended = "", 1, False, False
-        while not has_ended:
+        text, line, in_list, piece = "", 1, False, " "
+        while piece:
             if len(text) > self.choices.max_record_bytes:
                 raise InputError(f"{self.place(line)}: {self.choices.too_long}")
             # Doubled, so that a long value is parsed only a few times.
             wanted = min(2 * len(text), self.choices.max_record_bytes)
             try:
-                while not has_ended and len(text) <= wanted:
-                    text += (piece := next(pieces, ""))
-                    has_ended = not piece
+                while len(text) <= wanted and (piece := next(pieces, "")):
+                    text += piece
             except BrokenStream as error:
                 return bad.report(self.place(line), error)
             at, found = 0, []
-            while (start := _after_gap(text, at)) < len(text):
-                line, at = line + text.count("\n", at, start), start
+            while start := _VALUE.search(text, at):
+                line, at = line + text.count("\n", at, start.start()), start.start()
                 if text[at] == ("]" if in_list else "["):
                     at, in_list = at + 1, not in_list
                     continue
                 try:
                     value, end = JSON.raw_decode(text, at)
-                    if end == len(text) and isinstance(value, Number) and not has_ended:
+                    if piece and end == len(text) and isinstance(value, Number):
                         break
-                    checked_depth(value, written := text[at:end])
-                    rows = None if in_list else _unwrapped(value)
-                    raw = written.encode()
-                    if rows is None:
-                        found.append((line, raw, value))
+                    turns.checked_depth(value, written := text[at:end])
+                    raw, rows = written.encode(), None if in_list else _unwrapped(value)
                     found += [(line, compose(row).encode(), row) for row in rows or ()]
+                    found += [(line, raw, value)] if rows is None else []
                 except UnicodeEncodeError:
                     bad.report(self.place(line), self.text.undecodable)
                 except (RecursionError, RowError):
                     raise InputError(f"{self.place(line)}: {TOO_DEEP}") from None
                 except json.JSONDecodeError as error:
-                    is_cut = "Unterminated" in error.msg or error.pos + 16 > len(text)
-                    if is_cut and not has_ended:
-                        break
+                    if piece and ("Unterminated" in error.msg or error.pos + 16 > len(text)):
+                        break  # the rest has yet to be read
                     line += text.count("\n", at, error.pos)  # the next record cannot be found
-                    raise InputError(f"{self.place(line)}: {broken(error)}") from None
+                    raise InputError(f"{self.place(line)}: {turns.broken(error)}") from None
                 line, at = line + text.count("\n", at, end), end
             text = text[at:]
             yield _json_chunk(found, None)
@@ -242,11 +227,7 @@ class JsonTable(TextTable):
             raise InputError(f"{self.place(line)}: the JSON is cut off (expecting ']')")
 
 
-def _after_gap(text: str, at: int) -> int:
-    return gap.end() if (gap := _BETWEEN_VALUES.match(text, at)) else at
-
-
-def _json_chunk(found: list[tuple[int, bytes, Any]], position: Position | None) -> Chunk:
+def _json_chunk(found: list[tuple[int, bytes, Any]], position: Any) -> Chunk:
     numbers, raw, values = zip(*found, strict=True) if found else ((), (), ())
     return Chunk(numbers, strings(raw), list(values), position)
 
@@ -305,25 +286,36 @@ def json_kind(text: Text, named: str | None) -> str | None:
         return "jsonl" if is_record and (named == "jsonl" or rest.startswith(b'{"')) else "json"
     if isinstance(value, list) and not rest:
         return "jsonl" if list(map(type, value)) == [str, str] else "json"
-    is_record = (
-        bool(rest) or (named == "jsonl" and '"data"' not in line) or _unwrapped(value) is None
-    )
-    return "jsonl" if is_record else "json"
+    is_line = rest or (named == "jsonl" and '"data"' not in line) or _unwrapped(value) is None
+    return "jsonl" if is_line else "json"
 
 
 def compose(value: Any) -> str:
     """The JSON text of a record, with its numbers as they were written."""
+    if isinstance(value, Number | float) and str(value) in ("nan", "inf", "-inf"):
+        return "null"
     if isinstance(value, Number):
         return str(value)
     if isinstance(value, dict):
         return "{" + ", ".join(f"{compose(k)}: {compose(v)}" for k, v in value.items()) + "}"
-    if isinstance(value, float) and not math.isfinite(value):
-        return "null"
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(compose, value)) + "]"
     text = json.dumps(value, ensure_ascii=False, default=str)
     # Half of a surrogate pair has no UTF-8 form, so it goes back to being an escape.
     return text.encode("utf-8", "backslashreplace").decode()
+
+
+def cell_text(value: Any) -> str | None:
+    """A value as a table's cell holds it. None is a gap."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return None
+    return utf8(compose(value) if isinstance(value, list | dict | bool) else str(value)).decode()
+
+
+def by_name(record: Any) -> dict[str, Any]:
+    """A record's fields. Those of a list are numbered from 1."""
+    cells = record if isinstance(record, list) else [record]
+    return record if isinstance(record, dict) else {str(n): v for n, v in enumerate(cells, 1)}
 
 
 class ParquetTable(RecordTable):
@@ -336,19 +328,13 @@ class ParquetTable(RecordTable):
         super().__init__(source, choices)
         with self._open() as file:
             self.schema = file.schema_arrow
-        self.names = self.schema.names
+        self.names, self.columns = self.schema.names, self.schema.remove_metadata()
 
-    @property
-    def layout(self) -> object:
-        return self.schema.remove_metadata()
-
-    def chunks(
-        self, bad: BadRows, start: Position | None = None, keys: list[str] | None = None
-    ) -> Iterator[Chunk]:
-        first_group, number = start or START
+    def _read(self, bad: BadRows, position: Any, keys: Keys) -> Iterator[Chunk]:
+        first_group, number = position or (0, 1)
         with self._open() as file:
             for group in range(first_group, file.num_row_groups):
-                position: Position | None = (group, number)
+                position = group, number
                 for batch in file.iter_batches(4096, [group], keys, use_threads=False):
                     batch.validate(full=True)
                     # Python has no value for some times, such as nanoseconds.
@@ -383,22 +369,17 @@ class NpyTable(RecordTable):
         super().__init__(source, choices)
         array = self._mapped()
         self.dtype, self.shape = array.dtype, array.shape
+        self.columns = self.dtype, self.shape[1:]
         if self.dtype.kind not in "fiub" or not 1 <= array.ndim <= 3:
             found = f"{self.dtype} of shape {self.shape}"
             raise InputError(f"{source.name} holds {found}. Save numbers of shape (n, d)")
 
-    @property
-    def layout(self) -> object:
-        return self.dtype, self.shape[1:]
-
-    def chunks(
-        self, bad: BadRows, start: Position | None = None, keys: list[str] | None = None
-    ) -> Iterator[Chunk]:
+    def _read(self, bad: BadRows, position: Any, keys: Keys) -> Iterator[Chunk]:
         if not math.prod(self.shape):
             return
         is_wide = self.dtype.itemsize > (4 if self.dtype.kind == "f" else 2)
         step = max(_CHUNK_BYTES // (math.prod(self.shape[1:]) * self.dtype.itemsize), 1)
-        for first in range((start or START)[0], self.shape[0], step):
+        for first in range(position[0] if position else 0, self.shape[0], step):
             # Mapped afresh, or the whole file would end up resident.
             rows = np.array(self._mapped()[first : first + step], order="C")
             sides = rows.reshape(len(rows), rows.shape[1] if rows.ndim == 3 else 1, -1)
@@ -406,7 +387,8 @@ class NpyTable(RecordTable):
                 str(side + 1): np.ascontiguousarray(sides[:, side], "f8" if is_wide else "f4")
                 for side in range(sides.shape[1])
             }
-            yield Chunk(np.arange(len(rows)) + first + 1, rows, content, (first, first + 1))
+            numbers, is_bad = np.arange(len(rows)) + first + 1, np.zeros(len(rows), dtype=bool)
+            yield Chunk(numbers, rows, content, (first, first + 1), is_bad)
 
     def _mapped(self) -> Any:
         path = self.source.plain_file()
@@ -416,6 +398,51 @@ class NpyTable(RecordTable):
         except (ValueError, TypeError, SyntaxError, LookupError, tokenize.TokenError):
             problem = "is cut off, holds objects or is not a .npy file"
             raise InputError(f"{self.source.name} {problem}. Save numbers with np.save") from None
+
+
+class Aligned(RecordTable):
+    """Two files of lines or vectors, side by side."""
+
+    def __init__(self, sides: list[RecordTable]) -> None:
+        super().__init__(sides[0].source, sides[0].choices)
+        self.sides, self.format, self.unit = sides, sides[0].format, sides[0].unit
+        self.name = " and ".join(side.name for side in sides)
+        self.sample = [{"1": "", "2": ""}] * any(side.sample for side in sides)
+        if odd := [side.name for side in sides if side.sample and len(side.sample[0]) > 1]:
+            raise InputError(f"{odd[0]} holds several vectors a row. Save it in shape (n, d)")
+        if not any(isinstance(side.source, Pipe) for side in sides):
+            # A quick pass now, so that a mismatch is not found after hours of encoding.
+            bad = BadRows(self.choices.skip_bad_rows)
+            self._check_lengths([sum(map(len, side.chunks(bad))) for side in sides])
+
+    def _read(self, bad: BadRows, position: Any, keys: Keys) -> Iterator[Chunk]:
+        starts = zip(self.sides, position or (None, None), strict=True)
+        lefts, rights = (side.chunks(bad, (start, 0)) for side, start in starts)
+        left, right, done = next(lefts, None), next(rights, None), 0
+        while left and right:
+            size = min(len(left), len(right))
+            content = {"1": left.content["1"][:size], "2": right.content["1"][:size]}
+            is_bad = left.is_bad[:size] | right.is_bad[:size]
+            yield Chunk(left.numbers[:size], None, content, (left.position, right.position), is_bad)
+            done += size
+            left = _after(left, size) or next(lefts, None)
+            right = _after(right, size) or next(rights, None)
+        rests = ((left, lefts), (right, rights))
+        self._check_lengths([done + len(held or ()) + sum(map(len, rest)) for held, rest in rests])
+
+    def _check_lengths(self, lengths: list[int]) -> None:
+        if lengths[0] != lengths[1]:
+            both = zip(self.sides, lengths, strict=True)
+            x, y = (f"{side.name} has {counted(length, side.unit)}" for side, length in both)
+            raise InputError(f"{x} but {y}. Aligned files need one line for each pair")
+
+
+def _after(chunk: Any, count: int) -> Chunk:
+    """What follows the first lines or vectors of a chunk."""
+    passed = count if isinstance(chunk.raw, np.ndarray) else len(joined(chunk.raw[:count]))
+    position = chunk.position[0] + passed, chunk.position[1] + count
+    content = {"1": chunk.content["1"][count:]}
+    return Chunk(chunk.numbers[count:], chunk.raw[count:], content, position, chunk.is_bad[count:])
 
 
 # Arrow's own constructors would import pandas, so these work on buffers.
@@ -434,8 +461,6 @@ def strings(values: Sequence[bytes]) -> Cells:
 
 def joined(texts: Cells) -> bytes:
     """The bytes of all the strings, end to end."""
-    if not len(texts):
-        return b""
     _, offsets, data = texts.buffers()
     bounds = np.frombuffer(offsets, np.int64)[[texts.offset, texts.offset + len(texts)]]
     return bytes(memoryview(data)[bounds[0] : bounds[1]])

@@ -7,7 +7,6 @@ import contextlib
 import csv
 import io
 import itertools
-import math
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -16,22 +15,23 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 
+from phsic_kernels.checks import warn
 from phsic_torch.errors import InputError
 from phsic_torch.io.atomic import atomic_write, atomic_writes, check_outputs, is_stream
 from phsic_torch.io.delimited import Delimited
 from phsic_torch.io.names import same_name
-from phsic_torch.io.opening import SUFFIX_FORMATS, OpenedFile, Part, Sheet
-from phsic_torch.io.options import BadRows, PathLike, excerpt, warn
+from phsic_torch.io.opening import SUFFIX_FORMATS, Part, Sheet
+from phsic_torch.io.options import BadRows, PathLike, excerpt
 from phsic_torch.io.pairing import Items, Pair
 from phsic_torch.io.readers import PairBatch, PairFile
 from phsic_torch.io.shapes import Shape
 from phsic_torch.io.sources import Pipe, format_suffix
-from phsic_torch.io.tables import Chunk, compose, joined, take
+from phsic_torch.io.tables import Chunk, by_name, cell_text, compose, joined, take
 from phsic_torch.io.turns import Number, as_list, utf8
 from phsic_torch.results import visible
 
 Sink = Callable[[Any], object]  # takes some records
-Scored = Iterator[tuple[Part, list[Items], list[float]]]
+Scored = Iterator[tuple[Part, Items, list[float]]]
 
 _BATCH_ROWS = 8192
 _ROW_GROUP_BYTES = 2**25
@@ -42,11 +42,6 @@ _STEERING = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
 def score_text(score: float) -> str:
     """Seven digits, which is what float32 holds. An unscorable pair is `nan`."""
     return f"{score:.7g}"
-
-
-def tsv_cell(text: str) -> str:
-    """Tabs, line breaks and terminal escapes spelled out, as `\\t`, `\\n` and `\\x1b`."""
-    return text if text.isprintable() else visible(text)
 
 
 def csv_cell(text: str, separator: str = ",") -> str:
@@ -73,52 +68,48 @@ def write_scored(
     of aligned files or of a tree, come out as x, y and the score. Text is written in UTF-8.
     """
     check_outputs([output], pairs.paths)
-    sides = [side for part in pairs._parts for side in part.sides]
-    is_aligned = len(sides) > len(pairs._parts)
-    is_piped = not is_aligned and any(isinstance(side.source, Pipe) for side in sides)
+    is_aligned = pairs._first.use == "side"
+    is_piped = not is_aligned and any(isinstance(part.sources[0], Pipe) for part in pairs._parts)
     for _ in pairs._items() if is_stream(output) and not is_piped else ():
         pass  # what is printed cannot be taken back, so find bad rows first
-    shapes = [side.shape for side in sides if side.shape]
+    shapes = [part.shape for part in pairs._parts if part.shape]
     is_once = is_piped and all(shape.kind != "turns" for shape in shapes)
     scored = _scored(pairs, score_batch, is_once)
     scored = itertools.chain([first := next(scored)], scored)
     is_bare = is_aligned or pairs.format in ("npy", "text") or any(map(_is_bare, shapes))
     with atomic_write(output) as stream:
         if not (score_only or is_bare):
-            _write_records(stream, scored, _common_table(sides), output, label)
+            table = _common_table([part.table for part in pairs._parts])
+            _write_records(stream, scored, table, output, label)
             return
-        cells = [] if score_only else [cells for items in first[1] for cells in items.cells]
+        cells = [] if score_only else first[1].cells
         shown = [at for at, column in enumerate(cells[:2]) if not isinstance(column, np.ndarray)]
         own = pairs.format if pairs.format in ("csv", "json", "jsonl", "parquet") else "tsv"
         named = SUFFIX_FORMATS.get(format_suffix(os.fspath(output)), own)
         format = "tsv" if score_only or named == "npy" else named
         names = [*("xy"[at] for at in shown), label]
         with _row_sink(stream, format, names, format.startswith("json"), label) as put:
-            for _, both, scores in scored:
-                cells = [cells for items in both for cells in items.cells]
-                columns = [*(cells[at].to_pylist() for at in shown), map(_as_value, scores)]
+            for _, items, scores in scored:
+                columns = [*(items.cells[at].to_pylist() for at in shown), _as_numbers(scores)]
                 put([dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)])
+
+
+def _as_numbers(scores: list[float]) -> list[Number]:
+    return [Number(score_text(score)) for score in scores]
 
 
 def _is_bare(shape: Shape) -> bool:
     return shape.kind in ("tree", "mapping") or shape.is_nested or shape.has_many_ys
 
 
-def _as_value(score: float) -> Any:
-    return Number(score_text(score)) if math.isfinite(score) else score
-
-
 def _scored(pairs: PairFile, score_batch: Callable[[PairBatch], Any], once: bool) -> Scored:
     for part, whole in pairs._items(once, whole=True):
-        for start in range(0, len(whole[0]), _BATCH_ROWS):
-            both = [items[start : start + _BATCH_ROWS] for items in whole]
-            result = score_batch(
-                pairs._batch([c for one in both for c in one.cells], both[0].pairs)
-            )
+        for items in (whole[at : at + _BATCH_ROWS] for at in range(0, len(whole), _BATCH_ROWS)):
+            result = score_batch(pairs._batch(items.cells, items.pairs))
             scores = result.tolist() if hasattr(result, "tolist") else list(result)
-            if len(scores) != len(both[0]):
-                raise ValueError(f"got {len(scores)} scores for a batch of {len(both[0])} pairs")
-            yield part, both, scores
+            if len(scores) != len(items):
+                raise ValueError(f"got {len(scores)} scores for a batch of {len(items)} pairs")
+            yield part, items, scores
 
 
 def _write_records(
@@ -147,7 +138,7 @@ def _write_records(
         for chunk, rows, changes, scores in _by_record(scored):
             records = chunk.records()
             written: list[Any] = []
-            for row, change, score in zip(rows, changes, map(_as_value, scores), strict=True):
+            for row, change, score in zip(rows, changes, _as_numbers(scores), strict=True):
                 if isinstance(record := change.get(None, records[row]), list):
                     written.append([*record, score])
                 elif label in record:
@@ -161,22 +152,21 @@ def _write_records(
 def _by_record(scored: Scored) -> Iterator[tuple[Chunk, Any, list[dict[Any, Any]], list[float]]]:
     """Chunks, with the row of each reply, the changes that leave its pair alone, and its score."""
     for part, batches in itertools.groupby(scored, lambda batch: batch[0]):
-        side = part.sides[0]
         waiting: dict[int, float] = {}
-        for _, (items,), scores in batches:
-            if items.chunk and side.shape:
-                rows = items.records - items.first
-                chats = items.chunk.records() if side.shape.kind == "chat" else None
+        for _, items, scores in batches:
+            if items.chunk and part.shape:
+                rows = items.records - items.chunk.first
+                chats = items.chunk.records() if part.shape.kind == "chat" else None
                 changes = [
-                    _cut(side.shape, chats[row], pair) if chats else {}
+                    _cut(part.shape, chats[row], pair) if chats else {}
                     for row, pair in zip(rows.tolist(), items.pairs, strict=True)
                 ]
                 yield items.chunk, rows, changes, scores
             else:  # a row's pair may come long before or after it
                 waiting.update(zip(items.records.tolist(), scores, strict=True))
-        for chunk, first in _chunks(side) if waiting else ():
-            rows = [row for row in range(len(chunk.numbers)) if first + row in waiting]
-            yield chunk, rows, [{}] * len(rows), [waiting[first + row] for row in rows]
+        for chunk in part.table.chunks(BadRows(skip=True)) if waiting else ():
+            rows = [row for row in range(len(chunk)) if chunk.first + row in waiting]
+            yield chunk, rows, [{}] * len(rows), [waiting[chunk.first + row] for row in rows]
 
 
 def _cut(shape: Shape, record: Any, pair: Pair) -> dict[Any, Any]:
@@ -214,7 +204,7 @@ def write_selected(
     origins = pair_origins(pairs)
     if (count := sum(len(records) for records, _ in origins)) != len(keep):
         raise InputError(
-            f"{pairs._first.source.name} holds {count:,} pairs, but {len(keep):,} were judged. "
+            f"{pairs._first.table.name} holds {count:,} pairs, but {len(keep):,} were judged. "
             "Did it change while it was being read?"
         )
     kept, others = [], []
@@ -228,16 +218,16 @@ def write_selected(
 
 def pair_origins(pairs: PairFile) -> list[tuple[Any, Any]]:
     """For each file, the places from 0 of the record of each y, and of that of each x."""
-    found: dict[int, list[Any]] = {id(part): [np.zeros((2, 0), np.intp)] for part in pairs._parts}
-    for part, (items, *_) in pairs._items():
+    found: dict[Part, list[Any]] = {part: [np.zeros((2, 0), np.intp)] for part in pairs._parts}
+    for part, items in pairs._items():
         contexts = items.records if items.chunk else [pair.context.record for pair in items.pairs]
-        found[id(part)].append(np.array([items.records, contexts]))
+        found[part].append(np.array([items.records, contexts]))
     return [tuple(np.concatenate(parts, axis=1)) for parts in found.values()]
 
 
 def write_records(pairs: PairFile, outputs: list[tuple[Any, list[Any]]]) -> None:
     """Each output is a path for each side, and for each file its records' places, ascending."""
-    by_side = list(zip(*(part.sides for part in pairs._parts), strict=True))
+    by_side = list(zip(*(part.table.sides for part in pairs._parts), strict=True))
     groups = [[p] if isinstance(p, str | os.PathLike) else list(p) for p, _ in outputs]
     if any(len(group) != len(by_side) for group in groups):
         problem = "two aligned files need two outputs, one for each side"
@@ -252,28 +242,21 @@ def write_records(pairs: PairFile, outputs: list[tuple[Any, list[Any]]]) -> None
                 sink = _selection_sink(stream, path, table, sum(map(len, places)))
                 sinks.append((stack.enter_context(sink), places))
             for file, side in enumerate(sides):
-                for chunk, first in _chunks(side):
+                for chunk in side.chunks(BadRows(skip=True)):  # an earlier pass told of those
                     for put, places in sinks:
-                        ends = np.searchsorted(places[file], [first, first + len(chunk.numbers)])
-                        if ends[0] < ends[1]:
-                            put((side.table, chunk, places[file][ends[0] : ends[1]] - first))
+                        bounds = [chunk.first, chunk.first + len(chunk)]
+                        start, end = np.searchsorted(places[file], bounds)
+                        if start < end:
+                            put((side, chunk, places[file][start:end] - chunk.first))
 
 
-def _chunks(side: OpenedFile) -> Iterator[tuple[Chunk, int]]:
-    """Each with the place of its first record. An earlier pass has told of any bad rows."""
-    first = 0
-    for chunk in side.table.chunks(BadRows(skip=True)):
-        yield chunk, first
-        first += len(chunk.numbers)
-
-
-def _common_table(sides: Sequence[OpenedFile]) -> Any:
+def _common_table(files: Sequence[Any]) -> Any:
     """The first file that has records, checked to have the layout of all the others."""
-    tables = [side.table for side in sides if side.table.sample] or [sides[0].table]
+    tables = [table for table in files if table.sample] or files[:1]
     for table in tables[1:]:
         if table.layout != tables[0].layout:
             raise InputError(
-                f"{tables[0].source.name} and {table.source.name} differ in format, columns or "
+                f"{tables[0].name} and {table.name} differ in format, columns or "
                 "encoding, so their records cannot go into one file. Run them one by one"
             )
     return tables[0]
@@ -281,8 +264,7 @@ def _common_table(sides: Sequence[OpenedFile]) -> Any:
 
 def _field_names(table: Any) -> list[str]:
     """Those of the first records, or the numbers of their places in a list."""
-    keys = (r if isinstance(r, dict) else map(str, range(1, len(r) + 1)) for r in table.sample)
-    return list(dict.fromkeys(itertools.chain.from_iterable(keys)))
+    return list(dict.fromkeys(name for record in table.sample for name in by_name(record)))
 
 
 def _other_format(output: PathLike, table: Any) -> str | None:
@@ -371,7 +353,7 @@ def _row_sink(
                 f"a later record has {excerpt((unknown or [record])[0])}, which the first ones "
                 "lack, so the records make no table. Name an output that ends in .jsonl"
             )
-        return [_cell_text(value, name == score) for name, value in zip(names, values, strict=True)]
+        return list(map(cell_text, values))
 
     def line(texts: Sequence[str | None]) -> str:
         row, separator = [text or "" for text in texts], dialect.separator if dialect else ","
@@ -379,7 +361,7 @@ def _row_sink(
             return separator.join(csv_cell(text, separator) for text in row) + "\n"
         if score:
             gap = f" {separator.strip()} " if format == "split" and separator.strip() else "\t"
-            return gap.join(map(tsv_cell, row)) + "\n"
+            return gap.join(text if text.isprintable() else visible(text) for text in row) + "\n"
         csv.writer(quoted := io.StringIO(), "excel-tab").writerow(row)
         return quoted.getvalue().removesuffix("\r\n") + "\n"
 
@@ -394,23 +376,17 @@ def _row_sink(
         yield lambda records: _emit(stream, "".join(next(gaps) + as_json(r) for r in records))
         _emit(stream, "\n]\n")
     elif format == "parquet":
-        texts = pa.schema([(name, pa.string()) for name in names])
         schema = pa.schema([(n, pa.float64() if n == score else pa.string()) for n in names])
         with _parquet_sink(stream, schema) as put:
-            yield lambda records: put(
-                pa.RecordBatch.from_pylist(
-                    [dict(zip(names, cells(r), strict=True)) for r in records], schema=texts
-                )
-            )
+
+            def as_batch(records: Any) -> Any:
+                columns = zip(*map(cells, records), strict=True)
+                return pa.record_batch([pa.array(one, pa.string()) for one in columns], names)
+
+            yield lambda records: put(as_batch(records)) if records else None
     else:
         _emit(stream, line(names if header is True else header) if header else "")
         yield lambda records: _emit(stream, "".join(line(cells(r)) for r in records))
-
-
-def _cell_text(value: Any, is_score: bool) -> str | None:
-    if value is None or (isinstance(value, float) and math.isnan(value) and not is_score):
-        return None
-    return utf8(compose(value) if isinstance(value, list | dict | bool) else str(value)).decode()
 
 
 @contextlib.contextmanager
@@ -420,28 +396,20 @@ def _parquet_sink(stream: BinaryIO, schema: Any) -> Iterator[Sink]:
 
     _refuse_terminal(stream, "Parquet")
     # Through a buffer, because the writer adds its footer even after an error.
-    buffer, held = _Buffer(), []
+    buffer, held = io.BytesIO(), []
 
     def put(batch: Any) -> None:
         held.extend([] if batch is None else [batch])
         if held and (batch is None or sum(one.nbytes for one in held) > _ROW_GROUP_BYTES):
             writer.write_table(pa.Table.from_batches(held).cast(schema))
-            stream.writelines(buffer.pieces)
             held.clear()
-            buffer.pieces.clear()
+            stream.write(buffer.getvalue())
+            buffer.truncate(buffer.seek(0))
 
     with pq.ParquetWriter(buffer, schema) as writer:
         yield put
         put(None)
-    stream.writelines(buffer.pieces)
-
-
-class _Buffer:
-    closed = False
-
-    def __init__(self) -> None:
-        self.pieces: list[bytes] = []
-        self.write = self.pieces.append
+    stream.write(buffer.getvalue())
 
 
 def _refuse_terminal(stream: BinaryIO, kind: str) -> None:

@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import sys
 import tracemalloc
+import zipfile
 
 import numpy as np
 import pyarrow as pa
@@ -61,6 +62,31 @@ def test_a_small_workbook_that_unfolds_past_the_limit_is_refused(write):
     book.save(path := write("a.xlsx", b""))
     with pytest.raises(InputError, match=r"unfolds to over 1,536 MB.*`max_record_mb=`"):
         list(read_pairs(path))
+
+
+def sharing_one_string(rows):
+    """A small workbook in which every row refers to the same 32,000 characters."""
+    space = 'xmlns="http://schemas.openxmlformats.org/spreadsheetml/2006/main"'
+    row = '<row><c t="s"><v>0</v></c><c t="s"><v>1</v></c></row>'
+    strings = f"<si><t>{'Tea?' * 8000}</t></si><si><t>Yes.</t></si>"
+    with zipfile.ZipFile(io.BytesIO(workbook([NAMES]))) as book:
+        files = {name: book.read(name) for name in book.namelist()}
+    sheet = f"<worksheet {space}><sheetData>{row * rows}</sheetData></worksheet>"
+    files["xl/worksheets/sheet1.xml"] = sheet
+    files["xl/sharedStrings.xml"] = f"<sst {space}>{strings}</sst>"
+    with zipfile.ZipFile(stream := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as book:
+        for name, content in files.items():
+            book.writestr(name, content)
+    return stream.getvalue()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
+def test_a_string_that_many_rows_share_counts_towards_the_limit(write):
+    few, many = write("few.xlsx", sharing_one_string(50)), sharing_one_string(100_000)
+    assert list(read_pairs(few, max_record_mb=32)) == [("Tea?" * 8000, "Yes.")] * 50
+    assert len(many) < 30_000
+    with pytest.raises(InputError, match=r"many\.xlsx unfolds to over 384 MB"):
+        list(read_pairs(write("many.xlsx", many), max_record_mb=32))
 
 
 def test_a_workbook_comes_out_as_csv_that_runs_no_formula(write, tmp_path):

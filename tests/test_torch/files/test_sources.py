@@ -219,6 +219,27 @@ def test_shards_of_aligned_files_globs_and_tiny_files(write, tmp_path, small_blo
     assert len(read_pairs(write("a.tsv", tsv())).shards(99)) == len(PAIRS)
 
 
+def test_the_account_is_logged_where_files_are_divided(write, caplog):
+    caplog.set_level("INFO")
+    paths = [write(name, tsv()) for name in ("a.tsv", "b.tsv")]
+    how = "TSV with no header; x is column 1, y is column 2"
+    assert through_workers(read_pairs(paths[0]).shards(3)) == PAIRS
+    assert caplog.messages == [f"{paths[0]}: {how}; 4 pairs"]
+    read_pairs(paths).shards(2)  # whole files, which only the workers read
+    assert caplog.messages[1:] == [f"{paths[0]} and 1 more: {how}"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_aligned_shards_start_below_headers_and_pass_bad_lines(write, small_blocks, encoding):
+    rows = [(f"Où est le café {n} ?", "y" * (n % 9)) for n in range(900)]
+    x = write("x", "\r\n".join(["en", *(x for x, _ in rows)]).encode(encoding))
+    lines = [b"\xff" if n == 400 else y.encode() for n, (_, y) in enumerate(rows)]
+    y = write("y", b"\n".join(["éé".encode(), *lines, b""]))
+    with pytest.warns(UserWarning, match="skipped 1 bad row; .*line 402"):
+        shards = read_pairs(x, y, header=True, skip_bad_rows=True).shards(7)
+    assert through_workers(shards) == rows[:400] + rows[401:]
+
+
 def test_standard_input_is_read_many_times_unless_streamed(stdin, small_blocks):
     rows = numbered(4000)
     pairs = read_pairs(stdin(FORMATS["csv"](rows)))

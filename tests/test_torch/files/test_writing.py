@@ -19,7 +19,6 @@ from phsic_torch.io import (
     atomic_write,
     atomic_writes,
     check_outputs,
-    tsv_cell,
     write_scored,
     write_selected,
 )
@@ -80,11 +79,10 @@ def test_composed_csv_cannot_run_a_formula(write, tmp_path, cell):
 
 
 def test_composed_tsv_shows_control_characters_as_text(write, capsys):
-    assert tsv_cell("a\tb\n\x1b[31m\u2028<b>") == r"a\tb\n\x1b[31m\u2028<b>"
-    write_scored(read_pairs(write("x", "a\tb\n\n"), write("y", "\x1b[2J\nz\n")), lengths)
+    write_scored(read_pairs(write("x", "a\tb\n\n"), write("y", "\x1b[2J\nz\u2028\n")), lengths)
     write_scored(read_pairs(write("a.tsv", 'ab\t"c\nd"\nef\t\x1b[2J\ngh\ti\n')), lengths)
     assert capsys.readouterr().out == (
-        "a\\tb\t\\x1b[2J\t-1.5\n\tz\tnan\nab\tc\\nd\t-1\nef\t\\x1b[2J\t-1\ngh\ti\t-1\n"
+        "a\\tb\t\\x1b[2J\t-1.5\n\tz\\u2028\tnan\nab\tc\\nd\t-1\nef\t\\x1b[2J\t-1\ngh\ti\t-1\n"
     )
 
 
