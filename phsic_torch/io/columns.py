@@ -1,7 +1,6 @@
 """Any table as batches of all its columns."""
 
 import functools
-import logging
 from collections.abc import Iterator
 from typing import Any, Unpack
 
@@ -10,10 +9,8 @@ import pyarrow as pa
 from phsic_torch.errors import InputError
 from phsic_torch.io.names import is_number
 from phsic_torch.io.opening import describe_format, make_parts, sources_of
-from phsic_torch.io.options import BadRows, FileOptions, checked_choices, counted
+from phsic_torch.io.options import BadRows, FileOptions, checked_choices, counted, log
 from phsic_torch.io.tables import by_name, cell_text, strings
-
-_log = logging.getLogger("phsic_torch")
 
 
 class ColumnFile:
@@ -61,7 +58,7 @@ class ColumnFile:
             how = "a frame" if self._frame is not None else describe_format(first.table)
             size = f"{counted(len(self.names), 'column')}; {counted(rows, 'row')}"
             self.account = f"{first.sources[0].name}: {how}; {size}"
-            _log.info("%s", self.account)
+            log.info("%s", self.account)
             bad.warn()
 
     def _batches(self, bad: BadRows) -> Iterator[list[Any]]:
@@ -70,7 +67,7 @@ class ColumnFile:
             return
         for file in self._files:
             for chunk in file.table.chunks(bad):
-                file.sources[0].tell_guesses(file.told)
+                file.table.tell_guesses()
                 if isinstance(chunk.content, list):
                     records = list(map(by_name, chunk.content))
                     cells = ((cell_text(r.get(name)) or "" for r in records) for name in self.names)

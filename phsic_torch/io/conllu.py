@@ -1,19 +1,16 @@
 """CoNLL-U, as documents of sentences of tokens."""
 
-import logging
 from collections.abc import Iterable, Iterator
 from typing import Unpack
 
 from phsic_kernels.checks import warn
 from phsic_torch.errors import InputError
-from phsic_torch.io.options import BadRows, FileOptions, Paths, checked_choices, counted
+from phsic_torch.io.options import BadRows, FileOptions, Paths, checked_choices, counted, log
 from phsic_torch.io.sources import Text, open_sources
 from phsic_torch.io.tables import PlainText
 
 Sentence = list[str | None]
 Document = list[Sentence]
-
-_log = logging.getLogger("phsic_torch")
 
 
 def read_conllu(
@@ -64,7 +61,7 @@ def read_conllu(
 def _documents(
     files: Iterator[PlainText], bad: BadRows, tags: set[str] | None, lemmas: bool
 ) -> Iterator[Document]:
-    unseen, told, sentences = set(tags or ()), set[str](), 0
+    unseen, sentences = set(tags or ()), 0
     name, unit = "", "each a document: no '# newdoc' line"
     for file in files:
         name, file.source.is_last_pass = name or file.name, True
@@ -79,10 +76,10 @@ def _documents(
             else:
                 document.append(sentence)
         yield from [document] if document else []
-        file.source.tell_guesses(told)
+        file.tell_guesses()
     if not sentences:
         raise InputError(f"{name} holds no CoNLL-U sentences")
-    _log.info("%s: CoNLL-U; %s, %s", name, counted(sentences, "sentence"), unit)
+    log.info("%s: CoNLL-U; %s, %s", name, counted(sentences, "sentence"), unit)
     bad.warn()
     if unseen:
         warn(f"no token in {name} has the tag {' or '.join(sorted(unseen))}: check `pos=`")

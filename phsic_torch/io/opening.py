@@ -1,7 +1,6 @@
 """Opening an input: each file's format and shape, and the line that says how it is read."""
 
 import copy
-import dataclasses
 import itertools
 import json
 import re
@@ -58,7 +57,8 @@ def open_table(source: Source, choices: ReadChoices, use: Use) -> RecordTable:
     if is_parquet:
         return tables.ParquetTable(source, choices)
     if is_workbook:
-        as_csv = dataclasses.replace(choices, separator=",", encoding="utf-8")
+        as_csv = copy.copy(choices)
+        as_csv.separator, as_csv.encoding = ",", "utf-8"
         return Delimited(Text(Sheet(source, choices), as_csv), ",", pairs)
     text = Text(source, choices)
     if choices.format != "text":
@@ -165,7 +165,6 @@ class Part:
     sources: Sequence[Source]
     choices: ReadChoices
     use: Use
-    told: set[str]  # the guesses that have been logged, for any file of the set
     start: Start = (None, 0)
     skip: int = 0
     count: int | None = None
@@ -188,9 +187,8 @@ class Part:
         for source in self.sources:
             source.is_last_pass = once
         skip, left = self.skip, sys.maxsize if self.count is None else self.count
-        for items in read_items(self.table, self.shape, bad, self.use, self.start, whole):
-            for source in self.sources:
-                source.tell_guesses(self.told)
+        for items in read_items(self.table, self.shape, bad, self.start, whole):
+            self.table.tell_guesses()
             items, skip = items[skip : skip + left], max(skip - len(items), 0)
             yield from [items] if items else []
             if not (left := left - len(items)):
@@ -198,15 +196,10 @@ class Part:
 
     def pieces(self, count: int, total: int, starts: dict[int, Start]) -> Iterator["Part"]:
         """Up to `count` of near equal length. `starts` has the items where reading can start."""
-        for first, end in itertools.pairwise(
-            sorted({total * n // count for n in range(count + 1)})
-        ):
-            piece, row = copy.copy(self), max((row for row in starts if row <= first), default=0)
-            piece.start, piece.skip, piece.count = (
-                starts.get(row, (None, 0)),
-                first - row,
-                end - first,
-            )
+        cuts = sorted({total * index // count for index in range(count + 1)})
+        for first, end in itertools.pairwise(cuts):
+            piece, row = copy.copy(self), max(row for row in starts if row <= first)
+            piece.start, piece.skip, piece.count = starts[row], first - row, end - first
             yield piece
 
     def describe(self, conversations: int | None = None) -> str:
@@ -258,5 +251,4 @@ _PHRASES = {
 
 
 def make_parts(sides: list[list[Source]], choices: ReadChoices, use: Use) -> list[Part]:
-    told: set[str] = set()
-    return [Part(sources, choices, use, told) for sources in zip(*sides, strict=True)]
+    return [Part(sources, choices, use) for sources in zip(*sides, strict=True)]

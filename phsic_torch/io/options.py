@@ -1,6 +1,7 @@
 """What the caller says about a file, and what the reader says back: errors and bad rows."""
 
 import codecs
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ MAX_COLUMNS = 100_000
 TURN_ROLES = ("text", "speaker", "conversation", "parent", "id", "order")
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
+
+log = logging.getLogger("phsic_torch")
 
 
 class FileOptions(TypedDict, total=False):
@@ -56,6 +59,7 @@ class ReadChoices:
     max_record_mb: int = MAX_RECORD_MB
 
     def __post_init__(self) -> None:
+        self.told: set[str] = set()  # the guesses that have been logged, for any file of the set
         self.format = self.format and self.format.lower()
         if self.format not in (None, *FORMATS):
             _refuse("format", f"one of {', '.join(FORMATS)}", self.format)
@@ -94,17 +98,14 @@ class ReadChoices:
 
     @property
     def too_long(self) -> str:
-        return (
-            f"the record is longer than {self.max_record_mb} MB. "
-            "If it is meant to be, raise `max_record_mb=`"
-        )
+        return f"the record is longer than {self.max_record_mb} MB (`max_record_mb=` allows more)"
 
 
 def _refuse(option: str, allowed: str, given: object) -> NoReturn:
     raise ValueError(f"`{option}=` must be {allowed}, got {given!r}") from None
 
 
-def checked_choices(caller: str, options: Mapping[str, Any], **fields: Field) -> ReadChoices:
+def checked_choices(caller: str, options: Mapping[str, Any], **fields: Any) -> ReadChoices:
     """The keywords that were given to the public function `caller`."""
     for name in options:
         if name not in ReadChoices.__annotations__:
@@ -113,8 +114,7 @@ def checked_choices(caller: str, options: Mapping[str, Any], **fields: Field) ->
                 f"{caller}() got an unexpected keyword argument {name!r}. "
                 f"Its options for reading are {known}"
             )
-    given: dict[str, Any] = {**fields, **options}
-    return ReadChoices(**given)
+    return ReadChoices(**{**fields, **options})
 
 
 class RowError(Exception):
@@ -136,9 +136,8 @@ class BadRows:
     @property
     def summary(self) -> str:
         """Empty if no row was skipped."""
-        return (
-            self._first and f"skipped {counted(self._count, 'bad row')}; the first is {self._first}"
-        )
+        skipped = counted(self._count, "bad row")
+        return self._first and f"skipped {skipped}; the first is {self._first}"
 
     def warn(self) -> None:
         if self._count:

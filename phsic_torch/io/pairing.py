@@ -15,7 +15,7 @@ import pyarrow as pa
 from phsic_torch.errors import InputError
 from phsic_torch.io.names import are_times, is_number
 from phsic_torch.io.options import BadRows, RowError, excerpt
-from phsic_torch.io.shapes import FALSE, SampledField, Shape, children_of, spelled_label, unnested
+from phsic_torch.io.shapes import SampledField, Shape, children_of, means_true, unnested
 from phsic_torch.io.tables import Cells, Chunk, RecordTable, Start, strings, take
 from phsic_torch.io.turns import (
     Number,
@@ -48,6 +48,7 @@ class Pair:
     is_true: bool = True
     is_last: bool = True  # of its record, whose label and wrong replies therefore concern it
     weight: str = ""
+    record: int = 0  # the place in the file of the one that holds y, from 0
 
 
 @dataclass
@@ -70,39 +71,38 @@ class Items:
 
 
 def read_items(
-    table: RecordTable, shape: Shape, bad: BadRows, use: str, start: Start, whole: bool
+    table: RecordTable, shape: Shape, bad: BadRows, start: Start, whole: bool
 ) -> Iterator[Items]:
     """With `whole`, the chunks hold their records' unused fields too."""
     fields = [*shape.roles.values(), *shape.groups, *shape.wrong]
     is_flat = all(field.path for field in fields) and not (shape.is_nested or whole)
     keys = list({str(field.path[0]): None for field in fields}) if is_flat else None
     chunks = table.chunks(bad, start, keys)
-    if shape.kind == "turns":
-        yield from (_checked(items, table, bad) for items in _from_rows(table, shape, chunks, bad))
+    if shape.kind == "turns":  # all rows are held, since the last may belong first
+        rows = [pair for chunk in chunks for pair in _singly(table, shape, chunk, bad)]
+        pairs = _linked(table, shape, rows)
+        yield from (_checked(items, table, bad) for items in _as_items(shape, pairs))
         return
     for chunk in chunks:
-        in_bulk = _in_bulk(shape, chunk)
-        for items in [in_bulk] if in_bulk else _singly(table, shape, chunk, bad, use == "texts"):
+        for items in _in_bulk(shape, chunk) or _as_items(shape, _singly(table, shape, chunk, bad)):
             yield _checked(replace(items, chunk=chunk), table, bad)
 
 
-def _in_bulk(shape: Shape, chunk: Chunk) -> Items | None:
-    """Columns of strings, integers or whole vectors, without a Python object each."""
+def _in_bulk(shape: Shape, chunk: Chunk) -> list[Items]:
+    """Columns of strings, integers or whole vectors, without a Python object each. Or nothing."""
     label, count = shape.roles.get("label"), len(chunk)
     if not shape.is_plain or any(len(field.path) != 1 for field in shape.roles.values()):
-        return None
+        return []
     fields = [shape.roles[role] for role in ("x", "y", "text", "weight") if role in shape.roles]
     cells = [_plain(chunk.column(field.path[0]), field) for field in fields]
     written: Any = chunk.column(label.path[0]) if label else []
     if any(column is None for column in (*cells, written)):
-        return None
+        return []
     is_true = np.ones(count, dtype=bool)
     if label:
-        written = list(map(str, written.tolist()))
-        meanings = {value: spelled_label(value) not in FALSE for value in set(written)}
-        is_true = np.fromiter(map(meanings.__getitem__, written), bool, count)
+        is_true = np.array([means_true(str(value)) for value in written.tolist()], dtype=bool)
     no_pairs = np.broadcast_to(np.array(None), count)
-    return Items(cells, np.arange(count) + chunk.first, no_pairs, is_true)
+    return [Items(cells, np.arange(count) + chunk.first, no_pairs, is_true)]
 
 
 def _plain(column: Any, field: SampledField) -> Cells | None:
@@ -147,44 +147,40 @@ def _checked(items: Items, table: RecordTable, bad: BadRows) -> Items:
     return items if is_good.all() else items[np.flatnonzero(is_good)]
 
 
-def _singly(
-    table: RecordTable, shape: Shape, chunk: Chunk, bad: BadRows, as_texts: bool
-) -> Iterator[Items]:
+def _singly(table: RecordTable, shape: Shape, chunk: Chunk, bad: BadRows) -> list[Pair]:
     pairs: list[Pair] = []
-    records: list[int] = []
-    conversations, is_chat = 0, shape.kind in ("chat", "tree", "mapping")
-    length = len(table.sample[0]) if not is_chat and isinstance(table.sample[0], list) else None
+    is_row = shape.kind in ("pair", "text") and isinstance(table.sample[0], list)
     for row, record in enumerate(chunk.records()):
         try:
-            if length and isinstance(record, list) and len(record) != length:
-                raise RowError(f"the list's length is {len(record)}, not {length}")
+            if is_row and isinstance(record, list) and len(record) != len(table.sample[0]):
+                raise RowError(f"the list's length is {len(record)}, not {len(table.sample[0])}")
             found: list[Pair] = []
             for inner in unnested(record) if shape.is_nested else (record,):
-                found += _judged(shape, inner, _pairs_in(shape, inner, as_texts))
+                found += _judged(shape, inner, _pairs_in(shape, inner))
         except RowError as error:
             bad.report(table.place(chunk.numbers[row]), error)
             continue
+        for pair in found:
+            pair.record = chunk.first + row
         pairs += found
-        records += [chunk.first + row] * len(found)
-        conversations += is_chat and bool(found)
-    return _as_items(shape, pairs, records, conversations, as_texts)
+    return pairs
 
 
-def _as_items(
-    shape: Shape, pairs: list[Pair], records: list[int], conversations: int, as_texts: bool
-) -> Iterator[Items]:
+def _as_items(shape: Shape, pairs: list[Pair]) -> Iterator[Items]:
     def column(values: list[Any], *roles: str) -> Cells:
         width = max(shape.roles[role].width if role in shape.roles else 0 for role in roles)
         return np.array(values) if width else strings([value.encode() for value in values])
 
+    are_rows = shape.kind == "turns"
+    firsts = {p.reply.conversation[0] if are_rows else p.record for p in pairs if p.reply}
     for at in range(0, len(pairs), _MOST_ITEMS):
         some = pairs[at : at + _MOST_ITEMS]
-        cells = [] if as_texts else [column([pair.x for pair in some], "x")]
+        cells = [] if shape.as_texts else [column([pair.x for pair in some], "x")]
         cells.append(column([pair.y for pair in some], "y", "text"))
         cells += [strings([p.weight.encode() for p in some])] if "weight" in shape.roles else []
-        is_true = np.array([pair.is_true for pair in some])
-        flat = np.array(records[at : at + _MOST_ITEMS]), np.fromiter(some, object), is_true
-        yield Items(cells, *flat, conversations=0 if at else conversations)
+        records, is_true = np.array([p.record for p in some]), np.array([p.is_true for p in some])
+        count = 0 if at else len(firsts)
+        yield Items(cells, records, np.fromiter(some, object), is_true, conversations=count)
 
 
 def _judged(shape: Shape, record: Any, pairs: list[Pair]) -> list[Pair]:
@@ -196,22 +192,24 @@ def _judged(shape: Shape, record: Any, pairs: list[Pair]) -> list[Pair]:
             pair.is_last = pair.reply is None or pair is pairs[-1]
             if pair.is_last:
                 pair.wrong = pair.wrong or wrong
-                pair.is_true = not label or spelled_label(label.of(record)) not in FALSE
+                pair.is_true = not label or means_true(str(label.of(record)))
     for pair in pairs if weight else ():
         pair.weight = text_of(shape.roles["weight"].of(record, required=True))
     return pairs
 
 
-def _pairs_in(shape: Shape, record: Any, as_texts: bool) -> list[Pair]:
-    """A single text is the y of a pair with no x."""
+def _pairs_in(shape: Shape, record: Any) -> list[Pair]:
+    """A single text is a y with no x. So is a turn in a row, until `_linked` finds its x."""
     roles = shape.roles
     if shape.kind == "text":
         return [Pair("", _cell(roles["text"], record, text_of))]
+    if shape.kind == "turns":
+        return [Pair("", "", reply=_row(shape, record))]
     if shape.kind not in ("pair", "choice"):
-        turns = _turns_in(shape, record)
-        if as_texts:
-            return [Pair("", turn.text) for turn in turns if turn.text]
-        return _exchanges(turns)
+        turns = [turn for turn in _turns_in(shape, record) if turn.text]
+        if shape.as_texts:
+            return [Pair("", turn.text, reply=turn) for turn in turns]
+        return [Pair(t.before.text, t.text, t.before, t) for t in turns if t.before]
     x, value = _cell(roles["x"], record, text_of), roles["x"].of(record)
     if "input" in roles:
         extra = text_of(roles["input"].of(record))
@@ -260,10 +258,6 @@ def _candidates(listed: Any, right: Any) -> tuple[list[str], int]:
     raise RowError(f"the answer {excerpt(text)} is neither a candidate, nor {places}")
 
 
-def _exchanges(turns: list[Turn]) -> list[Pair]:
-    return [Pair(t.before.text, t.text, t.before, t) for t in turns if t.before and t.text]
-
-
 def _turns_in(shape: Shape, record: Any) -> list[Turn]:
     """The turns of a conversation that lies in one record, each linked to what it answers."""
     roles = shape.roles
@@ -272,8 +266,7 @@ def _turns_in(shape: Shape, record: Any) -> list[Turn]:
         if not isinstance(as_list(value) or [], list if shape.messages else list | str):
             raise RowError(f"{excerpt(roles['chat'].name)} is not a list")
         if named := shape.messages:
-            messages = enumerate(as_list(value) or [])
-            return _threaded(named, [_row(named, one, at, one) for at, one in messages])
+            return _threaded(named, [_row(named, one, one) for one in as_list(value) or []])
         turns = turns_in(value or None)
         reply = reply_text(roles["reply"].of(record)) if "reply" in roles else ""
         if reply.strip() and not (len(turns) > 1 and turns[-1].text == reply):
@@ -311,13 +304,13 @@ class _Row(Turn):
     group: tuple[str, ...] = ()
 
 
-def _row(shape: Shape, record: Any, place: int, message: Any = None) -> _Row:
+def _row(shape: Shape, record: Any, message: Any = None) -> _Row:
     def cell(role: str) -> str:
         return text_of(shape.roles[role].of(record)).strip() if role in shape.roles else ""
 
     content = shape.roles["text"].of(record)
     content = reply_text(content) if isinstance(content, list) else content
-    row = _Row(said([content], cell("speaker"), []), message, record=place, speaker=cell("speaker"))
+    row = _Row(said([content], cell("speaker"), []), message, speaker=cell("speaker"))
     # pandas writes whole numbers with a point, in a column that has gaps.
     row.id, row.parent = (cell(role).removesuffix(".0") for role in ("id", "parent"))
     row.order = f"{cell('order')} {cell('clock')}".strip()
@@ -325,30 +318,18 @@ def _row(shape: Shape, record: Any, place: int, message: Any = None) -> _Row:
     return row
 
 
-def _from_rows(
-    table: RecordTable, shape: Shape, chunks: Iterator[Chunk], bad: BadRows
-) -> Iterator[Items]:
-    """A turn in each row. They are all held, since the last row may belong first."""
-    rows: list[_Row] = []
-    judgements: dict[int, Pair] = {}
-    numbered = (zip(chunk.numbers, chunk.records(), strict=True) for chunk in chunks)
-    for place, (number, record) in enumerate(itertools.chain.from_iterable(numbered)):
-        try:
-            if shape.wrong or shape.roles.keys() & {"label", "weight"}:
-                (judgements[place],) = _judged(shape, record, [Pair("", "")])
-            rows.append(_row(shape, record, place))
-        except RowError as error:
-            bad.report(table.place(number), error)
+def _linked(table: RecordTable, shape: Shape, rows: list[Any]) -> list[Pair]:
+    """Those of the rows' pairs whose turn answers another, which becomes their x."""
+    pairs = {pair.reply: pair for pair in rows}
+    for turn, pair in pairs.items():
+        turn.record = pair.record
     try:
-        pairs = _exchanges(_threaded(shape, rows))
+        turns = _threaded(shape, list(pairs))
     except RowError as error:
-        raise InputError(f"{table.source.name}: {error}") from None
-    replies = [pair.reply for pair in pairs if pair.reply]
-    for pair, reply in zip(pairs, replies, strict=True):
-        if judged := judgements.get(reply.record):
-            pair.wrong, pair.is_true, pair.weight = judged.wrong, judged.is_true, judged.weight
-    count = len({reply.conversation[0] for reply in replies})
-    return _as_items(shape, pairs, [reply.record for reply in replies], count, False)
+        raise InputError(f"{table.name}: {error}") from None
+    for turn, pair in pairs.items():
+        pair.x, pair.y, pair.context = turn.before and turn.before.text, turn.text, turn.before
+    return [pairs[turn] for turn in turns if turn.before and turn.text]
 
 
 def _silenced(rows: list[_Row], system_may_speak: bool) -> list[_Row]:

@@ -1,7 +1,6 @@
 """The readers of pairs, texts, candidates and requests that users and commands call."""
 
 import json
-import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self, Unpack
 
@@ -11,7 +10,7 @@ import pyarrow as pa
 from phsic_torch.errors import InputError
 from phsic_torch.io.names import rank
 from phsic_torch.io.opening import HeldRecords, Part, Use, make_parts, sources_of
-from phsic_torch.io.options import BadRows, Field, FileOptions, Paths, checked_choices, counted
+from phsic_torch.io.options import BadRows, Field, FileOptions, Paths, checked_choices, counted, log
 from phsic_torch.io.pairing import Items, Pair
 from phsic_torch.io.sources import LineReader, Text, open_sources
 from phsic_torch.io.tables import Cells, JsonTable, Start
@@ -19,8 +18,6 @@ from phsic_torch.io.turns import chained, context_turns, without_end_marks
 
 _ITERATION_ROWS = 4096
 _MAX_BATCH_TEXT_BYTES = 2**26
-
-_log = logging.getLogger("phsic_torch")
 
 
 class PairBatch(NamedTuple):
@@ -89,7 +86,7 @@ class RecordFile:
         if count >= 2 * len(parts) and self._first.count is None:
             parts = self._pieces(count // len(parts))
         elif count > 1 and not self._is_shard:  # each file's count will be in a worker's log
-            _log.info("%s", self._described())
+            log.info("%s", self._described())
         count = min(count, len(parts))
         cuts = [len(parts) * index // count for index in range(count + 1)]
         return [type(self)(parts[cuts[i] : cuts[i + 1]], is_shard=True) for i in range(count)]
@@ -99,7 +96,7 @@ class RecordFile:
 
     def _pieces(self, count: int) -> list[Part]:
         totals = dict.fromkeys(self._parts, 0)
-        starts: dict[Part, dict[int, Start]] = {part: {} for part in self._parts}
+        starts: dict[Part, dict[int, Start]] = {part: {0: (None, 0)} for part in self._parts}
         last = None
         for part, items in self._items():
             if (chunk := items.chunk) and chunk is not last and chunk.position:
@@ -127,7 +124,7 @@ class RecordFile:
         if not self._account:
             self._account = f"{self._described(conversations)}; {counted(total, self._noun)}"
             if self._first.count is None:  # a piece's file has spoken for itself
-                _log.info("%s", self._account)
+                log.info("%s", self._account)
                 bad.warn()
 
     def _described(self, conversations: int | None = None) -> str:
@@ -216,7 +213,7 @@ class PairFile(RecordFile):
         for *columns, pairs, is_true in self._batches(size, once):
             if not self._told_of_labels and not is_true.all():
                 self._told_of_labels = True
-                _log.warning(
+                log.warning(
                     "%s: pairs that are labelled false are among those given here. To fit without "
                     "them, pass the file itself rather than its pairs",
                     self._first.table.name,
@@ -536,10 +533,8 @@ def read_held(records: Any, conversations: bool) -> tuple[PairFile, list[int] | 
 
     Where its pairs are just two of its columns, their places come too.
     """
-    parts = make_parts(
-        [[HeldRecords(records)]], checked_choices("fit", {"format": "jsonl"}), "pairs"
-    )
-    file, side = (ConversationFile if conversations else PairFile)(parts), parts[0]
+    side = Part([HeldRecords(records)], checked_choices("fit", {"format": "jsonl"}), "pairs")
+    file = (ConversationFile if conversations else PairFile)([side])
     fields = list(side.shape.roles.values()) if side.shape and side.shape.is_plain else []
     if len(fields) != 2 or any(f.path[1:] or f.holds_turns or f.holds_objects for f in fields):
         return file, None
@@ -565,16 +560,14 @@ def _pair_parts(path: Any, y_path: Paths | None, choices: Any, use: Use = "pairs
 def read_json_lines(path: Paths, **options: Unpack[FileOptions]) -> Iterator[tuple[int, Any]]:
     """Each line's number and JSON value, as soon as the line has arrived."""
     choices = checked_choices("read_json_lines", options)
-    bad, told, decoder = BadRows(choices.skip_bad_rows), set[str](), json.JSONDecoder(strict=False)
+    bad, decoder = BadRows(choices.skip_bad_rows), json.JSONDecoder(strict=False)
     for source in open_sources(path):
         source.patience = 0
         table = JsonTable(Text(source, choices), "jsonl")
         source.is_last_pass = True
         if table.text.head.partition(b"\n")[0].strip() in (b"[", b"{"):
-            raise InputError(
-                f"{source.name} is indented JSON. Write one object a line, as jq -c does"
-            )
+            raise InputError(f"{source.name} is indented JSON. Write one object a line (jq -c)")
         for (_, first), data in LineReader(table.text, bad):
-            source.tell_guesses(told)
+            table.tell_guesses()
             yield from ((line, value) for line, _, value in table.lines(data, first, bad, decoder))
     bad.warn()

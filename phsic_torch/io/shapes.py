@@ -45,7 +45,7 @@ SHAPES = [
     ("turns", "text place", ""),
     ("chat", "chat=unnamed_chat", "reply"),
 ]
-TRUE, FALSE = ("1", "true", "yes", ""), ("0", "false", "no", "-1")  # as labels
+_TRUE, _FALSE = ("1", "true", "yes", ""), ("0", "false", "no", "-1")  # as labels
 
 _MAX_FIELD_DEPTH = 3
 _HANDFUL = 10
@@ -124,6 +124,7 @@ class Shape:
     groups: list[SampledField] = field(default_factory=list)  # say a row's conversation
     wrong: list[SampledField] = field(default_factory=list)  # hold wrong replies
     messages: "Shape | None" = None  # of a chat's messages, where they must be read as rows
+    as_texts: bool = False  # each turn of a chat is a text, and not a reply
     is_nested: bool = False  # the records that count lie in lists inside those of the file
 
     @functools.cached_property
@@ -157,11 +158,16 @@ def children_of(message: Any) -> Any:
     return next((value for value in named if value and not isinstance(value, Number | int)), [])
 
 
-def spelled_label(value: Any) -> str:
+def _spelled_label(value: Any) -> str:
     text = str("" if value is None else value).strip().lower()
     with contextlib.suppress(ValueError):
         text = f"{float(text.replace(',', '.')) + 0:g}"
     return text
+
+
+@functools.lru_cache(maxsize=64)
+def means_true(label: str) -> bool:
+    return _spelled_label(label) not in _FALSE
 
 
 def _leaves(value: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:
@@ -474,8 +480,8 @@ class ShapeFinder:
         if self._choices.label is not None:
             return self._chosen("label")
         for one in (f for f in rest if f in self._named("label") or not self._is_named):
-            values = list(map(spelled_label, one.values))
-            seen, odd = set(values), [value for value in values if value not in TRUE + FALSE]
+            values = list(map(_spelled_label, one.values))
+            seen, odd = set(values), [value for value in values if value not in _TRUE + _FALSE]
             # Another number is another class, while a rare "n/a" is only a gap.
             has_classes = {"0", "-1"} <= seen or any(map(names.is_number, odd))
             if not self._is_named:
@@ -484,7 +490,7 @@ class ShapeFinder:
                 self._table.source.guesses += [guess] * bool(flag and self._count > 2)
             elif not has_classes and 4 * len(odd) < len(values):
                 return one
-            elif seen & set(FALSE):
+            elif seen & set(_FALSE):
                 guess = f"{excerpt(one.name)} holds more than 0 and 1, so every pair counts as true"
                 self._table.source.guesses.append(guess)
         return None
@@ -544,5 +550,5 @@ def find_shape(table: RecordTable, use: str) -> Shape | None:
         return None
     finder = ShapeFinder(table, records, table.is_named)
     shape = finder.for_texts() if as_texts else finder.for_pairs(use == "test")
-    shape.is_nested = records[0] is not table.sample[0]
+    shape.as_texts, shape.is_nested = as_texts, records[0] is not table.sample[0]
     return shape

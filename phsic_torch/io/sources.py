@@ -5,7 +5,6 @@ import collections
 import contextlib
 import glob
 import io
-import logging
 import os
 import re
 import select
@@ -56,8 +55,6 @@ _GUESSABLE = """utf-16-le utf-16-be cp1252 cp1251 koi8-r cp866 cp1253 cp1255 cp1
 
 # A lone surrogate is invalid in UTF-8, so undecodable bytes of any encoding spoil just their line.
 codecs.register_error("phsic-spoil-line", lambda error: ("\udcff", getattr(error, "end", 0)))
-
-_log = logging.getLogger("phsic_torch")
 
 
 class BrokenStream(InputError):
@@ -121,12 +118,6 @@ class Source:
         self._copy: Any = None  # a temporary one, which another process makes afresh
         self.guesses: list[str] = []  # about how to read it
 
-    def tell_guesses(self, told: set[str]) -> None:
-        """Each is logged once, however many files of a set it holds for."""
-        if new := [guess for guess in dict.fromkeys(self.guesses) if guess not in told]:
-            told.update(new)
-            _log.warning("%s: %s", self.name, "; ".join(new))
-
     def pieces(self, offset: int = 0) -> Iterator[bytes]:
         """The decompressed contents from `offset` on. What precedes a BrokenStream still comes."""
         with self._open() as raw:
@@ -165,16 +156,21 @@ class Source:
             if sys.stdin is None:
                 raise InputError("standard input is closed")
             given: Any = sys.stdin.buffer
-            return contextlib.nullcontext(
-                given if hasattr(given, "peek") else io.BufferedReader(given)
-            )
+            given = given if hasattr(given, "peek") else io.BufferedReader(given)
+            return contextlib.nullcontext(given)
         try:
             return Path(self._location).open("rb")
         except OSError as error:
             raise InputError(f"{self.name}: {error.strerror}") from None
 
     def _stalls(self, raw: Any, deadline: float) -> bool:
-        return False
+        """Whether a pipe has nothing more by the deadline."""
+        if not raw.seekable():
+            self.stalled = True
+            with contextlib.suppress(OSError):  # Windows cannot wait for a pipe
+                wait = max(deadline - time.monotonic(), 0)
+                self.stalled = not select.select([raw], [], [], wait)[0]
+        return self.stalled
 
     def _decompressed(self, raw: Any, kind: str | None) -> Any:
         if kind != "zip":
@@ -239,13 +235,6 @@ class Pipe(Source):
             self._failure = error
             raise
         return piece
-
-    def _stalls(self, raw: Any, deadline: float) -> bool:
-        try:
-            self.stalled = not select.select([raw], [], [], max(deadline - time.monotonic(), 0))[0]
-        except OSError:  # Windows cannot wait for a pipe
-            self.stalled = not raw.seekable()
-        return self.stalled
 
 
 def _compression_of(raw: Any) -> str | None:

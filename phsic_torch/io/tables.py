@@ -20,7 +20,7 @@ import pyarrow as pa
 from phsic_torch.errors import InputError
 from phsic_torch.io import turns
 from phsic_torch.io.names import rank, usual_pair
-from phsic_torch.io.options import BadRows, ReadChoices, RowError, counted
+from phsic_torch.io.options import BadRows, ReadChoices, RowError, counted, log
 from phsic_torch.io.sources import BrokenStream, LineReader, Pipe, Source, Text
 from phsic_torch.io.turns import JSON, TOO_DEEP, Number, is_message, parse, utf8
 
@@ -98,6 +98,13 @@ class RecordTable(ABC):
             if records and (len(records) >= SAMPLE_RECORDS or self.source.stalled or count > 2):
                 break
         return records[:SAMPLE_RECORDS]
+
+    def tell_guesses(self) -> None:
+        """Each is logged once, however many files of a set it holds for."""
+        for source in (side.source for side in self.sides):
+            if new := [g for g in dict.fromkeys(source.guesses) if g not in self.choices.told]:
+                self.choices.told.update(new)
+                log.warning("%s: %s", source.name, "; ".join(new))
 
     @property
     def is_named(self) -> bool:
