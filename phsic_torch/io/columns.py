@@ -51,7 +51,8 @@ class ColumnFile:
         bad, rows, first = BadRows(self._skips), 0, self._files[0]
         for columns in self._batches(bad) if self.names else ():
             rows += len(columns[0])
-            yield from [dict(zip(self.names, columns, strict=True))] if len(columns[0]) else []
+            if len(columns[0]):
+                yield dict(zip(self.names, columns, strict=True))
         if not rows:
             raise InputError(f"{first.sources[0].name} holds no records")
         if not self.account:

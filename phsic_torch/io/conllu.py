@@ -55,12 +55,13 @@ def read_conllu(
         tags = {tag.strip().upper() for tag in (pos.split(",") if isinstance(pos, str) else pos)}
     choices = checked_choices("read_conllu", {**options, "format": None, "header": None})
     files = (PlainText(Text(source, choices)) for source in open_sources(paths))
-    return _documents(files, BadRows(choices.skip_bad_rows), tags, lemmas)
+    return filter(None, _documents(files, BadRows(choices.skip_bad_rows), tags, lemmas))
 
 
 def _documents(
     files: Iterator[PlainText], bad: BadRows, tags: set[str] | None, lemmas: bool
-) -> Iterator[Document]:
+) -> Iterator[Document | None]:
+    """Some are empty or None, such as the one before the first `# newdoc`."""
     unseen, sentences = set(tags or ()), 0
     name, unit = "", "each a document: no '# newdoc' line"
     for file in files:
@@ -69,13 +70,13 @@ def _documents(
         for sentence in _sentences(file, tags, unseen, lemmas, bad):
             sentences += sentence is not None
             if sentence is None:
-                yield from [document] if document else []
+                yield document
                 document, unit = [], "in documents by '# newdoc'"
             elif document is None:
                 yield [sentence]
             else:
                 document.append(sentence)
-        yield from [document] if document else []
+        yield document
         file.tell_guesses()
     if not sentences:
         raise InputError(f"{name} holds no CoNLL-U sentences")

@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from phsic_torch.errors import InputError
 from phsic_torch.io import names, tables
-from phsic_torch.io.names import ID_NAME, is_sentence, name_key, rank, usual_pair
+from phsic_torch.io.names import ID_NAME, has_role, is_sentence, name_key, usual_pair
 from phsic_torch.io.options import MAX_COLUMNS, TURN_ROLES, BadRows, ReadChoices, RowError, counted
 from phsic_torch.io.sources import LineReader, Text
 from phsic_torch.io.tables import SAMPLE_RECORDS, Cells, Chunk, Keys, TextTable, strings
@@ -31,15 +31,6 @@ _SEPARATORS = "\t;,|"  # on a tie, the one that is rarer in prose
 _SEPARATOR_LINE = re.compile(r'"?sep=([\t !#-~])"?[,;\t]*\r?\n', re.I)
 _WHOLLY_QUOTED = re.compile(r'"([^"]*(?:""[^"]*)*)"')
 _IDENTIFIER = re.compile(r"[^\W\d]\w*_\w+|(col|column|field|text|sent|sentence) ?[\dab]", re.I)
-_NUMBER_NAMES = ("label", "score", "count", "weight")
-_OTHER_NAMES = re.compile(
-    """(id index label score weight count word title translation original left right first second
-    user assistant human bot message summary article english german french spanish italian
-    portuguese russian chinese japanese korean arabic dutch frage antwort kontext contexte réponse
-    pregunta respuesta pergunta resposta вопрос ответ 问题 回答 speaker role sender author turn
-    rejected timestamp en de fr es it pt ru zh ja ko ar nl cs pl tr sv fi eng deu fra
-    spa)s?""".replace("\n    ", " ").replace(" ", "|")
-)
 
 # Our own instance of the module behind `csv.reader`, since its limit on cells is global.
 _spec: Any = importlib.util.find_spec("_csv")
@@ -123,7 +114,7 @@ class Delimited(TextTable):
     """`expected` is the separator that the file's name or the caller's format suggests."""
 
     def __init__(self, text: Text, expected: str | None, pairs: bool) -> None:
-        choices, name = text.choices, text.source.name
+        choices, name, guesses = text.choices, text.source.name, text.source.guesses
         reader, data = LineReader(text, BadRows(choices.skip_bad_rows)), b""
         while len(data) < _SAMPLE_BYTES and not (data.strip() and text.source.stalled):
             if not (block := reader.read()):
@@ -149,16 +140,14 @@ class Delimited(TextTable):
             rows = list(itertools.compress(rows, itertools.accumulate(is_data, max)))
             start = rows[0].start if rows else len(lines)
             if choices.header is None and rows and all(map(_could_be_name, rows[0].cells)):
-                text.source.guesses.append("there is no header (`header=True` overrides)")
+                guesses.append("there is no header (`header=True` overrides)")
         else:
             self.names = [cell.strip() for cell in rows[header].cells]
             width, start, rows = len(self.names), rows[header].end, rows[header:]
             if header:
-                text.source.guesses.append(
-                    f"skipped {counted(header, 'title line')} above the header"
-                )
+                guesses.append(f"skipped {counted(header, 'title line')} above the header")
             if choices.header is None and not choices.field_names and not _is_usual(self.names, []):
-                text.source.guesses.append("the first row is a header (`header=False` overrides)")
+                guesses.append("the first row is a header (`header=False` overrides)")
         self.preamble = _encoded(lines[:start])
         filled = (at + 1 for row in rows for at, cell in enumerate(row.cells) if cell.strip())
         least = min(max(max(filled, default=0), 2), width)
@@ -208,15 +197,11 @@ class Delimited(TextTable):
         if not all(data[starts[row] : ends[row]].strip(filler) for row in may_be_blank):
             return None
         quote = False if dialect.quotes_can_be_text else '"'
+        read = csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=self.keys)
+        parse = csv.ParseOptions(delimiter=chr(mark), quote_char=quote, ignore_empty_lines=False)
+        convert = csv.ConvertOptions(column_types=dict.fromkeys(self.keys, pa.large_string()))
         try:
-            table = csv.read_csv(
-                pa.py_buffer(data)[: ends[-1]],
-                csv.ReadOptions(
-                    use_threads=False, block_size=len(data) + 1, column_names=self.keys
-                ),
-                csv.ParseOptions(delimiter=chr(mark), quote_char=quote, ignore_empty_lines=False),
-                csv.ConvertOptions(column_types=dict.fromkeys(self.keys, pa.large_string())),
-            )
+            table = csv.read_csv(pa.py_buffer(data)[: ends[-1]], read, parse, convert)
         except (pa.ArrowInvalid, UnicodeError):
             return None
         if len(table) != len(ends):  # Arrow ends a line at a lone carriage return too
@@ -389,12 +374,10 @@ def _is_usual(cells: list[str], below: list[_Row]) -> bool:
     words = [cell for cell in cells[:1000] if not re.search(r"[.?!]", cell)]
 
     def has(*roles: str) -> bool:
-        return any(rank(role, word) for role in roles for word in words)
+        return any(has_role(word, *roles) for word in words)
 
-    of_turns = (
-        has("speaker", "author") + has("conversation", "place") + has("order") + 2 * has("parent")
-    )
-    if (has("text") and of_turns > 1) or (has("chosen") and has("wrong")):
+    clues = has("speaker", "author") + has("conversation", "place") + has("order")
+    if (has("text") and (clues > 1 or has("parent"))) or (has("chosen") and has("wrong")):
         return True
     if not usual_pair(words):
         return False
@@ -404,7 +387,7 @@ def _is_usual(cells: list[str], below: list[_Row]) -> bool:
 
 
 def _is_text_name(cells: list[str]) -> bool:
-    return len(cells) == 1 and bool(rank("document", cells[0]) or rank("x", cells[0]))
+    return len(cells) == 1 and has_role(cells[0], "document", "x")
 
 
 def _is_prose(rows: list[_Row]) -> bool:
@@ -415,24 +398,20 @@ def _is_prose(rows: list[_Row]) -> bool:
 def _looks_like_header(cells: list[str], below: list[_Row]) -> bool:
     heads = [cell.strip() for cell in cells]
     columns = [(name, [row.cells[at] for row in below]) for at, name in enumerate(heads)]
-    above_numbers = [
-        n for n, cells in columns if names.are_numbers(cells) or names.are_times(cells)
-    ]
+    above_numbers = [n for n, held in columns if names.are_numbers(held) or names.are_times(held)]
     numberings = [name for name in above_numbers if ID_NAME.fullmatch(name)]  # such as "No."
     if not all(_could_be_name(name) or name in numberings for name in heads):
         return False
     if any(name and name in column for name, column in columns):
         return False
     is_telling = len(below) >= (2 if len(heads) > 2 else 10)  # a few numbers may be chance
-    if numberings or any(is_telling or name.lower() in _NUMBER_NAMES for name in above_numbers):
+    if numberings or any(is_telling or has_role(name, "number") for name in above_numbers):
         return True
-    heads, roles = list(filter(None, heads)), ("x", "document", "conversation", "place")
-    known = [
-        n for n in heads if _OTHER_NAMES.fullmatch(name_key(n)) or any(rank(r, n) for r in roles)
-    ]
+    heads = list(filter(None, heads))
+    known = [n for n in heads if has_role(n, "heading", "x", "document", "conversation", "place")]
     if not _is_prose(below):
         return known == heads and any(len(name) > 1 for name in heads)
-    known += [n for n in heads if n not in known and any(rank(r, n) for r in TURN_ROLES)]
+    known += [name for name in heads if name not in known and has_role(name, *TURN_ROLES)]
     if len(known) >= 2 or "text" in map(name_key, heads):
         return True
     return all(name in known or _IDENTIFIER.fullmatch(name) for name in heads)

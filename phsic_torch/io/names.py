@@ -71,6 +71,13 @@ NAMES = {
     "aside": "(sub|message)?type lang(uage)? label score rating sentiment emotion intent "
     r"(dialog|dialogue)?act reaction attachment like (updated|edited)\w*",
     "document": f"text sentence content body candidate {_Y}",  # where single texts are read
+    # Names that play no role, but show that a row is a header
+    "heading": """id index label score weight count word title translation original left right first
+    second user assistant human bot message summary article english german french spanish italian
+    portuguese russian chinese japanese korean arabic dutch frage antwort kontext contexte réponse
+    pregunta respuesta pergunta resposta вопрос ответ 问题 回答 speaker role sender author turn
+    rejected timestamp en de fr es it pt ru zh ja ko ar nl cs pl tr sv fi eng deu fra spa""",
+    "number": "label score count weight",
     # Values, not names
     "voice": r"(user|usr|human|customer|client|caller|visitor|prompter|patient|student|agent)\d? "
     r"(assistant|bot|chatbot|ai|gpt|model|system|sys|operator|support|doctor|teacher|tool)\d? "
@@ -109,6 +116,10 @@ def rank(role: str, name: object) -> int | None:
     """The place of a name among those of a role, from 1. None if it is not one of them."""
     found = _pattern(role).fullmatch(name_key(name))
     return int(str(found.lastgroup)[1:]) if found else None
+
+
+def has_role(name: object, *roles: str) -> bool:
+    return any(rank(role, name) for role in roles)
 
 
 @functools.cache

@@ -114,9 +114,10 @@ class Sheet(Source):
                 problem = "is an office document but no workbook, or is damaged or has a password"
                 raise InputError(f"{self.name} {problem}. Save it as CSV")
             count, _, name = run.stdout.decode().partition(" ")
-            guess = f"of {count} sheets only {excerpt(name)} is read (save another as CSV)"
+            if int(count) > 1:
+                guess = f"of {count} sheets only {excerpt(name)} is read (save another as CSV)"
+                self.guesses.append(guess)
             self._copy = saved
-            self.guesses += [guess] * (int(count) > 1)
         return open(self._copy, "rb")  # noqa: PTH123
 
 
@@ -190,7 +191,8 @@ class Part:
         for items in read_items(self.table, self.shape, bad, self.start, whole):
             self.table.tell_guesses()
             items, skip = items[skip : skip + left], max(skip - len(items), 0)
-            yield from [items] if items else []
+            if items:
+                yield items
             if not (left := left - len(items)):
                 return
 

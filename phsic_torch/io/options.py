@@ -107,13 +107,11 @@ def _refuse(option: str, allowed: str, given: object) -> NoReturn:
 
 def checked_choices(caller: str, options: Mapping[str, Any], **fields: Any) -> ReadChoices:
     """The keywords that were given to the public function `caller`."""
-    for name in options:
-        if name not in ReadChoices.__annotations__:
-            known = ", ".join([*fields, *FileOptions.__annotations__])
-            raise TypeError(
-                f"{caller}() got an unexpected keyword argument {name!r}. "
-                f"Its options for reading are {known}"
-            )
+    if unknown := options.keys() - ReadChoices.__annotations__:
+        raise TypeError(
+            f"{caller}() got an unexpected keyword argument {min(unknown)!r}. "
+            f"Its options for reading are {', '.join([*fields, *FileOptions.__annotations__])}"
+        )
     return ReadChoices(**{**fields, **options})
 
 

@@ -67,8 +67,9 @@ class RecordFile:
     @property
     def account(self) -> str:
         """How the files were read, in one line. Unless a pass has ended, this makes one."""
-        for _ in () if self._account else self._items():
-            pass
+        if not self._account:
+            for _ in self._items():
+                pass
         return self._account
 
     def shards(self, count: int) -> list[Self]:

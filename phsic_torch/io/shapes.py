@@ -339,7 +339,7 @@ class ShapeFinder:
             case "tree":
                 return [f for f in (self._whole, *self.fields) if any(map(_is_tree, f.filled))]
             case "mapping":
-                return [f for f in self._named(role) if any(type(v) is dict for v in f.values)]
+                return [one for one in self._named(role) if one.holds_objects]
             case "chosen_chat":
                 return [f for f in self._named("chosen") if any(map(_is_exchange, f.values))]
             case "unnamed_chat":
@@ -479,20 +479,21 @@ class ShapeFinder:
         """The label that the caller names, or a field of a usual name that holds yes and no."""
         if self._choices.label is not None:
             return self._chosen("label")
+        guesses = self._table.source.guesses
         for one in (f for f in rest if f in self._named("label") or not self._is_named):
             values = list(map(_spelled_label, one.values))
             seen, odd = set(values), [value for value in values if value not in _TRUE + _FALSE]
             # Another number is another class, while a rare "n/a" is only a gap.
             has_classes = {"0", "-1"} <= seen or any(map(names.is_number, odd))
             if not self._is_named:
-                flag = f"`label={self.fields.index(one) + 1}`" if seen == {"0", "1"} else ""
-                guess = f"if 0 in {one.name} marks a false pair, pass {flag}"
-                self._table.source.guesses += [guess] * bool(flag and self._count > 2)
+                if seen == {"0", "1"} and self._count > 2:
+                    flag = f"`label={self.fields.index(one) + 1}`"
+                    guesses.append(f"if 0 in {one.name} marks a false pair, pass {flag}")
             elif not has_classes and 4 * len(odd) < len(values):
                 return one
             elif seen & set(_FALSE):
-                guess = f"{excerpt(one.name)} holds more than 0 and 1, so every pair counts as true"
-                self._table.source.guesses.append(guess)
+                name = excerpt(one.name)
+                guesses.append(f"{name} holds more than 0 and 1, so every pair counts as true")
         return None
 
     def _chosen(self, option: str) -> SampledField | None:

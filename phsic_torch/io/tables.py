@@ -19,7 +19,7 @@ import pyarrow as pa
 
 from phsic_torch.errors import InputError
 from phsic_torch.io import turns
-from phsic_torch.io.names import rank, usual_pair
+from phsic_torch.io.names import has_role, rank, usual_pair
 from phsic_torch.io.options import BadRows, ReadChoices, RowError, counted, log
 from phsic_torch.io.sources import BrokenStream, LineReader, Pipe, Source, Text
 from phsic_torch.io.turns import JSON, TOO_DEEP, Number, is_message, parse, utf8
@@ -263,8 +263,7 @@ def _unwrapped(document: Any) -> list[Any] | None:
         are_vectors = all(isinstance(cell, Number) for column in values for cell in column)
         rows = [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
         return None if are_vectors else rows
-    roles = ("children", "candidates", "nested", "text", "y")
-    is_lone = any(rank(role, key) for role in roles for key in document)
+    is_lone = any(has_role(k, "children", "candidates", "nested", "text", "y") for k in document)
     lists = list(filter(_holds_records, values))
     return lists[0] if len(lists) == 1 and not is_lone else None
 

@@ -142,7 +142,8 @@ def test_an_unknown_keyword_names_the_function(write, read):
 
 @pytest.mark.parametrize("kind", ["tsv", "csv", "jsonl", "json"])
 def test_an_overlong_record_names_the_option(write, kind):
-    rows = [*PAIRS, ("word,\n" * 400_000 if kind == "csv" else "word " * 500_000, "end")]
+    line = "word " * 50 + (",\n" if kind == "csv" else "")
+    rows = [*PAIRS, (line * 10_000, "end")]
     path = write(f"a.{kind}", FORMATS[kind](rows))
     with pytest.raises(InputError, match=r"longer than 1 MB.*`max_record_mb=`"):
         list(read_pairs(path, max_record_mb=1))
