@@ -48,7 +48,7 @@ class Bags:
     @classmethod
     def of(cls, texts: Sequence[str], device: torch.device) -> "Bags":
         keys = [torch.zeros(0, dtype=torch.long, device=device)]
-        for first, chunk in _chunks(texts):
+        for first, chunk in text_chunks(texts):
             for place, (hashes, rows) in enumerate(_SPLITTER.ngrams(chunk, device)):
                 kind = min(place, len(KINDS) - 1) << (_TERM_BITS - 2)
                 terms = (mixed_bits(hashes) >> 34) & (2 ** (_TERM_BITS - 2) - 1) | kind
@@ -75,7 +75,7 @@ class Bags:
         return Bags(self.sizes[rows], self.terms[entries], self.counts[entries])
 
 
-def _chunks(texts: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
+def text_chunks(texts: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
     cut = [text.strip() for text in composed(text[:_LONGEST_TEXT] for text in texts)]
     chunk_of_text = np.cumsum([len(text) + 2 for text in cut]) // _CHUNK_CHARACTERS
     starts = np.flatnonzero(np.diff(chunk_of_text, prepend=-1)).tolist()
