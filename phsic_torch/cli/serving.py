@@ -1,5 +1,6 @@
 """`phsic serve`."""
 
+import asyncio
 import ipaddress
 import os
 import signal
@@ -14,8 +15,6 @@ from phsic_torch.cli.options import INDEX_KINDS, SCORER_KINDS, RunOptions, optio
 from phsic_torch.errors import import_extra
 
 KEY_VARIABLE = "PHSIC_API_KEY"
-_SPARE_CONNECTIONS = 1024
-_KEEP_ALIVE_SECONDS = 75  # longer than clients keep theirs, or one could reuse it as it closes
 
 
 def serve(
@@ -34,37 +33,28 @@ def serve(
 
     If PHSIC_API_KEY is set, requests must carry it as a bearer token.
     """
-    uvicorn, _ = import_extra("uvicorn", "serve"), import_extra("fastapi", "serve")
+    for module in ("aiohttp", "pydantic"):
+        import_extra(module, "serve")
     key = os.environ.get(KEY_VARIABLE, "").strip()
     with bound_socket(host, port) as listener:
-        from phsic_torch.integrations.server import Service
+        from phsic_torch.integrations.server import Limits, Service
 
         address, port = listener.getsockname()[:2]
         if warning := exposure(address, key):
             say(warning)
         # A blank or long text is for its client to mind, and would fill the log.
         warnings.filterwarnings("ignore", r"[\d,]+ (of [\d,]+ rows|texts are longer)")
-        service = Service(
-            run.load(model, *SCORER_KINDS, *INDEX_KINDS),
-            key,
-            max_body_bytes=int(max_body_mb * 2**20),
-            max_documents=max_documents,
-            max_queue=max_queue,
-        )
-        config = uvicorn.Config(
-            service.app,
-            log_level="error",
-            access_log=False,
-            ws="none",
-            limit_concurrency=max_queue + _SPARE_CONNECTIONS,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        )
-        server = uvicorn.Server(config)
-        # uvicorn finishes what is in flight and then raises the signal again, which would kill us.
-        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-        listener.listen(config.backlog)
-        say(f"serving on http://{f'[{address}]' if ':' in address else address}:{port}")
-        server.run([listener])
+        limits = Limits(int(max_body_mb * 2**20), max_documents, max_queue)
+        service = Service(run.load(model, *SCORER_KINDS, *INDEX_KINDS), key, limits)
+        url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+        asyncio.run(service.run(listener, lambda: _until_sigterm(url)))
+
+
+async def _until_sigterm(url: str) -> None:
+    loop, told = asyncio.get_running_loop(), asyncio.Event()
+    signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(told.set))
+    say(f"serving on {url}")
+    await told.wait()
 
 
 def exposure(address: str, key: str) -> str | None:

@@ -9,18 +9,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from phsic_kernels.devices import in_plain_mode
-from phsic_torch.data.columns import Contexts, Texts, Turns, as_turns
+from phsic_kernels.devices import CPU, in_plain_mode
+from phsic_torch.data.columns import Contexts, Turns, as_turns
+from phsic_torch.judging.replies.fitted import padded_places, probabilities
 from phsic_torch.saving import load
 from phsic_torch.scoring.form import best_first
 from phsic_torch.scoring.index import Index
 from phsic_torch.scoring.space import Tally
 
+Question = tuple[Turns, Sequence[str]]  # a context and its candidates
+
+_UNSCORABLE_GAP = 100  # how far a blank text's score lies below 0 and all the others
+
 
 class RankedText(NamedTuple):
     position: int
     relevance: float  # from 0 to 1
-    score: float | None  # the model's own; None for a text that it cannot score
+    score: float  # a kernel score, or the log-odds of a Reranker's probability
 
 
 class Relevance:
@@ -60,15 +65,21 @@ class Relevance:
 
     @in_plain_mode
     @torch.no_grad()
-    def rank_all(self, questions: Sequence[tuple[Turns, Sequence[str]]]) -> list[list[RankedText]]:
-        """For each question its documents, best first. Each distinct text is encoded once."""
-        sizes = [len(texts) for _, texts in questions]
-        documents = [text for _, texts in questions for text in texts]
-        if not documents:
-            return [[] for _ in questions]
-        contexts = [turns for turns, texts in questions for _ in texts]
-        scores = self._scores(contexts, documents).cpu()
-        return [self._ranked(part) for part in torch.split(scores, sizes)]
+    def rank_all(self, questions: Sequence[Question]) -> list[list[RankedText]]:
+        """For each question its documents, best first.
+
+        Questions of about one size are scored together, so that padding at most doubles the work.
+        """
+        groups: dict[int, list[int]] = {}
+        for at, (_, texts) in enumerate(questions):
+            if texts:
+                groups.setdefault(len(texts).bit_length(), []).append(at)
+        rankings: list[list[RankedText]] = [[] for _ in questions]
+        for group in groups.values():
+            scores = self._scores([questions[at] for at in group]).cpu()
+            for at, row in zip(group, scores, strict=True):
+                rankings[at] = self._ranked(row[: len(questions[at][1])])
+        return rankings
 
     def search_all(self, searches: Sequence[tuple[Turns, int]]) -> list[list[dict[str, Any]]]:
         """For each context and number, that many of the index's best hits."""
@@ -77,24 +88,27 @@ class Relevance:
         found = self.model.search(queries, max(counts))
         return list(map(list, map(itertools.islice, found, counts)))
 
-    def _scores(self, contexts: list[Turns], documents: list[str]) -> Tensor:
+    def _scores(self, questions: list[Question]) -> Tensor:
+        """A padded row for each question. Its context, and each distinct text, is encoded once."""
+        contexts, documents = zip(*questions, strict=True)
+        places = {"": 0}  # the padding, which is no work
+        rows = padded_places(documents, places, CPU).clamp(min=0)
         if self._is_reranker:
-            batch = range(len(documents)), Contexts.of(contexts), Texts(documents)
-            scores: Tensor = self._scorer.score(batch, Tally())
-            return scores
-        sides = Texts(list(map(_last, contexts))).distinct(), Texts(documents).distinct()
-        a, b = (
-            self._scorer.encoded(texts, side, Tally())[rows]
-            for side, (texts, rows) in zip("xy", sides, strict=True)
-        )
-        return torch.sum(a * b, dim=1)
+            logits: Tensor = self._scorer.logits(Contexts.of(contexts), list(places), rows, Tally())
+            return logits
+        a = self._scorer.encoded(list(map(_last, contexts)), "x", Tally())
+        b = self._scorer.encoded(list(places), "y", Tally())
+        return torch.gather((a @ b.T).cpu(), 1, rows)
 
     def _ranked(self, scores: Tensor) -> list[RankedText]:
         order = best_first(scores)
-        return [
-            RankedText(position, self.of_score(score), None if math.isnan(score) else score)
-            for position, score in zip(order.tolist(), scores[order].tolist(), strict=True)
-        ]
+        scores = raw = scores[order].double()
+        if self._is_reranker:
+            scores = probabilities(scores)
+            raw = scores.logit()
+        raw = raw.nan_to_num(min(float(raw.nan_to_num().min()), 0) - _UNSCORABLE_GAP)
+        relevances = map(self.of_score, scores.tolist())
+        return list(map(RankedText, order.tolist(), relevances, raw.tolist()))
 
 
 def _last(turns: Turns) -> str:

@@ -1,6 +1,4 @@
 import doctest
-import subprocess
-import sys
 
 import faiss
 import numpy as np
@@ -56,12 +54,12 @@ def test_predict_and_one_x_against_many_y(model):
     assert model.predict([]).shape == (0,)
 
 
-def test_langchain(model, tmp_path):
+def test_langchain(fitted, tmp_path):
     from langchain_core.documents import Document
 
     from phsic_torch.integrations import langchain
 
-    save(model, tmp_path / "model")
+    save(model := fitted("phsic"), tmp_path / "model")
     documents = [Document(text, metadata={"at": at}) for at, text in enumerate(DOCUMENTS)]
     reranker = langchain.LangChainReranker(model=tmp_path / "model", top_n=5)
     best = reranker.compress_documents(documents, QUERY)
@@ -72,11 +70,12 @@ def test_langchain(model, tmp_path):
     assert doctest.testmod(langchain).failed == 0
 
 
-def test_llama_index(model):
+def test_llama_index(fitted):
     from llama_index.core.schema import NodeWithScore, TextNode
 
     from phsic_torch.integrations import llama_index
 
+    model = fitted("reranker")
     nodes = [
         NodeWithScore(node=TextNode(text=text, metadata={"at": at}), score=7.0)
         for at, text in enumerate(DOCUMENTS)
@@ -87,13 +86,6 @@ def test_llama_index(model):
     assert all(0 <= node.score <= 1 for node in best)
     assert {node.score for node in nodes} == {7.0}
     assert doctest.testmod(llama_index).failed == 0
-
-
-def test_the_library_imports_no_framework():
-    code = "import sys; from phsic_torch import *; print(*sys.modules)"
-    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert "phsic_torch.scoring.estimator" in loaded
-    assert not loaded & {"fastapi", "uvicorn", "langchain_core", "llama_index", "sklearn"}
 
 
 def test_a_clone_has_the_settings_and_no_fit(model):

@@ -1,9 +1,12 @@
 import asyncio
 import contextlib
+import copy
 import http.client
 import json
+import math
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -11,19 +14,21 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import uvicorn
+import torch
 
 from phsic_torch import PHSIC, HashedNgrams, save
 from phsic_torch.cli.serving import bound_socket, exposure
+from phsic_torch.data.columns import Contexts
 from phsic_torch.integrations.batcher import Batcher
 from phsic_torch.integrations.relevance import Relevance
-from phsic_torch.integrations.server import Service
+from phsic_torch.integrations.server import Limits, Service
 from tests.run_cli import run_cli
 
 from .conftest import XS, YS, order
 
 QUERY, DOCUMENTS = XS[160], YS[150:170]
 ASK = {"query": QUERY, "documents": DOCUMENTS}
+KEY = {"Authorization": "Bearer key"}
 
 
 def wait_until(condition):
@@ -34,18 +39,18 @@ def wait_until(condition):
 
 
 @contextlib.contextmanager
-def serving(model, key=None, max_queue=16):
-    service = Service(model, key, max_body_bytes=20_000, max_documents=30, max_queue=max_queue)
-    server = uvicorn.Server(uvicorn.Config(service.app, log_config=None, ws="none"))
-    with bound_socket("127.0.0.1", 0) as listener:
+def serving(model, key=None, **limits):
+    limits = Limits(**{"body_bytes": 50_000, "documents": 30, "queue": 16} | limits)
+    service, stop = Service(model, key, limits), threading.Event()
+    with bound_socket("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as pool:
         listener.listen()
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
+        port = listener.getsockname()[1]
+        run = pool.submit(asyncio.run, service.run(listener, lambda: asyncio.to_thread(stop.wait)))
         try:
-            yield listener.getsockname()[1], service
+            yield port, service
         finally:
-            server.should_exit = True
-            thread.join()
+            stop.set()
+            run.result(60)
 
 
 def call(port, path, body=None, **headers):
@@ -53,19 +58,94 @@ def call(port, path, body=None, **headers):
         data = json.dumps(body) if isinstance(body, dict) else body
         client.request("GET" if body is None else "POST", path, data, headers)
         reply = client.getresponse()
-        return reply.status, json.loads(reply.read())
+        return reply.status, json.loads(reply.read(), parse_constant=pytest.fail)
 
 
-def test_each_protocol_gives_the_models_order(model):
+def sent(port, data):
+    """A connection that has sent these bytes, or this request, and has read nothing."""
+    if isinstance(data, dict):
+        body = json.dumps(data)
+        data = f"POST /rerank HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+    client = socket.create_connection(("127.0.0.1", port), timeout=60)
+    client.sendall(data.encode())
+    return client
+
+
+def indices(reply):
+    return [result["index"] for result in reply[1]["results"]]
+
+
+class Gated:
+    """An encoder that notes its calls, and runs a network until its gate is open."""
+
+    def __init__(self):
+        self.calls, self.gate, self._hashed = [], threading.Event(), HashedNgrams(32)
+        self.gate.set()
+        self.model = PHSIC(self.encode).fit(XS[:60], YS[:60])
+
+    def encode(self, texts):
+        self.calls.append(texts)
+        wait_until(lambda: torch.nn.Identity()(self.gate.is_set()))
+        if "secret" in texts:
+            raise ValueError("cannot read secret")
+        return self._hashed(texts)
+
+    def close(self):
+        self.gate.clear()
+        self.calls.clear()
+
+
+def test_each_protocol_gives_the_models_order_on_each_route(model):
+    hits, turns = model.rank(QUERY, DOCUMENTS), [XS[3], QUERY]
+    with serving(model) as (port, _):
+        for path in ("/rerank", "/v1/rerank", "/v2/rerank"):
+            results = call(port, path, ASK)[1]["results"]
+            assert [result["index"] for result in results] == [hit["corpus_id"] for hit in hits]
+            scores = [result["relevance_score"] for result in results]
+            assert [1, *scores, 0] == sorted({1, *scores, 0}, reverse=True)
+            tei = call(port, path, {"query": QUERY, "texts": DOCUMENTS, "return_text": True})[1]
+            assert [(r["score"], r["text"]) for r in tei] == [
+                (r["relevance_score"], DOCUMENTS[r["index"]]) for r in results
+            ]
+        asked = {"query": QUERY, "texts": [" ", *DOCUMENTS], "raw_scores": True}
+        *raw, blank = (result["score"] for result in call(port, "/rerank", asked)[1])
+        assert blank < raw[-1]
+        own = [1 / (1 + math.exp(-score)) for score in raw] if model.kind == "reranker" else raw
+        assert own == pytest.approx([hit["score"] for hit in hits], abs=1e-4)
+
+        messages = [{"role": "assistant", "content": XS[3]}, {"role": "user", "content": QUERY}]
+        read = order(model, turns if model.kind == "reranker" else QUERY, DOCUMENTS)
+        for query in (turns, messages):
+            reply = call(port, "/v1/rerank", {"query": query, "documents": [*DOCUMENTS, ""]})
+            assert indices(reply) == [*read, 20]
+            assert reply[1]["results"][-1]["relevance_score"] == 0
+
+
+def test_questions_of_any_size_get_together_what_they_get_alone(model, device):
+    questions = [((XS[n], XS[n + 1]), YS[n : 2 * n]) for n in (5, 0, 7, 1, 40, 4)]
+    together = Relevance(copy.copy(model).to(device)).rank_all(questions)
+    for (turns, texts), ranking in zip(questions, together, strict=True):
+        alone = Relevance(model).rank(turns, texts)
+        assert len(alone) == len(texts)
+        assert sorted(ranking) == [pytest.approx(ranked, abs=1e-3) for ranked in sorted(alone)]
+
+
+def test_a_context_is_handed_over_once_for_all_its_replies(fitted, monkeypatch):
+    relevance, made, of = Relevance(fitted("reranker")), [], Contexts.of
+    monkeypatch.setattr(Contexts, "of", lambda turns: made.append(of(turns)) or made[-1])
+    assert len(relevance.rank(XS[:32], YS[:100])) == 100
+    assert set(map(len, made)) == {1}
+
+
+def test_coheres_sdk(fitted):
     import cohere
 
-    expected = order(model, QUERY, DOCUMENTS)
+    expected = order(model := fitted("phsic"), QUERY, DOCUMENTS)
     with serving(model, "key") as (port, _):
-        url, key = f"http://127.0.0.1:{port}", {"Authorization": "Bearer key"}
-        results = cohere.ClientV2("key", base_url=url).rerank(model="any", **ASK).results
-        assert [result.index for result in results] == expected
-        scores = [result.relevance_score for result in results]
-        assert [1, *scores, 0] == sorted({1, *scores, 0}, reverse=True)
+        url = f"http://127.0.0.1:{port}"
+        reply = cohere.ClientV2("key", base_url=url).rerank(model="any", **ASK)
+        assert [result.index for result in reply.results] == expected
+        assert reply.meta.billed_units.search_units == 1
         first = cohere.Client("key", base_url=url).rerank(
             query=QUERY, documents=[{"text": y} for y in DOCUMENTS], top_n=2, return_documents=True
         )
@@ -73,23 +153,50 @@ def test_each_protocol_gives_the_models_order(model):
         with pytest.raises(cohere.UnauthorizedError):
             cohere.ClientV2("wrong", base_url=url).rerank(model="any", **ASK)
 
-        tei = {"query": QUERY, "texts": DOCUMENTS, "raw_scores": True, "return_text": True}
-        assert call(port, "/rerank", tei, **key)[1] == [
-            {
-                "index": h["corpus_id"],
-                "score": pytest.approx(h["score"], abs=1e-4),
-                "text": h["text"],
-            }
-            for h in model.rank(QUERY, DOCUMENTS, return_documents=True)
-        ]
-        turns = [XS[3], QUERY]
-        messages = [{"role": "assistant", "content": XS[3]}, {"role": "user", "content": QUERY}]
-        read = order(model, turns if model.kind == "reranker" else QUERY, DOCUMENTS)
-        for query in (turns, messages):
-            reply = call(port, "/v1/rerank", {"query": query, "documents": [*DOCUMENTS, ""]}, **key)
-            assert [result["index"] for result in reply[1]["results"]] == [*read, 20]
-            assert reply[1]["results"][-1]["relevance_score"] == 0
-        assert call(port, "/health")[0] == 200
+
+def test_litellm(fitted, monkeypatch):
+    for name in ("LITELLM_LOCAL_MODEL_COST_MAP", "LITELLM_OFFLINE_MODE"):
+        monkeypatch.setenv(name, "True")  # or it fetches prices and tokenizers
+    monkeypatch.setenv("LITELLM_MODE", "PRODUCTION")  # or it reads a .env file
+    import litellm
+
+    monkeypatch.setattr(litellm, "telemetry", False, raising=False)
+    best = order(model := fitted("phsic"), QUERY, DOCUMENTS)[:3]
+    with serving(model, "key") as (port, _):
+        for provider, route, has_texts in [
+            ("cohere", "", True),
+            ("jina_ai", "", True),
+            ("huggingface", "", True),
+            ("hosted_vllm", "/v1", True),
+            ("hosted_vllm", "", False),
+            ("infinity", "", False),
+        ]:
+            url = f"http://127.0.0.1:{port}{route}"
+            reply = litellm.rerank(f"{provider}/any", **ASK, top_n=3, api_base=url, api_key="key")
+            assert [result["index"] for result in reply.results] == best
+            assert not has_texts or reply.results[0]["document"]["text"] == DOCUMENTS[best[0]]
+
+
+def test_replies_hold_what_dify_langchain4j_and_jinas_clients_read(fitted):
+    with serving(fitted("phsic"), "key") as (port, _):
+        info = call(port, "/info", **KEY)[1]
+        assert (list(info["model_type"]), info["max_client_batch_size"]) == (["reranker"], 30)
+        assert (call(port, "/info")[0], call(port, "/health")[0]) == (401, 200)
+        for top_n in (None, 0, 20, 99):
+            reply = call(port, "/v1/rerank", ASK | {"model": "m", "top_n": top_n}, **KEY)[1]
+            texts = {result["index"]: result["document"]["text"] for result in reply["results"]}
+            assert texts == dict(enumerate(DOCUMENTS))
+        assert (reply["model"], reply["usage"]) == ("m", {"prompt_tokens": 0, "total_tokens": 0})
+        for path, asked in (("/v2/rerank", ASK), ("/v1/rerank", ASK | {"return_documents": False})):
+            assert "document" not in call(port, path, asked, **KEY)[1]["results"][0]
+
+
+def test_any_document_comes_back_as_valid_json(fitted):
+    document = r'{"text": "Half \ud83d", "a": 1e999, "b": [NaN, -Infinity], "c": 1e308}'
+    with serving(fitted("reranker")) as (port, _):
+        reply = call(port, "/rerank", f'{{"query": "Tea?", "documents": [{document}]}}')[1]
+    expected = {"text": "Half \ud83d", "a": None, "b": [None, None], "c": 1e308}
+    assert reply["results"][0]["document"] == expected
 
 
 def test_far_out_scores_keep_their_order(scorer):
@@ -101,6 +208,8 @@ def test_an_index_is_searched_and_reranks(model):
     index = model.index(DOCUMENTS)
     with serving(index) as (port, _):
         found = call(port, "/search", {"query": [QUERY], "top_n": 3})[1]["results"]
+        assert len(indices(call(port, "/search", {"query": QUERY, "top_n": 0}))) == 20
+        assert call(port, "/search", {"query": QUERY, "top_n": 31})[0] == 413
         ranked = call(port, "/v2/rerank", ASK)[1]["results"]
     assert [(hit["index"], hit["document"]["text"]) for hit in found] == [
         (hit["corpus_id"], hit["text"]) for hit in index.search(QUERY, 3)[0]
@@ -109,58 +218,102 @@ def test_an_index_is_searched_and_reranks(model):
     assert [result["index"] for result in ranked] == order(model, QUERY, DOCUMENTS)
 
 
-def test_bad_requests_are_refused_in_the_protocols_form(fitted):
+def test_bad_requests_are_refused_and_those_at_a_limit_are_not(fitted):
+    titled = ASK | {"documents": [{"title": "b"}]}
     with serving(fitted("phsic")) as (port, _):
         for body, status, words in [
-            ("{", 400, "Invalid JSON"),
+            ("{", 400, "not valid JSON"),
+            ("[" * 40_000, 400, "not valid JSON"),
+            ("[]", 400, "must be a JSON object"),
             ({"query": QUERY}, 400, "documents: Field required"),
             (ASK | {"query": " "}, 400, "query has no text"),
             (ASK | {"query": [{"a": 1}]}, 400, "query has no text"),
+            (ASK | {"query": [""] * 10_000 + ["a"]}, 400, "limit of 10,000"),
             (ASK | {"top_n": -1}, 400, "top_n"),
             (ASK | {"documents": ["a", {"title": "b"}]}, 400, "documents.1"),
+            ({"query": QUERY, "texts": [1]}, 400, "documents.0"),
+            (titled | {"rank_fields": ["title"] * 101}, 400, "at most 100"),
             (ASK | {"documents": ["a"] * 31}, 413, "limit of 30"),
-            (ASK | {"query": "a" * 20_000}, 413, "20,000 bytes"),
-            (iter([b" " * 30_000]), 413, "20,000 bytes"),
+            (ASK | {"query": "a" * 50_000}, 413, "50000"),
+            (iter([b" " * 60_000]), 413, "50000"),
         ]:
             found, reply = call(port, "/v2/rerank", body)
-            assert found == status
-            assert words in reply["message"]
-        assert call(port, "/rerank", ASK) == (
-            400,
-            {"error": "texts: Field required", "error_type": "Validation"},
-        )
-        assert call(port, "/search", {"query": QUERY})[0] == 404
-        assert call(port, "/v2/rerank", ASK | {"documents": []})[1]["results"] == []
+            assert (found, reply["error_type"]) == (status, "Validation")
+            assert all(words in reply[name] for name in ("message", "detail", "error"))
+        for body, count in [
+            (ASK | {"query": [""] * 9_999 + ["a"]}, 20),
+            (titled | {"rank_fields": ["title"] * 100}, 1),
+            (ASK | {"documents": ["a"] * 30}, 30),
+            (ASK | {"documents": []}, 0),
+        ]:
+            assert len(indices(call(port, "/v2/rerank", body))) == count
+        assert call(port, "/search", {"query": QUERY})[0] == call(port, "/other")[0] == 404
 
 
 def test_waiting_requests_are_encoded_together_and_a_full_queue_refuses(caplog):
-    hashed, calls, gate = HashedNgrams(32), [], threading.Event()
-
-    def encoder(texts):
-        calls.append(texts)
-        assert gate.wait(60)
-        if "secret" in texts:
-            raise ValueError("cannot read secret")
-        return hashed(texts)
-
-    gate.set()
-    model = PHSIC(encoder).fit(XS, YS)
-    with serving(model, max_queue=3) as (port, service), ThreadPoolExecutor(4) as pool:
-        gate.clear()
-        calls.clear()
+    gated = Gated()
+    with serving(gated.model, queue=3) as (port, service), ThreadPoolExecutor(4) as pool:
+        gated.close()
         replies = [pool.submit(call, port, "/v2/rerank", ASK | {"query": XS[0]})]
-        wait_until(lambda: calls)
+        wait_until(lambda: gated.calls)
         replies += [pool.submit(call, port, "/v2/rerank", ASK | {"query": x}) for x in XS[1:4]]
         wait_until(lambda: len(service._ranking) == 3)
         status, reply = call(port, "/rerank", {"query": QUERY, "texts": DOCUMENTS})
-        gate.set()
+        assert call(port, "/health")[0] == 200
+        gated.gate.set()
         assert (status, reply["error_type"]) == (503, "Overloaded")
-        orders = [[result["index"] for result in r.result()[1]["results"]] for r in replies]
-        assert set(XS[1:4]) in map(set, calls)
-        assert orders == [order(model, x, DOCUMENTS) for x in XS[:4]]
+        orders = [indices(reply.result()) for reply in replies]
+        assert set(XS[1:4]) in map(set, gated.calls)
+        assert orders == [order(gated.model, x, DOCUMENTS) for x in XS[:4]]
         assert call(port, "/v2/rerank", ASK | {"query": "secret"})[0] == 500
+        with sent(port, "POST /rerank HTTP/1.1\r\nsecret\r\n\r\n") as malformed:
+            assert b" 400 " in malformed.recv(99)
     assert "failed with ValueError" in caplog.text
     assert "secret" not in caplog.text
+
+
+def test_the_work_of_clients_that_have_gone_is_dropped():
+    gated = Gated()
+    with serving(gated.model) as (port, service):
+        gated.close()
+        with sent(port, ASK | {"query": "Begun?"}):
+            wait_until(lambda: gated.calls)
+            with sent(port, ASK | {"query": "Waiting?"}):
+                wait_until(lambda: len(service._ranking) == 1)
+            wait_until(lambda: not len(service._ranking))
+        wait_until(service._ranking._worker.done)  # though the gate never opened
+        assert gated.calls == [["Begun?"]]
+        gated.gate.set()
+        assert call(port, "/rerank", ASK)[0] == 200
+
+
+def test_silent_slow_and_deaf_clients_time_out(fitted):
+    limits = {"idle_seconds": 0.5, "transfer_seconds": 1, "body_bytes": 2**23}
+    with serving(fitted("phsic"), **limits) as (port, service):
+        start = "POST /rerank HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n"
+        with (
+            sent(port, "") as silent,
+            sent(port, start) as half,
+            sent(port, f"{start}\r\n") as slow,
+        ):
+            assert (silent.recv(99), half.recv(99)) == (b"", b"")
+            assert b" 408 " in slow.recv(99)
+        large = {"query": QUERY, "documents": [{"text": "a", "more": "a" * 8_000_000}]}
+        with sent(port, large) as deaf:
+            assert b" 200 " in deaf.recv(99)
+            wait_until(lambda: not service._in_flight)
+            with contextlib.suppress(ConnectionResetError), deaf.makefile("rb") as rest:
+                assert len(rest.read()) < 8_000_000
+
+
+def test_shutting_down_does_not_wait_for_ever():
+    gated = Gated()
+    with contextlib.ExitStack() as clients:
+        with serving(gated.model, shutdown_seconds=0.1) as (port, _):
+            gated.close()
+            waiting = clients.enter_context(sent(port, ASK))
+            wait_until(lambda: gated.calls)
+        assert waiting.recv(99) == b""
 
 
 def test_a_bad_item_fails_alone():
@@ -188,12 +341,17 @@ def test_a_port_in_use_is_told_at_once():
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGTERM")
-def test_sigterm_finishes_what_is_in_flight(fitted, tmp_path):
+def test_only_serving_imports_a_framework_and_sigterm_finishes_what_is_in_flight(fitted, tmp_path):
     save(fitted("phsic"), tmp_path / "model", compact=True)
-    command = [sys.executable, "-m", "phsic_torch", "serve", tmp_path / "model", "--port", "0"]
+    code = "import sys; from phsic_torch import *; print(*sys.modules, file=sys.stderr); "
+    code += "from phsic_torch.cli.app import main; main()"
+    command = [sys.executable, "-c", code, "serve", tmp_path / "model", "--port", "0"]
     environment = os.environ | {"PHSIC_API_KEY": "key"}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as server:
         try:
+            loaded = set(server.stderr.readline().split())
+            assert "phsic_torch.scoring.estimator" in loaded
+            assert not loaded & {"aiohttp", "langchain_core", "llama_index", "sklearn"}
             line = next(line for line in server.stderr if "serving on http://127.0.0.1:" in line)
             port, body = int(line.rpartition(":")[2]), json.dumps(ASK).encode()
 
