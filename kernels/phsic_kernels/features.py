@@ -62,7 +62,6 @@ class Inputs:
         self.truncated = 0
         self._encoded: dict[object, Encoded] = {}
         self.is_extreme = False  # whether the given numbers are too large or small for float32
-        self._squares: Tensor | None = None
         given = self.values
         if isinstance(given, Tensor) and given.is_floating_point() and given.numel():
             named = range(len(given)) if rows is None else rows
@@ -72,18 +71,11 @@ class Inputs:
             self.is_extreme = size != 0 and not 1 / _FLOAT32_RANGE < size < _FLOAT32_RANGE
 
     def _are_plainly_ordinary(self, given: Tensor) -> bool:
-        """Told by one pass, which a linear fit needs anyway."""
+        """Told by one quick pass."""
         if given.dtype != self.dtype or not given.is_contiguous():
             return False
-        self._squares = self.squares_of(given)
-        return given.numel() / _FLOAT32_RANGE**2 < float(self._squares) < _FLOAT32_RANGE**2
-
-    def squares_of(self, features: Tensor) -> Tensor:
-        """The sum of their squares, which is known already if they are the given vectors."""
-        if features is self.values and self._squares is not None:
-            return self._squares
-        flat = features.detach().reshape(-1)
-        return torch.dot(flat, flat)
+        flat = given.detach().view(-1)
+        return len(flat) / _FLOAT32_RANGE**2 < float(flat @ flat) < _FLOAT32_RANGE**2
 
     @property
     def usable(self) -> Tensor:

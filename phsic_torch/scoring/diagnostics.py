@@ -1,4 +1,4 @@
-"""Whether the sides depend on each other at all, and which training pairs gave a score."""
+"""Which training pairs gave a score."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,29 +12,6 @@ from phsic_torch.results import Table, html_table
 from phsic_torch.scoring.fitted import Fitted
 from phsic_torch.scoring.form import NO_SCORE
 from phsic_torch.scoring.space import Rows, Tally
-
-
-def permutation_p_value(fx: Tensor, fy: Tensor, permutations: int, seed: int) -> float:
-    """The share of shuffles of y, counting the true order, whose HSIC reaches the true one."""
-    fx, fy = (rows.double() - rows.double().mean(dim=0) for rows in (fx, fy))
-    if fx.shape[1] * fy.shape[1] <= 16 * len(fx):
-
-        def statistic(order: Tensor) -> Tensor:
-            return (fx.T @ fy[order]).square().sum()
-
-    else:  # wide features: shuffling the sample's Gram matrix is cheaper
-        gram_x, gram_y = (fx @ fx.T).flatten(), fy @ fy.T
-
-        def statistic(order: Tensor) -> Tensor:
-            return gram_x @ gram_y[order].index_select(1, order).flatten()
-
-    generator = torch.Generator().manual_seed(seed)
-    orders = (
-        torch.randperm(len(fx), generator=generator, device="cpu") for _ in range(permutations)
-    )
-    shuffled = torch.stack([statistic(order.to(fx.device)) for order in orders])
-    observed = statistic(torch.arange(len(fx), device=fx.device))
-    return (1 + int((shuffled >= observed * (1 - 1e-9)).sum())) / (1 + permutations)
 
 
 class Influence(NamedTuple):

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from phsic_kernels.checks import saved_floats, warn
 from phsic_kernels.devices import on_device, upload
+from phsic_kernels.kernels.linear import Linear
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.scoring.form import TOO_LARGE, Form
+from phsic_torch.scoring.independence import p_value
 from phsic_torch.scoring.moments import BOUNDED, Intake, Moments, added, require_room
 from phsic_torch.scoring.solver import Sided, Solver
 from phsic_torch.scoring.space import SIDES, Rows, Space, Tally
@@ -54,14 +56,13 @@ class Gathering:
         self._moments = Moments.empty(space.widths, solver.comoments, space.device)
         self._intake, zeros = Intake(self._moments), self._moments.means["x"].new_zeros
         features = {side: zeros(0, width).float() for side, width in space.widths.items()}
-        self._reference, self._squares = Reference(zeros(0), features), zeros(2)
+        self._reference = Reference(zeros(0), features)
         self._waiting: list[Reference] = []  # since a merge copies the whole sample
 
     def add(self, batch: Rows, first_lot: int) -> None:
         x, y = self._space.inputs(batch, self._tally.check)
         features = {"x": self._space.maps["x"](x), "y": self._space.maps["y"](y)}
         usable = self._tally.note(x, y)
-        self._squares += torch.stack([x.squares_of(features["x"]), y.squares_of(features["y"])])
         self._intake.add(features, torch.promote_types(x.dtype, y.dtype), usable)
         generator = np.random.Generator(np.random.PCG64(self._seed).advance(first_lot))
         lots = upload(torch.from_numpy(generator.random(len(x))), x.device)
@@ -78,8 +79,9 @@ class Gathering:
         self._intake.close()
         sample = self._reference.merged(*self._waiting)
         sample = sample[(sample.lots < 1).nonzero()[:, 0]]
-        for side, squares in zip(SIDES, self._squares.tolist(), strict=True):
-            _warn_of_outliers(side, squares / max(self._moments.count, 1), sample.features[side])
+        for side, mean in self._moments.means.items():
+            mean_square = float(self._moments.variances(side).sum() + mean @ mean)
+            _warn_of_outliers(side, mean_square, sample.features[side])
         return self._moments, sample
 
 
@@ -122,6 +124,17 @@ class Fitted:
     @property
     def hsic(self) -> float:
         return self.solver.hsic(self.space, self.moments)
+
+    def p_value(self, permutations: int = 999) -> float:
+        """Under `Linear` the features are the user's columns, whose units must not matter."""
+        space, features = self.space, self.reference.features
+        return p_value(
+            self.moments,
+            {side: features[side][:, : space.kernel_width(side)] for side in SIDES},
+            standardised=[s for s in SIDES if isinstance(space.recipes[s].main, Linear)],
+            permutations=permutations,
+            seed=self.solver.seed,
+        )
 
     @property
     def probes(self) -> Tensor:

@@ -12,12 +12,19 @@ from phsic_kernels.features import Inputs
 from phsic_kernels.kernels.base import Kernel, converted, replaced
 from phsic_kernels.kernels.stationary import Gaussian, StationaryKernel
 from phsic_torch.data.columns import Column, whole_column
+from phsic_torch.scoring.independence import off_diagonal
 
 _MATRICES_AT_ONCE = 6
 
 
 @in_plain_mode
-def hsic(x: Any, y: Any, kernel: Kernel | None = None, kernel_y: Kernel | None = None) -> Tensor:
+def hsic(
+    x: Any,
+    y: Any,
+    kernel: Kernel | None = None,
+    kernel_y: Kernel | None = None,
+    unbiased: bool = False,
+) -> Tensor:
     """Measure how dependent two batches are, as a loss through which gradients flow.
 
     It is the biased estimate tr(K H L H) / n^2, with the exact n x n kernel matrices K and L and
@@ -29,6 +36,8 @@ def hsic(x: Any, y: Any, kernel: Kernel | None = None, kernel_y: Kernel | None =
         y: The same, with as many rows.
         kernel: Any `Kernel`. None is `Gaussian()`, with the median distance as its bandwidth.
         kernel_y: The same for y. None uses that of x.
+        unbiased: Whether to leave out each row's likeness to itself (Song et al., 2012).
+            Its mean is then 0 for independent batches, so it may be negative. It needs 4 rows.
 
     Returns:
         A tensor of one number, near 0 if x and y are independent.
@@ -50,12 +59,17 @@ def hsic(x: Any, y: Any, kernel: Kernel | None = None, kernel_y: Kernel | None =
     xs, ys = whole_column(x), whole_column(y)
     if len(xs) != len(ys) or not len(xs):
         raise ValueError(f"x has {len(xs):,} rows and y has {len(ys):,}: they must pair up")
+    if unbiased and len(xs) < 4:
+        raise ValueError(f"`unbiased=True` needs at least 4 rows, got {len(xs)}")
     devices = [side.values.device for side in (xs, ys) if isinstance(side.values, Tensor)]
     device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
     what = f"the kernel matrices of {len(xs):,} rows"
     remedy = "use smaller batches, or PHSIC(kernel).fit(x, y).hsic() if you need no gradient"
     require_memory(4 * _MATRICES_AT_ONCE * len(xs) ** 2, device, what, remedy)
-    return (_centred(kernel, xs, "x", device) * _centred(kernel_y, ys, "y", device)).mean()
+    of_x, of_y = _centred(kernel, xs, "x", device), _centred(kernel_y, ys, "y", device)
+    if unbiased:
+        return (off_diagonal(of_x) * off_diagonal(of_y)).sum() / (len(xs) * (len(xs) - 3))
+    return (of_x * of_y).mean()
 
 
 def _centred(kernel: Kernel, column: Column, side: Side, device: torch.device) -> Tensor:

@@ -1,5 +1,6 @@
 """The means and co-moments of two sides' features: all that a solver needs of the pairs."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,17 +12,18 @@ from torch.nn.functional import normalize
 from phsic_kernels.checks import require_memory, saved_floats, whole_number
 from phsic_kernels.devices import column_products, inner_products, on_device, transposed
 
-Names = tuple[str, ...]  # of co-moments, such as "xy"
+Names = tuple[str, ...]  # of co-moments, such as "xy"; "x" is the diagonal of "xx" alone
 
 BOUNDED = 4  # longer than the features of kernels that end at 1, even of a sum of several
 
 _BLOCK = 384  # rows of a product at a time, which stay in the cache and skip a symmetric half
+_CACHED_NUMBERS = 2**16
 _OPEN_BATCHES, _PROVISIONAL_ROWS = 64, 64
 
 
 def require_room(widths: dict[str, int], names: Names, device: torch.device, fits: int = 1) -> None:
     """Refuse at once unless the moments of so many fits can be held, and two copies to solve."""
-    size = 8 * (fits + 2) * sum(widths[name[0]] * widths[name[1]] for name in names)
+    size = 8 * (fits + 2) * sum(math.prod(widths[side] for side in name) for name in names)
     what = f"the covariances of {widths['x']:,} and {widths['y']:,} features"
     require_memory(size, device, what, "lower the kernel's rank or the encoder's width")
 
@@ -35,8 +37,8 @@ def added(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
 class Moments:
     """Counts, means and co-moments in float64, which add and subtract (Chan, Golub and LeVeque).
 
-    `comoments` holds sums of centred products: "xy", and perhaps "xx" and "yy".
-    Of "xx" and "yy" only the upper triangle is kept right.
+    `comoments` holds sums of centred products: "xy", and either "xx" and "yy", of which only the
+    upper triangle is kept right, or their diagonals "x" and "y". Older files lack those diagonals.
     """
 
     count: int
@@ -64,14 +66,24 @@ class Moments:
         total = self.count + count
         gaps = {side: means[side] - self.means[side] for side in "xy"}
         if self.count and total:
-            for name, comoment in self.comoments.items():
-                comoment.addr_(gaps[name[0]], gaps[name[1]], alpha=self.count * count / total)
+            weight = self.count * count / total
+            self.add_products({side: gap[None] for side, gap in gaps.items()}, weight)
         share = count / total if total else 0.0
         self.count, self.means = total, {s: self.means[s] + gaps[s] * share for s in "xy"}
 
+    def add_products(self, rows: dict[str, Tensor], weights: Tensor | float) -> None:
+        """Add the products of a few rows, each with a weight, to the co-moments alone."""
+        for name, comoment in self.comoments.items():
+            left, right = rows[name[0]] * weights, rows[name[-1]]
+            if len(name) == 1:
+                comoment += (left * right).sum(dim=0)
+            else:
+                comoment.addmm_(left.T, right)
+
     def __add__(self, other: "Moments", sign: int = 1) -> "Moments":
         theirs = on_device(vars(other), self.means["x"].device)
-        sums = {n: m.add(theirs["comoments"][n], alpha=sign) for n, m in self.comoments.items()}
+        names = [name for name in self.comoments if name in other.comoments]
+        sums = {n: self.comoments[n].add(theirs["comoments"][n], alpha=sign) for n in names}
         result = Moments(self.count, self.means, sums)
         result.count_in(sign * other.count, theirs["means"])
         return result
@@ -80,7 +92,8 @@ class Moments:
         return self.__add__(other, -1)
 
     def variances(self, side: str) -> Tensor:
-        return self.comoments[side * 2].diagonal() / self.count
+        held = self.comoments
+        return (held[side] if side in held else held[side * 2].diagonal()) / self.count
 
     def covariance(self, name: str) -> Tensor:
         comoment = self.comoments[name]
@@ -95,21 +108,22 @@ class Moments:
         for side, mean in self.means.items():
             wide.means[side][columns[side]] = mean
         for name, comoment in self.comoments.items():
-            wide.comoments[name][columns[name[0]][:, None], columns[name[1]]] = comoment
+            places = torch.meshgrid([columns[side] for side in name], indexing="ij")
+            wide.comoments[name][places] = comoment
         return wide
 
     def to_state(self) -> dict[str, Any]:
-        packed = {n: m if n == "xy" else m[_upper(m)] for n, m in self.comoments.items()}
+        packed = {n: m[_upper(m)] if n in ("xx", "yy") else m for n, m in self.comoments.items()}
         return {"count": self.count, "means": self.means, "comoments": packed}
 
     @classmethod
     def from_state(cls, state: dict[str, Any], widths: dict[str, int], names: Names) -> "Moments":
         means = {s: saved_floats("a mean", state["means"][s], widths[s]).double() for s in "xy"}
         comoments = {}
-        for name in names:
-            rows, columns, saved = widths[name[0]], widths[name[1]], state["comoments"][name]
-            if name == "xy":
-                comoments[name] = saved_floats(name, saved, rows, columns).double()
+        for name in (name for name in names if len(name) == 2 or name in state["comoments"]):
+            rows, saved = widths[name[0]], state["comoments"][name]
+            if name not in ("xx", "yy"):
+                comoments[name] = saved_floats(name, saved, *(widths[s] for s in name)).double()
             else:
                 packed = saved_floats(name, saved, rows * (rows + 1) // 2).double()
                 square = packed.new_zeros(rows, rows)
@@ -119,6 +133,15 @@ class Moments:
 
 def _upper(square: Tensor) -> Tensor:
     return torch.ones_like(square, dtype=torch.bool).triu_()
+
+
+def _column_squares(rows: Tensor) -> Tensor:
+    """On a CPU, block by block: squaring them all at once takes twice as long."""
+    first, *others = rows.split(max(1, _CACHED_NUMBERS // rows.shape[1])) if rows.is_cpu else [rows]
+    squares = first.square()
+    for block in others:
+        squares[: len(block)].addcmul_(block, block)
+    return squares.sum(dim=0)
 
 
 class Intake:
@@ -157,8 +180,10 @@ class Intake:
 
     def _add_products(self, centred: dict[str, Tensor]) -> None:
         comoments = self._moments.comoments
-        if len(comoments) == 1:
+        if "xx" not in comoments:
             comoments["xy"] += column_products(centred["x"], centred["y"])
+            for side in comoments.keys() & centred.keys():
+                comoments[side] += _column_squares(centred[side])
             return
         columns = {side: transposed(rows) for side, rows in centred.items()}
         comoments["xy"] += inner_products(columns["x"], columns["y"])
@@ -178,6 +203,5 @@ class Intake:
             each = shifts + rests
             means[side] = each[0] + (counts * (each - each[0])).sum(dim=0) / total
             gaps[side] = torch.cat([each - means[side], rests])
-        for name, comoment in self._moments.comoments.items():
-            comoment.addmm_((gaps[name[0]] * torch.cat([counts, -counts])).T, gaps[name[1]])
+        self._moments.add_products(gaps, torch.cat([counts, -counts]))
         self._moments.count_in(total, means)

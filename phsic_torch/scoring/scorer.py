@@ -24,7 +24,7 @@ from phsic_torch.data.pairs import Batch, Pairs, as_pairs
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.results import Hits, progress_bar
 from phsic_torch.scoring.compact import Compacted
-from phsic_torch.scoring.diagnostics import Explanation, explain, permutation_p_value
+from phsic_torch.scoring.diagnostics import Explanation, explain
 from phsic_torch.scoring.estimator import Estimator, one_number_for_sklearn, percentiles, ranked
 from phsic_torch.scoring.fitted import Fitted, Gathering, fit_pairs
 from phsic_torch.scoring.form import best_first, score_pairs
@@ -42,8 +42,6 @@ from phsic_torch.scoring.space import (
 )
 
 KernelLike = Kernel | EncoderLike | None
-
-_P_VALUE_ROWS = 1024
 
 
 class Scorer(Estimator[Fitted | Compacted]):
@@ -279,26 +277,25 @@ class Scorer(Estimator[Fitted | Compacted]):
     @in_plain_mode
     @torch.no_grad()
     def p_value(self, xs: Any = None, ys: Any = None, *, permutations: int = 999) -> float:
-        """Test whether x and y are related at all, by shuffling pairs and comparing their HSIC.
+        """Test whether x and y are related at all, from the HSIC of all the pairs.
 
         Args:
-            xs: Pairs as `fit` takes them, of which up to 1,024 are used. None uses 512 of the
-                training pairs.
+            xs: Pairs as `fit` takes them. None uses the training pairs.
             ys: The other side.
-            permutations: How many shuffles to make.
+            permutations: How many shuffles to make of up to 64 pairs. More pairs need none.
 
         Returns:
             The chance of so high an HSIC if the sides were unrelated.
         """
-        fitted, seed = self._whole("test for dependence"), self.solver.seed
-        space, features = fitted.space, fitted.reference.features
+        fitted = self._whole("test for dependence")
+        permutations = whole_number("permutations", permutations)
         if xs is not None:
             passes = Passes(self._pairs(xs, ys).true_ones())
             passes.first()
-            rows, sample = passes.sample(_P_VALUE_ROWS, seed)
-            features, _ = space.features((rows, *sample), Tally())
-        fx, fy = (features[side][:, : space.kernel_width(side)] for side in SIDES)
-        return permutation_p_value(fx, fy, whole_number("permutations", permutations), seed)
+            solver = PHSICSolver(True, self.solver.seed)  # whose moments are the cheapest
+            fitted, tally = fit_pairs(passes, fitted.space.covering(passes), solver, 0)
+            tally.warn("they were left out of the test")
+        return fitted.p_value(permutations)
 
     @in_plain_mode
     @torch.no_grad()

@@ -35,7 +35,7 @@ class PHSICSolver:
 
     centred: bool
     seed: int
-    comoments: ClassVar[Names] = ("xy",)
+    comoments: ClassVar[Names] = ("xy", "x", "y")
 
     def solve(self, space: Space, moments: Moments) -> Form:
         covariance = self._covariance(moments)

@@ -198,8 +198,8 @@ class Space:
         """More than `batch_rows` where they are so cheap that the upkeep of a batch would show."""
         parts = [part for stacked in self.maps.values() for part in stacked.parts]
         are_given = all(isinstance(part, VectorMap) and not part.encoder for part in parts)
-        are_narrow = all(max(m.width, m.input_width) <= 512 for m in self.maps.values())
-        return max(self.batch_rows(), 8192 if are_given and are_narrow else 0)
+        width = max(128, *(max(m.width, m.input_width) for m in self.maps.values()))
+        return max(self.batch_rows(), 2**22 // width if are_given and width <= 512 else 0)
 
     def inputs(self, batch: Rows, check: FiniteCheck | None = None) -> tuple[Inputs, Inputs]:
         rows, xs, ys = batch

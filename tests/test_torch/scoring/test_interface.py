@@ -167,17 +167,6 @@ def test_percentiles_of_mismatched_pairs_are_uniform(scorer):
     assert model.percentile(xs, ys).median() > 75
 
 
-@pytest.mark.parametrize("kernel", [Linear(), Gaussian(rank=40)], ids=["narrow", "wide"])
-def test_p_values_are_small_if_related_and_uniform_if_not(scorer, kernel):
-    assert scorer(kernel).fit(*related_vectors(60)).p_value(permutations=199) == 1 / 200
-    model = scorer(kernel).fit(*related_vectors(60))
-    unrelated = [
-        (related_vectors(40, seed=s)[0], related_vectors(40, seed=99 + s)[1]) for s in range(99)
-    ]
-    values = np.array([model.p_value(*pair, permutations=49) for pair in unrelated])
-    assert 0.4 < values.mean() < 0.62 and (values <= 0.05).mean() <= 0.1
-
-
 def letter_counts(texts):
     return [[text.count(letter) for letter in "abcdef0123"] for text in texts]
 
