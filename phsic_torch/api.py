@@ -6,6 +6,7 @@
 from phsic_kernels.encoders.base import Encoder as Encoder
 from phsic_kernels.encoders.hashed import HashedNgrams as HashedNgrams
 from phsic_kernels.encoders.sentence import SentenceEncoder as SentenceEncoder
+from phsic_kernels.encoders.static import StaticEncoder as StaticEncoder
 from phsic_kernels.encoders.word_vectors import WordVectors as WordVectors
 from phsic_kernels.kernels.base import CustomKernel as CustomKernel
 from phsic_kernels.kernels.base import Kernel as Kernel

@@ -130,7 +130,8 @@ class FitOptions:
     )
     encoder: str | None = _model(
         "NAME",
-        "A sentence model's name or folder, a word vector file, or hashed (no download). "
+        "A sentence model's name or folder, a word vector file, hashed (no download), or static "
+        "(the model's word table alone: far faster; static:NAME for another model's). "
         "The default is all-MiniLM-L6-v2.",
     )
     encoder_y: str | None = _model("NAME", "Another encoder for y.")
@@ -217,9 +218,12 @@ class FitOptions:
 
     def _encoder(self, name: str | None, run: RunOptions) -> "phsic.Encoder":
         from phsic_kernels.encoders.sentence import DEFAULT_MODEL
+        from phsic_kernels.encoders.static import named_static
 
         if name == "hashed":
             return phsic.HashedNgrams()
+        if static := named_static(name or "", run.cache):
+            return static
         if name and (Path(name).is_file() or name.lower().endswith(_VECTOR_SUFFIXES)):
             return phsic.WordVectors(name, **self._given(pooling="pooling", limit="word_limit"))
         return phsic.SentenceEncoder(

@@ -171,22 +171,14 @@ class SentenceEncoder(Encoder):
         self.keep = one_of("keep", keep, ("start", "end"))
         self.precision = one_of("precision", precision, _PRECISIONS)
         self.inner_layer = bool(inner_layer)
-        folder = cache or os.environ.get("PHSIC_CACHE")
-        self.cache = Path(folder).expanduser().absolute() if folder else None
+        self.name, self.cache = model_name(model), cache_folder(cache)
         if not all(prompt is None or isinstance(prompt, str) for prompt in (prompt_x, prompt_y)):
             raise TypeError(f"prompts must be text, got {prompt_x!r} and {prompt_y!r}")
         prompts = {"x": prompt_x, "y": prompt_y}
         self._shared = _Shared(EmbeddingCache(self.cache), prompts, prompts)
-        if isinstance(model, str | os.PathLike):
-            name = os.fspath(model)
-        elif is_sentence_transformer(model):
+        if is_sentence_transformer(model):
             self._shared.given_model = model
-            name = getattr(getattr(model[0], "tokenizer", None), "name_or_path", "")
-            self._shared.revision = _commit_hash(model.model_card_data.base_model_revision)
-        else:
-            kind = type(model).__name__
-            raise TypeError(f"model must be a name, a folder or a SentenceTransformer, got {kind}")
-        self.name = str(Path(name).resolve()) if name and Path(name).is_dir() else name or None
+            self._shared.revision = commit_hash(model.model_card_data.base_model_revision)
 
     def __repr__(self) -> str:
         return f"SentenceEncoder({self.name!r}{', inner_layer=True' if self.inner_layer else ''})"
@@ -314,18 +306,11 @@ class SentenceEncoder(Encoder):
         if isinstance(model, SentenceEncoder):
             cache = cache or model.cache
             model = model.name if model._shared.given_model is None else model._shared.given_model
-        elif not (isinstance(model, str | os.PathLike) or is_sentence_transformer(model)):
-            model = None
-        if model is None and state["name"] is None:
-            raise ValueError(
-                "its sentence model was an object with no name: pass that object as "
-                "load(..., encoder=), or save it to a folder and fit with that"
-            )
         names = ("prompt_x", "prompt_y", "keep", "precision", "inner_layer")
         settings = {name: state[name] for name in names}
-        encoder = cls(state["name"] if model is None else model, cache=cache, **settings)
+        encoder = cls(saved_model(state["name"], model), cache=cache, **settings)
         if encoder.name == state["name"]:
-            encoder._shared.revision = _commit_hash(state.get("revision"))
+            encoder._shared.revision = commit_hash(state.get("revision"))
         if saved := state["identity"]:
             encoder._shared.identity, encoder._shared.is_pinned = _saved_identity(saved), True
         return encoder
@@ -351,6 +336,35 @@ class SentenceEncoder(Encoder):
         state = json.dumps(self.to_state() | {"inner_layer": False})
         parcel = _Parcel(state, self.cache, given and given.fingerprint, given and given.spare)
         return _received, (parcel, self.inner_layer)
+
+
+def model_name(model: Any) -> str | None:
+    """A model's name on the hub, or its folder's whole path. An object may have neither."""
+    if isinstance(model, str | os.PathLike):
+        name = os.fspath(model)
+    elif is_sentence_transformer(model):
+        name = getattr(getattr(model[0], "tokenizer", None), "name_or_path", "")
+    else:
+        kind = type(model).__name__
+        raise TypeError(f"model must be a name, a folder or a SentenceTransformer, got {kind}")
+    return str(Path(name).resolve()) if name and Path(name).is_dir() else name or None
+
+
+def saved_model(name: str | None, given: Any) -> Any:
+    """What `load` was given, if that is a model, or else the saved name."""
+    if isinstance(given, str | os.PathLike) or is_sentence_transformer(given):
+        return given
+    if name is None:
+        raise ValueError(
+            "its sentence model was an object with no name: pass that object as "
+            "load(..., encoder=), or save it to a folder and fit with that"
+        )
+    return name
+
+
+def cache_folder(cache: str | os.PathLike[str] | None) -> Path | None:
+    folder = cache or os.environ.get("PHSIC_CACHE")
+    return Path(folder).expanduser().absolute() if folder else None
 
 
 def _key_prefix(model: SentenceModel, run: RunSettings) -> bytes:
@@ -384,7 +398,7 @@ def _saved_identity(saved: dict[str, Any]) -> dict[str, Any]:
     return identity
 
 
-def _commit_hash(value: object) -> str | None:
+def commit_hash(value: object) -> str | None:
     return value if isinstance(value, str) and re.fullmatch("[0-9a-f]{40}", value) else None
 
 

@@ -20,6 +20,7 @@ from phsic_kernels.encoders.sentence import (
     default_encoder,
     is_sentence_transformer,
 )
+from phsic_kernels.encoders.static import named_static
 from phsic_kernels.features import FeatureMap, Inputs, Projection, StackedMap, VectorMap, by_dtype
 from phsic_kernels.subclasses import Given, Pluggable, attributes_of, changed, is_ours
 
@@ -44,6 +45,8 @@ def as_encoder(encoder: EncoderLike) -> Encoder:
     name = encoder if isinstance(encoder, str) else ""
     if name == "hashed":
         return HashedNgrams()
+    if static := named_static(name):
+        return static
     if name in ("linear", "cosine", "gaussian", "laplacian", "delta"):
         raise ValueError(f"a string names a sentence model: for the kernel, pass {name.title()}()")
     if isinstance(encoder, str | os.PathLike) or is_sentence_transformer(encoder):
