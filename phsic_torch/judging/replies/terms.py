@@ -18,6 +18,7 @@ from phsic_kernels.encoders.hashed import HashedNgrams, mixed_bits
 
 KINDS = ("spelling", "words", "style")  # runs of four characters; words; capitals and punctuation
 WORDS = KINDS.index("words")
+LEAST_TEXTS = 5  # a fitted model keeps nothing of a word or a vector that fewer texts share
 
 _SPLITTER = HashedNgrams(words=(1,), chars=(4,), style=True)
 _LONGEST_TEXT, _CHUNK_CHARACTERS = 2**16, 2**17
