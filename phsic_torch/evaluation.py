@@ -49,7 +49,17 @@ class Questions(NamedTuple):
     contexts: Column
     responses: Column  # distinct, so that equal candidates tie exactly
     candidates: Tensor  # (questions, most candidates) rows of `responses`, the right one first
-    present: Tensor  # false where a question has fewer candidates
+    present: Tensor  # false where a question has fewer candidates, and for a candidate's copies
+
+    @classmethod
+    def of(cls, contexts: Column, responses: Column, candidates: Tensor) -> "Questions":
+        """Short rows end in -1. A text is one candidate, so no copy of the right one is wrong."""
+        ordered, places = candidates.sort(dim=1, stable=True)
+        is_first = ordered.diff(dim=1, prepend=ordered[:, :1] - 1) > 0
+        present = is_first.scatter(1, places, is_first) & (candidates >= 0)
+        if not present[:, 1:].any():
+            raise ValueError("each test question has only copies of its right response: add others")
+        return cls(contexts, responses, candidates.clamp(min=0), present)
 
 
 class Estimate(NamedTuple):
@@ -80,6 +90,7 @@ def evaluate(
         encoder: The encoder of every row. None is a small English sentence model.
         models: Scorers by name, in place of the default ones. A fitted one is not refitted.
         candidates: How many responses to choose among. The wrong ones come from other test rows.
+            Equal ones count once, so a copy of the true response is right. Any other tie is wrong.
         seed: For drawing those.
         device: "cpu" (the default) or "cuda".
 
@@ -267,7 +278,7 @@ def drawn_questions(pairs: Pairs, candidates: int, seed: int) -> Questions:
     responses, places = ys.distinct()
     others = (steps[:, 1:] + ends[:, None] - 1) % count
     rows = places[torch.from_numpy(np.column_stack([np.arange(count), others]))]
-    return Questions(contexts, responses, rows, torch.ones_like(rows, dtype=torch.bool))
+    return Questions.of(contexts, responses, rows)
 
 
 def _conversations(contexts: Column, replies: Column, longest: int) -> tuple[Positions, Positions]:
@@ -300,7 +311,7 @@ def given_questions(questions: Iterable[Any]) -> Questions:
         raise ValueError("there are no test questions")
     padded = padded_places(rows, places, "cpu")
     column = as_contexts(contexts) if has_turns(contexts) else whole_column(contexts)
-    return Questions(column, whole_column(list(places)), padded.clamp(min=0), padded >= 0)
+    return Questions.of(column, whole_column(list(places)), padded)
 
 
 def has_turns(contexts: Any) -> bool:

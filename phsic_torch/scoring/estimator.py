@@ -7,11 +7,11 @@ import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from phsic_kernels.checks import whole_number
@@ -25,6 +25,9 @@ Fit = TypeVar("Fit", bound=Any)  # it has `count`, `mismatched` and `to(device)`
 
 _RIVALS = 100  # about as many held-out pairs are compared with each other
 _SKLEARN_SCORERS = ("sklearn.metrics._scorer", "sklearn.pipeline")
+# Those of CrossEncoder's keywords that cannot change the score of a model with one label.
+_IDLE_KEYWORDS = {"batch_size", "show_progress_bar", "num_workers", "device", "pool", "chunk_size"}
+_IDLE_KEYWORDS |= {"apply_softmax", "convert_to_numpy", "convert_to_tensor"}
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
@@ -37,6 +40,9 @@ class Estimator(Summarised, ABC, Generic[Fit]):
     _lock: "threading.RLock"  # by which writers take turns
     # Replaced whole and never changed, so whoever reads it once has a snapshot.
     _fitted: Fit | None = None
+    # What the evaluators of sentence-transformers ask of a CrossEncoder.
+    num_labels = 1
+    model_card_data = SimpleNamespace(set_evaluation_metrics=lambda *_, **__: None)
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         model, defaults = super().__new__(cls), _defaults(cls)
@@ -102,23 +108,45 @@ class Estimator(Summarised, ABC, Generic[Fit]):
 
     @torch.no_grad()
     def predict(
-        self, pairs: Any, batch_size: int | None = None, show_progress_bar: bool | None = None
-    ) -> NDArray[np.floating[Any]] | np.floating[Any]:
+        self,
+        pairs: Any = None,
+        batch_size: int | None = None,
+        show_progress_bar: bool | None = None,
+        **keywords: Any,
+    ) -> Any:
         """Score pairs and give NumPy numbers, as `CrossEncoder.predict` does.
 
         Args:
             pairs: A list of pairs (x, y), a table of two columns, or one pair of texts.
             batch_size: Ignored, so that code written for a `CrossEncoder` runs.
             show_progress_bar: Likewise ignored.
+            **keywords: Its other ones. `inputs` are the pairs, `convert_to_tensor` and
+                `convert_to_numpy` choose the result's type, and `activation_fn` is applied to the
+                scores, or to a Reranker's log-odds. A prompt is refused, and the rest are ignored.
 
         Returns:
             An array (n,), or one number for one bare pair.
         """
-        if isinstance(pairs, list | tuple) and len(pairs) == 2 and isinstance(pairs[1], str):
-            one: np.floating[Any] = self.score([pairs[0]], [pairs[1]]).numpy(force=True)[0]
-            return one
-        sides = _sides(pairs) if isinstance(pairs, list | tuple) else (pairs,)
-        return self.score(*sides).numpy(force=True)
+        pairs, activated = keywords.pop("inputs", pairs), self._activation(keywords)
+        is_listed = isinstance(pairs, list | tuple)
+        is_one = is_listed and len(pairs) == 2 and isinstance(pairs[1], str)
+        sides = _sides([pairs] if is_one else pairs) if is_listed else (pairs,)
+        scores: Any = activated(self.score(*sides))
+        if not keywords.get("convert_to_tensor"):
+            is_numpy = keywords.get("convert_to_numpy", True)
+            scores = scores.numpy(force=True) if is_numpy else list(scores)
+        return scores[0] if is_one else scores
+
+    def _activation(self, keywords: dict[str, Any]) -> Callable[[Tensor], Tensor]:
+        """What the keywords of `CrossEncoder` would do to the scores."""
+        for name in keywords.keys() - _IDLE_KEYWORDS - {"activation_fn"}:
+            if name not in ("prompt", "prompt_name"):
+                raise TypeError(f"got an unexpected keyword argument {name!r}")
+            if keywords[name]:
+                raise ValueError(f"{name} must be None: give `prompt_x=` to the SentenceEncoder")
+        if (function := keywords.get("activation_fn")) is None:
+            return lambda scores: scores
+        return lambda scores: function(scores.logit() if self.kind == "reranker" else scores)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """Give the constructor's arguments, as scikit-learn asks for them.
@@ -129,12 +157,7 @@ class Estimator(Summarised, ABC, Generic[Fit]):
         Returns:
             The arguments by name.
         """
-        nested = {
-            f"{name}__{setting}": inner
-            for name, value in self._arguments.items()
-            for setting, inner in _settings_of(value).items()
-        }
-        return self._arguments | (nested if deep else {})
+        return _flattened(self._arguments) if deep else dict(self._arguments)
 
     def set_params(self, **params: Any) -> Self:
         """Change the constructor's arguments. The model is then unfitted, unless none changed.
@@ -146,16 +169,7 @@ class Estimator(Summarised, ABC, Generic[Fit]):
             This model.
         """
         known = self._arguments
-        arguments = known | {name: value for name, value in params.items() if name in known}
-        for name in params.keys() - known.keys():
-            outer, _, setting = name.partition("__")
-            settings = _settings_of(arguments.get(outer))
-            if setting not in settings:
-                raise ValueError(
-                    f"{type(self).__name__} has no parameter {name!r}: "
-                    f"it has {', '.join(self.get_params())}"
-                )
-            arguments[outer] = type(arguments[outer])(**settings | {setting: params[name]})
+        arguments = _changed(type(self), known, params)
         if any(value is not known[name] for name, value in arguments.items()):
             with self._lock:
                 self.__dict__ = vars(type(self)(**arguments)) | {"_lock": self._lock}
@@ -164,6 +178,16 @@ class Estimator(Summarised, ABC, Generic[Fit]):
     def __sklearn_clone__(self) -> Self:
         # Fitting changes no kernel or encoder, so clones share them and one loaded sentence model.
         return type(self)(**self._arguments)
+
+    def get_metadata_routing(self) -> Any:
+        """Tell scikit-learn that it has no metadata to pass on, such as `sample_weight`."""
+        from sklearn.utils.metadata_routing import MetadataRequest
+
+        request = MetadataRequest(type(self).__name__)
+        request.score.add_request(
+            param="sample_weight", alias=None
+        )  # a Pipeline offers it, as None
+        return request
 
     def __sklearn_is_fitted__(self) -> bool:
         return self.n_pairs > 0
@@ -238,8 +262,35 @@ def _defaults(cls: type[Any]) -> dict[str, Any]:
 
 
 def _settings_of(value: Any) -> dict[str, Any]:
-    """The arguments of a kernel or an encoder that keeps each under its own name."""
+    """The arguments of a kernel or an encoder that keeps each under its own name, or tells them."""
     names = _defaults(type(value)) if isinstance(value, Pluggable) else {}
-    if not all(hasattr(value, name) for name in names):
+    told = value.get_params() if names and hasattr(value, "get_params") else {}
+    if not all(name in told or hasattr(value, name) for name in names):
         return {}
-    return {name: getattr(value, name) for name in names}
+    return {name: told[name] if name in told else getattr(value, name) for name in names}
+
+
+def _flattened(arguments: dict[str, Any]) -> dict[str, Any]:
+    """With the settings of each too, however deep, as `kernel__encoder__keep`."""
+    return arguments | {
+        f"{name}__{setting}": inner
+        for name, value in arguments.items()
+        for setting, inner in _flattened(_settings_of(value)).items()
+    }
+
+
+def _changed(owner: type, arguments: dict[str, Any], params: dict[str, Any]) -> dict[str, Any]:
+    """Kernels and encoders may be shared, so one whose settings change is made anew."""
+    arguments = arguments | {name: params[name] for name in params.keys() & arguments.keys()}
+    inner: dict[str, dict[str, Any]] = {}
+    for name in params.keys() - arguments.keys():
+        if name not in (known := _flattened(arguments)):
+            raise ValueError(
+                f"{owner.__name__} has no parameter {name!r}: it has {', '.join(known)}"
+            )
+        outer, _, setting = name.partition("__")
+        inner.setdefault(outer, {})[setting] = params[name]
+    for name, settings in inner.items():
+        kind = type(arguments[name])
+        arguments[name] = kind(**_changed(kind, _settings_of(arguments[name]), settings))
+    return arguments

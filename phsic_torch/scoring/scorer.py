@@ -219,7 +219,12 @@ class Scorer(Estimator[Fitted | Compacted]):
     @in_plain_mode
     @torch.no_grad()
     def rank(
-        self, query: Any, documents: Any, top_k: int | None = None, return_documents: bool = False
+        self,
+        query: Any,
+        documents: Any,
+        top_k: int | None = None,
+        return_documents: bool = False,
+        **keywords: Any,
     ) -> Hits:
         """Order candidates for one query, as `CrossEncoder.rank` does.
 
@@ -228,6 +233,7 @@ class Scorer(Estimator[Fitted | Compacted]):
             documents: The candidates for y.
             top_k: How many to give. None gives all.
             return_documents: Whether each hit includes its `text`.
+            **keywords: Those of `CrossEncoder`, as `predict` takes them.
 
         Returns:
             Dicts of `corpus_id` (the position in `documents`) and `score`, best first.
@@ -237,7 +243,8 @@ class Scorer(Estimator[Fitted | Compacted]):
         unique, places = column.distinct()
         scores = form.score_matrix(query, unique, tally)[0].cpu()[places]
         Tally(len(scores), int(scores.isnan().sum()), tally.truncated).warn(SCORED_NAN)
-        return ranked(scores, best_first(scores), top_k, column if return_documents else None)
+        shown = column if return_documents else None
+        return ranked(self._activation(keywords)(scores), best_first(scores), top_k, shown)
 
     @in_plain_mode
     def index(self, responses: Any, *, method: str = "exact") -> Index:

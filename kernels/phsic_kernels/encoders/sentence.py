@@ -183,6 +183,17 @@ class SentenceEncoder(Encoder):
     def __repr__(self) -> str:
         return f"SentenceEncoder({self.name!r}{', inner_layer=True' if self.inner_layer else ''})"
 
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Give the constructor's arguments, as scikit-learn asks for them.
+
+        Args:
+            deep: Ignored, since none of them has settings of its own.
+        """
+        given, prompts = self._shared.given_model, self._shared.asked_prompts
+        params = {name: vars(self)[name] for name in ("keep", "precision", "inner_layer", "cache")}
+        model = self.name if given is None else given
+        return {"model": model, "prompt_x": prompts["x"], "prompt_y": prompts["y"], **params}
+
     def encode(self, texts: list[str]) -> Tensor:
         """Embed each text, with the prompt of the side that a model is encoding, or else x's.
 

@@ -119,7 +119,12 @@ class Reranker(Estimator[FittedReranker]):
 
     @in_plain_mode
     def rank(
-        self, query: Any, documents: Any, top_k: int | None = None, return_documents: bool = False
+        self,
+        query: Any,
+        documents: Any,
+        top_k: int | None = None,
+        return_documents: bool = False,
+        **keywords: Any,
     ) -> Hits:
         """Order candidate replies for one context, as `CrossEncoder.rank` does.
 
@@ -128,6 +133,7 @@ class Reranker(Estimator[FittedReranker]):
             documents: The candidates.
             top_k: How many to give. None gives all.
             return_documents: Whether each hit includes its `text`.
+            **keywords: Those of `CrossEncoder`, as `predict` takes them.
 
         Returns:
             Dicts of `corpus_id` (the position in `documents`) and `score`, best first.
@@ -140,7 +146,9 @@ class Reranker(Estimator[FittedReranker]):
         logits = self.fitted().logits(context, replies, None, tally)[0].cpu()
         tally.warn(SCORED_NAN)
         shown = replies if return_documents else None
-        return ranked(probabilities(logits), best_first(logits), top_k, shown)
+        return ranked(
+            self._activation(keywords)(probabilities(logits)), best_first(logits), top_k, shown
+        )
 
     @in_plain_mode
     def index(self, responses: Any, *, method: str = "exact") -> RerankerIndex:

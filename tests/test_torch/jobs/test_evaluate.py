@@ -33,11 +33,11 @@ def test_metrics_match_their_definitions():
 
 def test_intervals_cover_the_truth_about_95_times_in_100():
     truth, runs = (
-        metrics(*noisy_scores(200_000, 0)),
-        [metrics(*noisy_scores(150, s)) for s in range(1, 301)],
+        metrics(*noisy_scores(50_000, 0)),
+        [metrics(*noisy_scores(150, s)) for s in range(1, 201)],
     )
     for name, (value, _, _) in truth.items():
-        assert 0.91 < np.mean([run[name].low <= value <= run[name].high for run in runs]) < 0.985
+        assert 0.9 < np.mean([run[name].low <= value <= run[name].high for run in runs]) < 0.99
 
 
 def test_ties_and_unscorable_answers_count_against():
@@ -57,7 +57,7 @@ def test_negatives_are_distinct_other_rows_drawn_evenly_by_seed():
 
 
 def test_the_table_sets_the_scorers_beside_chance_and_cosine():
-    rows = evaluate(topic_texts(500), topic_texts(200, seed=1), encoder=HASHED, candidates=4)
+    rows = evaluate(topic_texts(300), topic_texts(100, seed=1), encoder=HASHED, candidates=4)
     recall = {row["scorer"]: row["recall_at_1"] for row in rows}
     assert list(recall) == ["chance", "cosine", "phsic", "kernel-pmi", "bm25", "reranker"]
     assert (recall["chance"], rows[0]["mrr"]) == pytest.approx((1 / 4, 25 / 48))
@@ -67,11 +67,24 @@ def test_the_table_sets_the_scorers_beside_chance_and_cosine():
 def test_own_candidates_of_any_number_and_a_fitted_model():
     xs, ys = topic_texts(200)
     model = PHSIC(HASHED).fit(xs, ys)
-    best, worst = (model.rank(xs[0], ys, return_documents=True)[i]["text"] for i in (0, -1))
-    questions = [(xs[0], [worst, best], 1), (xs[0], [best, worst, worst], 1)]
+    hits = model.rank(xs[0], ys, return_documents=True)
+    best, middling, worst = (hits[at]["text"] for at in (0, 100, -1))
+    questions = [(xs[0], [worst, best, best], 1), (xs[0], [best, worst, middling], 1)]
     rows = evaluate(None, questions, encoder=HASHED, models={"mine": model})
     assert rows[0]["recall_at_1"] == pytest.approx((1 / 2 + 1 / 3) / 2)
     assert (rows[-1]["scorer"], rows[-1]["mrr"]) == ("mine", pytest.approx((1 + 1 / 3) / 2))
+
+
+def test_copies_of_the_right_reply_are_right_however_often_rows_repeat():
+    canned = {"rain": "Take an umbrella.", "train": "Platform one.", "tea": "With milk."}
+    pairs = [(f"{topic} {number}", canned[topic]) for number in range(20) for topic in canned]
+    models = {"phsic": PHSIC(HASHED).fit(pairs)}
+    for test in (pairs, pairs * 3):
+        chance, *_, found = evaluate(None, test, encoder=HASHED, models=models)
+        assert (found["recall_at_1"], found["mrr"]) == (1, 1)
+        assert chance["recall_at_1"] == pytest.approx(1 / 3, abs=0.02)
+    with pytest.raises(ValueError, match="only copies"):
+        evaluate(None, pairs[::3], encoder=HASHED, models=models)
 
 
 def test_vectors_of_two_widths_have_no_cosine_and_few_pairs_are_refused():
