@@ -1,8 +1,14 @@
-"""`phsic serve` under 16 clients on loopback, beside a plain loop over `rank` and a cross-encoder.
+"""`phsic serve` on loopback, with a compact Reranker for each encoder.
 
-python -m benchmarks.serving [compact] [uncached] [cached] [cross-encoder]
+python -m benchmarks.serving [compact] [load] [large]
+
+PHSIC_ENCODERS  the encoders, with commas between (default,static)
+PHSIC_BASELINE  another checkout, whose default Reranker and server come first
+PHSIC_SECONDS   how long the load lasts (60)
+PHSIC_PAIRS     how many pairs each model is fitted on (10000)
 """
 
+import contextlib
 import http.client
 import itertools
 import json
@@ -12,18 +18,19 @@ import subprocess
 import sys
 import tempfile
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
 
-from benchmarks.common import ROOT, SCRATCH, print_row, read_columns, run_parts
+from benchmarks.common import ROOT, SCRATCH, print_row, read_columns, read_lines, run_parts
 from phsic_torch import KernelPMI, load, save
 
-CLIENTS, CANDIDATES, SECONDS, LOOP_SECONDS = 16, 20, 60, 10
-MODEL = os.environ.get("PHSIC_SERVED", SCRATCH / "served.phsic")  # `compact` writes the default
-CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+CLIENTS, CANDIDATES, MEMORY_READINGS = 16, 20, 10
+SECONDS = float(os.environ.get("PHSIC_SECONDS", 60))
+PAIRS = int(os.environ.get("PHSIC_PAIRS", 10_000))
+FOLDER = tempfile.TemporaryDirectory()
 
 
 def compact(device):
@@ -31,7 +38,7 @@ def compact(device):
     for name, size in (("sgd", "20k"), ("selfdialogue", "40k")):
         xs, ys = read_columns(f"dialogue/{name}.train{size}.tsv.gz")
         model = KernelPMI(device=device).fit(xs[:10_000], ys[:10_000])
-        path = SCRATCH / "served.phsic"
+        path = SCRATCH / "compact.phsic"
         save(model, path, compact=True)
         xs, ys = (side[:300] for side in read_columns(f"dialogue/{name}.test2k.tsv.gz"))
         exact, found = (m.score_matrix(xs, ys).cpu() for m in (model, load(path)))
@@ -39,96 +46,109 @@ def compact(device):
         print_row(name, model.summary()["rank"], path.stat().st_size / 1e6, error)
 
 
-def requests(pool=None):
-    """(query, candidates): all new texts, or drawn again and again from the first `pool`."""
-    texts = list(dict.fromkeys(read_columns("dialogue/selfdialogue.train300k.tsv.gz")[1]))
-    generator, step = random.Random(0), CANDIDATES + 1
-    generator.shuffle(texts)
-    if pool:
-        drawn = (generator.sample(texts[:pool], step) for _ in range(5000))
-        return itertools.cycle([(some[0], some[1:]) for some in drawn])
-    return iter(
-        [(texts[at], texts[at + 1 : at + step]) for at in range(0, len(texts) - step, step)]
-    )
-
-
-def latencies(answer, source, seconds):
-    stop, taken = time.perf_counter() + seconds, []
-    while (start := time.perf_counter()) < stop:
-        answer(*next(source))
-        taken.append(time.perf_counter() - start)
-    return taken
-
-
-def report(name, taken, seconds, *more):
-    print_row(name, len(taken) / seconds, *map(float, np.percentile(taken, [50, 99]) * 1e3), *more)
-
-
-def loop(name, rank, source):
-    rank(*next(source))
-    taken = latencies(rank, source, LOOP_SECONDS)
-    report(name, taken, sum(taken))
-
-
-def compare(device, source, warming):
-    warnings.simplefilter("ignore")
-    print_row("", "requests/s", "p50 ms", "p99 ms", "errors", "MB after each 10 s")
-    with tempfile.TemporaryDirectory() as folder:
-        model = load(MODEL, device=device, cache=f"{folder}/loop")
-        for request in warming:
-            model.rank(*request)
-        loop("loop over rank", model.rank, source)
-        command = [sys.executable, "-m", "phsic_torch", "serve", MODEL, "--port", "0"]
-        command += ["--device", device, "--cache", f"{folder}/server"]
-        with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as server:
+def servers(device):
+    """Each model's name, and the process and port that serve it, one at a time."""
+    names = os.environ.get("PHSIC_ENCODERS", "default,static").split(",")
+    models = [(name, ROOT, [] if name == "default" else ["--encoder", name]) for name in names]
+    if baseline := os.environ.get("PHSIC_BASELINE"):
+        models.insert(0, ("baseline", Path(baseline).resolve(), []))
+    pairs = Path(FOLDER.name, "pairs.tsv")
+    lines = read_lines("dialogue/selfdialogue.train40k.tsv.gz")[:PAIRS]
+    pairs.write_text("\n".join(lines), encoding="utf-8")
+    for name, root, encoder in models:
+        paths = os.pathsep.join(str(root / part) for part in ("", "kernels", "streaming"))
+        place = {"cwd": root, "env": os.environ | {"PYTHONPATH": paths}}
+        phsic = [sys.executable, "-m", "phsic_torch"]
+        if not (path := Path(FOLDER.name, name.replace("/", "-"))).exists():
+            fit = ["fit", pairs, "-o", path, "--measure", "reranker", "--compact", *encoder]
+            subprocess.run([*phsic, *fit], check=True, stdout=subprocess.DEVNULL, **place)
+        place["env"].pop("PHSIC_CACHE", None)  # or the texts would not be new
+        command = [*phsic, "serve", path, "--port", "0", "--device", device]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **place) as server:
             try:
                 line = next(line for line in server.stderr if line.startswith("serving on"))
-                load_test(int(line.rpartition(":")[2]), psutil.Process(server.pid), source, warming)
+                yield name, psutil.Process(server.pid), int(line.rpartition(":")[2])
             finally:
                 server.terminate()
 
 
-def load_test(port, server, source, warming):
-    statuses = []
+def turns():
+    texts = list(dict.fromkeys(read_columns("dialogue/selfdialogue.train300k.tsv.gz")[1]))
+    random.Random(0).shuffle(texts)
+    return texts
 
-    def client():
-        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
 
-        def ask(query, documents):
-            body = json.dumps({"query": query, "documents": documents}).encode()
-            connection.request("POST", "/v2/rerank", body)
-            reply = connection.getresponse()
+def answers(port, path, bodies):
+    """The status and the seconds of each request, one after another on one connection."""
+    found = []
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=600)) as client:
+        for body in bodies:
+            data, start = body and json.dumps(body).encode(), time.perf_counter()
+            client.request("POST" if body else "GET", path, data)
+            reply = client.getresponse()
             reply.read()
-            statuses.append(reply.status)
-
-        return ask
-
-    list(itertools.starmap(client(), warming))
-    start, memory = time.perf_counter(), []
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        runs = [pool.submit(latencies, client(), source, SECONDS) for _ in range(CLIENTS)]
-        for _ in range(SECONDS // 10):
-            time.sleep(10)
-            memory.append(server.memory_info().rss >> 20)
-        taken = [seconds for run in runs for seconds in run.result()]
-    errors = len(statuses) - statuses.count(200)
-    report(f"server, {CLIENTS} clients", taken, time.perf_counter() - start, errors, memory)
+            found.append((reply.status, time.perf_counter() - start))
+    return found
 
 
-def uncached(device):
-    compare(device, requests(), [])
+def new_requests(texts, seconds):
+    """Requests for so long. Once the texts run out they come again, each with a number after it."""
+    stop, step = time.perf_counter() + seconds, CANDIDATES + 1
+    for lap, at in ((n, at) for n in itertools.count() for at in range(0, len(texts) - step, step)):
+        if time.perf_counter() > stop:
+            return
+        query, *documents = (f"{text} {lap}" if lap else text for text in texts[at : at + step])
+        yield {"query": query, "documents": documents}
 
 
-def cached(device):
-    source = requests(pool=300)
-    compare(device, source, list(itertools.islice(source, 100)))
+def load_test(device):
+    texts, first = turns(), None
+    print_row("model", "requests/s", "ratio", "CPU ms each", "p50 ms", "p99 ms", "errors", "MB")
+    for name, server, port in servers(device):
+        start, used, memory = time.perf_counter(), sum(server.cpu_times()[:2]), []
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            shares = (new_requests(texts[at::CLIENTS], SECONDS) for at in range(CLIENTS))
+            runs = [pool.submit(answers, port, "/v2/rerank", share) for share in shares]
+            for _ in range(MEMORY_READINGS):
+                time.sleep(SECONDS / MEMORY_READINGS)
+                memory.append(server.memory_info().rss >> 20)
+        statuses, seconds = np.array([answer for run in runs for answer in run.result()]).T
+        rate = len(seconds) / (time.perf_counter() - start)
+        first, used = first or rate, sum(server.cpu_times()[:2]) - used
+        times = [1e3 * used / len(seconds), *np.percentile(seconds, [50, 99]) * 1e3]
+        print_row(name, rate, rate / first, *times, int((statuses != 200).sum()), memory)
 
 
-def cross_encoder(device):
-    from sentence_transformers import CrossEncoder
+def large(device):
+    texts = turns()
+    prose = " ".join(texts[1000:])
+    pieces = [prose[at : at + 1000] for at in range(0, 32_000, 1000)]
+    requests = {
+        "32 turns of 1,000 characters, 1,000 replies": (pieces, texts[:1000]),
+        "a letter with 60,000 marks": ("Tea?", ["a" + "\u0301\u0316" * 30_000]),
+        "a reply of 3.5 MB": ("Tea?", [prose[:3_500_000]]),
+        "a turn of 3.5 MB, 1,000 replies": (prose[:3_500_000], texts[:1000]),
+    }
+    print_row("model", "request", "status", "seconds", "slowest /health", "peak MB")
+    for name, server, port in servers(device):
+        for what, (query, documents) in requests.items():
+            body, peak = {"query": query, "documents": documents}, 0
+            with ThreadPoolExecutor(2) as pool:
+                run = pool.submit(answers, port, "/v2/rerank", [body])
+                health = pool.submit(answers, port, "/health", polls_during(run))
+                while not run.done():
+                    peak = max(peak, server.memory_info().rss >> 20)
+                    time.sleep(0.005)
+            slowest = max(seconds for _, seconds in health.result())
+            print_row(name, what, *run.result()[0], slowest, peak)
 
-    loop("loop over CrossEncoder.rank", CrossEncoder(CROSS_ENCODER, device=device).rank, requests())
+
+def polls_during(run):
+    yield None
+    while not run.done():
+        time.sleep(0.05)
+        yield None
 
 
 if __name__ == "__main__":
-    run_parts(compact, uncached, cached, cross_encoder)
+    run_parts(compact, load_test, large)

@@ -2,6 +2,7 @@ import os
 import random
 import subprocess
 import sys
+import unicodedata
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from phsic_kernels.encoders import hashed
+from phsic_kernels.encoders.base import composed
 from phsic_torch import HashedNgrams
 
 
@@ -51,6 +53,15 @@ def test_style_sees_case_and_the_first_word():
 
 def test_composed_and_decomposed_accents_are_one():
     assert torch.equal(*HashedNgrams()(["caf\u00e9", "cafe\u0301"]))
+
+
+def test_marks_are_sorted_in_runs_of_thirty_at_most():
+    run = "\u0301\u0316" * 15
+    ordered = unicodedata.normalize("NFC", run)
+    assert composed(["x" + run]) == ["x" + ordered]
+    (long,) = composed(["x" + run * 2000])
+    assert long == "x" + "\u034f".join([ordered] * 2000)
+    assert composed([long]) == [long]
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
+import regex
 import torch
 from torch import Tensor
 
@@ -25,6 +26,7 @@ PROBE_TEXTS = [
 ]
 CLASS_PROBE_TEXTS = [*PROBE_TEXTS, "Oh, no! I'm NOT going; are you?", "hello"]
 _PROJECTIONS = 16
+_MANY_MARKS = regex.compile(r"[^\P{M}\u034f]{30}(?=[^\P{M}\u034f])")
 
 
 class Encoded(NamedTuple):
@@ -234,8 +236,13 @@ def hand_back(argument: str, name: str) -> str:
 
 
 def composed(texts: Iterable[str]) -> list[str]:
-    """The texts in Unicode's composed form, so that both spellings of an accent are one."""
-    return [unicodedata.normalize("NFC", text) for text in texts]
+    """The texts in Unicode's composed form, so that both spellings of an accent are one.
+
+    Composing sorts each run of marks in quadratic time. So a run is broken after 30 by a grapheme
+    joiner, as in Unicode's stream-safe format.
+    """
+    safe = (text if text.isascii() else _MANY_MARKS.sub("\\g<0>\u034f", text) for text in texts)
+    return [unicodedata.normalize("NFC", text) for text in safe]
 
 
 def is_blank(text: str) -> bool:
