@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import uuid
 from typing import Any, Self
 
@@ -10,12 +11,16 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 from phsic_torch.data.columns import Turns, as_turns
 from phsic_torch.integrations.relevance import RankedText
 
-MOST_TURNS, MOST_RANK_FIELDS = 10_000, 100
+_MOST_TURNS, _MOST_RANK_FIELDS, _MOST_CONTAINERS = 10_000, 100, 50_000
+_JSON_TEXT = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
 _TEI_ERRORS = {500: "Backend", 503: "Overloaded"}
 
 
 def fields_of(body: bytes) -> dict[str, Any]:
     """NaN and numbers too large for a float become null, so that any field can be sent back."""
+    # A million empty lists fit in a body. Making them would take 100 MB, and hold up /health.
+    if sum(map(_JSON_TEXT.sub(b"", body).count, b"[{")) > _MOST_CONTAINERS:
+        raise ValueError(f"the body has more than {_MOST_CONTAINERS:,} lists and objects")
     try:
         fields = json.loads(body, parse_float=_finite, parse_constant=_finite)
     except (ValueError, RecursionError) as error:
@@ -47,8 +52,8 @@ class Query(BaseModel):
 
     def turns(self) -> Turns:
         given = self.query if isinstance(self.query, list) else [self.query]
-        if len(given) > MOST_TURNS:
-            raise ValueError(f"query has more turns than the limit of {MOST_TURNS:,}")
+        if len(given) > _MOST_TURNS:
+            raise ValueError(f"query has more turns than the limit of {_MOST_TURNS:,}")
         try:
             turns = as_turns(given)
         except (ValueError, TypeError):
@@ -67,7 +72,7 @@ class RerankQuery(Query):
     documents: list[Any]
     model: str | None = None
     return_documents: bool | None = None
-    rank_fields: list[Any] | None = Field(None, max_length=MOST_RANK_FIELDS)
+    rank_fields: list[Any] | None = Field(None, max_length=_MOST_RANK_FIELDS)
 
     def candidates(self) -> list[str]:
         fields, texts = dict.fromkeys(map(str, self.rank_fields or ["text"])), []

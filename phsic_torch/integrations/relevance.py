@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,6 @@ from phsic_kernels.devices import CPU, in_plain_mode
 from phsic_torch.data.columns import Contexts, Turns, as_turns
 from phsic_torch.judging.replies.fitted import padded_places, probabilities
 from phsic_torch.saving import load
-from phsic_torch.scoring.form import best_first
 from phsic_torch.scoring.index import Index
 from phsic_torch.scoring.space import Tally
 
@@ -77,8 +76,8 @@ class Relevance:
         rankings: list[list[RankedText]] = [[] for _ in questions]
         for group in groups.values():
             scores = self._scores([questions[at] for at in group]).cpu()
-            for at, row in zip(group, scores, strict=True):
-                rankings[at] = self._ranked(row[: len(questions[at][1])])
+            for at, ranking in zip(group, self._ranked(scores), strict=True):
+                rankings[at] = ranking[: len(questions[at][1])]
         return rankings
 
     def search_all(self, searches: Sequence[tuple[Turns, int]]) -> list[list[dict[str, Any]]]:
@@ -100,15 +99,17 @@ class Relevance:
         b = self._scorer.encoded(list(places), "y", Tally())
         return torch.gather((a @ b.T).cpu(), 1, rows)
 
-    def _ranked(self, scores: Tensor) -> list[RankedText]:
-        order = best_first(scores)
-        scores = raw = scores[order].double()
+    def _ranked(self, scores: Tensor) -> Iterator[list[RankedText]]:
+        """Each row's ranking. It ends with the blank texts, and then the padding."""
+        order = scores.nan_to_num(-math.inf).argsort(dim=1, descending=True, stable=True)
+        scores = raw = scores.gather(1, order).double()
         if self._is_reranker:
             scores = probabilities(scores)
             raw = scores.logit()
-        raw = raw.nan_to_num(min(float(raw.nan_to_num().min()), 0) - _UNSCORABLE_GAP)
-        relevances = map(self.of_score, scores.tolist())
-        return list(map(RankedText, order.tolist(), relevances, raw.tolist()))
+        lowest = raw.nan_to_num().amin(dim=1, keepdim=True).clamp(max=0)
+        raw = raw.where(~raw.isnan(), lowest - _UNSCORABLE_GAP)
+        for positions, own, shown in zip(*map(Tensor.tolist, (order, scores, raw)), strict=True):
+            yield list(map(RankedText, positions, map(self.of_score, own), shown))
 
 
 def _last(turns: Turns) -> str:

@@ -20,6 +20,7 @@ from phsic_torch.scoring.index import Index
 Parsed = TypeVar("Parsed")
 
 _SHORT_TEXT_BYTES = 256
+_QUICKLY_PARSED_BYTES = 2**14  # a longer body goes to a thread, so that /health need not wait
 _TRANSFERS = 1024  # requests on their way in or out, beside those in the queue
 _log = logging.getLogger("phsic_torch")
 # What aiohttp says of a malformed request quotes it. Outside the tree, this logger says nothing.
@@ -145,7 +146,10 @@ class Service:
                 raise web.HTTPRequestEntityTooLarge(limit, 0)
             async with asyncio.timeout(seconds):
                 body = await request.read()
-            parsed = await asyncio.to_thread(lambda: parse(protocols.fields_of(body)))
+            if len(body) < _QUICKLY_PARSED_BYTES:
+                parsed = parse(protocols.fields_of(body))
+            else:
+                parsed = await asyncio.to_thread(lambda: parse(protocols.fields_of(body)))
         except TimeoutError:
             raise web.HTTPRequestTimeout(text=f"the body did not arrive in {seconds} s") from None
         except (ValueError, web.RequestPayloadError) as error:

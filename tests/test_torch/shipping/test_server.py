@@ -40,7 +40,7 @@ def wait_until(condition):
 
 @contextlib.contextmanager
 def serving(model, key=None, **limits):
-    limits = Limits(**{"body_bytes": 50_000, "documents": 30, "queue": 16} | limits)
+    limits = Limits(**{"body_bytes": 250_000, "documents": 30, "queue": 16} | limits)
     service, stop = Service(model, key, limits), threading.Event()
     with bound_socket("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as pool:
         listener.listen()
@@ -224,6 +224,7 @@ def test_bad_requests_are_refused_and_those_at_a_limit_are_not(fitted):
         for body, status, words in [
             ("{", 400, "not valid JSON"),
             ("[" * 40_000, 400, "not valid JSON"),
+            (ASK | {"more": [[]] * 49_998}, 400, "more than 50,000 lists"),
             ("[]", 400, "must be a JSON object"),
             ({"query": QUERY}, 400, "documents: Field required"),
             (ASK | {"query": " "}, 400, "query has no text"),
@@ -234,8 +235,8 @@ def test_bad_requests_are_refused_and_those_at_a_limit_are_not(fitted):
             ({"query": QUERY, "texts": [1]}, 400, "documents.0"),
             (titled | {"rank_fields": ["title"] * 101}, 400, "at most 100"),
             (ASK | {"documents": ["a"] * 31}, 413, "limit of 30"),
-            (ASK | {"query": "a" * 50_000}, 413, "50000"),
-            (iter([b" " * 60_000]), 413, "50000"),
+            (ASK | {"query": "a" * 250_000}, 413, "250000"),
+            (iter([b" " * 260_000]), 413, "250000"),
         ]:
             found, reply = call(port, "/v2/rerank", body)
             assert (found, reply["error_type"]) == (status, "Validation")
@@ -245,6 +246,7 @@ def test_bad_requests_are_refused_and_those_at_a_limit_are_not(fitted):
             (titled | {"rank_fields": ["title"] * 100}, 1),
             (ASK | {"documents": ["a"] * 30}, 30),
             (ASK | {"documents": []}, 0),
+            (ASK | {"more": [[]] * 49_997, "text": '"[{' * 9}, 20),
         ]:
             assert len(indices(call(port, "/v2/rerank", body))) == count
         assert call(port, "/search", {"query": QUERY})[0] == call(port, "/other")[0] == 404
