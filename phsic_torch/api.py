@@ -56,3 +56,4 @@ from phsic_torch.scoring.index import Index as Index
 from phsic_torch.scoring.loss import hsic as hsic
 from phsic_torch.scoring.scorer import PHSIC as PHSIC
 from phsic_torch.scoring.scorer import KernelPMI as KernelPMI
+from phsic_torch.tables.associations import associations as associations

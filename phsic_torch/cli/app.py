@@ -17,9 +17,18 @@ from phsic_torch.cli.saved import info, merge
 from phsic_torch.cli.scoring import evaluate, explain, fit, score
 from phsic_torch.cli.serving import serve
 from phsic_torch.cli.start_up import keep_few_kernels
+from phsic_torch.cli.tables import associations
 
 _SCORING = (demo, fit, score, rerank, evaluate, filter_records, index, search, serve, explain)
-COMMANDS: tuple[Callable[..., None], ...] = (*_SCORING, pmi, phrases, vectors, merge, info)
+COMMANDS: tuple[Callable[..., None], ...] = (
+    *_SCORING,
+    pmi,
+    phrases,
+    vectors,
+    associations,
+    merge,
+    info,
+)
 
 
 class _PlainGroup(TyperGroup):

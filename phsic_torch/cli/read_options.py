@@ -20,17 +20,7 @@ def _field(help: str, *names: str) -> Any:
 
 
 @dataclass(frozen=True)
-class ReadOptions:
-    x: Annotated[str | None, _field("The field of x: a name, or a number from 1.", "--x")] = None
-    y: Annotated[str | None, _field("The field of y.", "--y")] = None
-    field: Annotated[str | None, _field("The field to read where single texts are needed.")] = None
-    label: Annotated[str | None, _field("Where 0 or false marks a false pair, or none.")] = None
-    text: Annotated[str | None, _field("With a turn in each row: what was said.")] = None
-    speaker: Annotated[str | None, _field("Who said it.")] = None
-    conversation: Annotated[str | None, _field("Which conversation it is in, or none.")] = None
-    order: Annotated[str | None, _field("Its time or number, or none for the rows' order.")] = None
-    id: Annotated[str | None, _field("Its id.")] = None
-    parent: Annotated[str | None, _field("The id of the turn that it answers, or none.")] = None
+class FileReadOptions:
     format: Annotated[
         str | None, _option(metavar="NAME", help="tsv, csv, jsonl, json, parquet, npy or text.")
     ] = None
@@ -50,6 +40,25 @@ class ReadOptions:
     max_record_mb: Annotated[
         int | None, _option(metavar="MB", help="The longest record to accept. The default is 128.")
     ] = None
+
+    @property
+    def file_options(self) -> dict[str, Any]:
+        """The options that were given. Every reader takes them, and uses those that it needs."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+
+@dataclass(frozen=True)
+class ReadOptions(FileReadOptions):
+    x: Annotated[str | None, _field("The field of x: a name, or a number from 1.", "--x")] = None
+    y: Annotated[str | None, _field("The field of y.", "--y")] = None
+    field: Annotated[str | None, _field("The field to read where single texts are needed.")] = None
+    label: Annotated[str | None, _field("Where 0 or false marks a false pair, or none.")] = None
+    text: Annotated[str | None, _field("With a turn in each row: what was said.")] = None
+    speaker: Annotated[str | None, _field("Who said it.")] = None
+    conversation: Annotated[str | None, _field("Which conversation it is in, or none.")] = None
+    order: Annotated[str | None, _field("Its time or number, or none for the rows' order.")] = None
+    id: Annotated[str | None, _field("Its id.")] = None
+    parent: Annotated[str | None, _field("The id of the turn that it answers, or none.")] = None
 
     def pairs(
         self, path: "io.Paths", y_path: "io.Paths | None" = None, weight: str | None = None
@@ -76,8 +85,3 @@ class ReadOptions:
         from phsic_torch.io import read_test_file
 
         return read_test_file(path, y_path, conversations=conversations, **self.file_options)
-
-    @property
-    def file_options(self) -> dict[str, Any]:
-        """The options that were given. Every reader takes them, and uses those that it needs."""
-        return {name: value for name, value in asdict(self).items() if value is not None}

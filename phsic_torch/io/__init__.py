@@ -13,6 +13,7 @@ from phsic_torch.io.atomic import check_outputs as check_outputs
 from phsic_torch.io.atomic import is_stream as is_stream
 from phsic_torch.io.columns import ColumnFile as ColumnFile
 from phsic_torch.io.conllu import read_conllu as read_conllu
+from phsic_torch.io.options import FileOptions as FileOptions
 from phsic_torch.io.options import PathLike as PathLike
 from phsic_torch.io.options import Paths as Paths
 from phsic_torch.io.options import counted as counted

@@ -1,7 +1,7 @@
 """Any table as batches of all its columns."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Unpack
 
 import pyarrow as pa
@@ -20,9 +20,14 @@ class ColumnFile:
     """
 
     def __init__(self, table: Any, **options: Unpack[FileOptions]) -> None:
-        choices = checked_choices("read_columns", options)
+        choices = checked_choices("associations", options)
         self._guesses_header, self.account = choices.header is None, ""
         choices.header = choices.header is not False
+        if isinstance(table, Mapping):
+            if len(set(map(len, table.values()))) > 1:
+                lengths = {name: len(cells) for name, cells in table.items()}
+                raise InputError(f"the columns must be of one length, got {lengths}")
+            table = pa.table({str(name): _array(cells) for name, cells in table.items()})
         if hasattr(table, "select_dtypes"):  # Arrow refuses pandas' columns of mixed objects
             mixed = [name for name, kind in table.dtypes.items() if kind == "object"]
             table = table.astype(dict.fromkeys(mixed, "string")).reset_index(drop=True)
@@ -77,3 +82,11 @@ class ColumnFile:
                     yield [chunk.content[name] for name in self.names]
                 else:
                     raise InputError(f"{file.table.name} is no table of the columns {self.names}")
+
+
+def _array(cells: Any) -> Any:
+    cells = cells.numpy(force=True) if hasattr(cells, "is_cuda") else cells
+    try:
+        return pa.array(cells, from_pandas=True)
+    except (pa.ArrowException, OverflowError):  # as for numbers among words
+        return pa.array(None if cell is None else str(cell) for cell in cells)

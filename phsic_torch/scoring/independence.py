@@ -56,14 +56,26 @@ def p_value(
     if n <= _FEW_PAIRS:
         return _share_of_shuffles(grams["x"], grams["y"], permutations, seed)
     x, y = scales["x"], scales["y"]
-    statistic = float(x @ moments.comoments["xy"][: len(x), : len(y)].square() @ y)
+    statistic = x @ moments.comoments["xy"][: len(x), : len(y)].square() @ y
     mean = n * n / (n - 1)
-    averages = (_averages(grams["x"]) * _averages(grams["y"])).tolist()
-    # How many terms of each kind the second and the third cumulant have.
+    averages = _averages(grams["x"]) * _averages(grams["y"])
+    return float(shuffled_tail(statistic - mean, averages, n, doubt * mean**2))
+
+
+def shuffled_tail(
+    excess: Tensor, averages: Tensor, n: Tensor | float, doubt: float = 0.0
+) -> Tensor:
+    """The chance that a shuffle's sum of A * B exceeds its mean by so much.
+
+    `averages` are the products of the sides' `_averages`, and `doubt` is more variance. The tail
+    is that of the gamma distribution with the same three cumulants (Pearson's type III).
+    """
     counts = [2 * n * (n - 3), n * (n / (n - 2)) ** 2, 8 * n**3, 4 * n**2, 12 * n**2, 6 * n**2, n]
-    terms = [count * average for count, average in zip(counts, averages, strict=True)]
-    variance = sum(terms[:2]) + doubt * mean**2
-    return _pearson_tail(statistic - mean, variance, sum(terms[2:]))
+    terms = torch.stack([average * count for average, count in zip(averages, counts, strict=True)])
+    variance, third = terms[:2].sum(dim=0) + doubt, terms[2:].sum(dim=0)
+    shape = 4 / (third / variance**1.5).clamp(min=_LEAST_SKEW) ** 2
+    tail = torch.igammac(shape, (shape + excess * (shape / variance).sqrt()).clamp(min=0))
+    return tail.where(variance > 0, 1)
 
 
 def debiased_cka(moments: Moments, sample: dict[str, Tensor]) -> float:
@@ -115,20 +127,6 @@ def _averages(gram: Tensor) -> Tensor:
             own.pow(3).mean(),
         ]
     )
-
-
-def _pearson_tail(excess: float, variance: float, third: float) -> float:
-    """The chance of exceeding the mean by so much, under the gamma with these cumulants."""
-    if variance <= 0:
-        return 1.0
-    shape = 4 / max(third / variance**1.5, _LEAST_SKEW) ** 2
-    return float(gamma_tail(shape, shape + excess * math.sqrt(shape / variance)))
-
-
-def gamma_tail(shape: Tensor | float, value: Tensor | float) -> Tensor:
-    """The chance that a gamma variable of scale 1 exceeds the value."""
-    shape, value = (torch.as_tensor(v, dtype=torch.float64, device="cpu") for v in (shape, value))
-    return torch.igammac(shape, value.clamp(min=0))
 
 
 def _share_of_shuffles(x: Tensor, y: Tensor, permutations: int, seed: int) -> float:

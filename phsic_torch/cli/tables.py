@@ -1,0 +1,31 @@
+"""`phsic associations`."""
+
+from typing import Annotated
+
+import typer
+
+import phsic_torch as phsic
+from phsic_torch.cli.console import print_table
+from phsic_torch.cli.options import option
+from phsic_torch.cli.read_options import FileReadOptions
+
+
+def associations(
+    table: Annotated[str, typer.Argument(help="A table of numbers, dates and categories.")],
+    *,
+    target: str | None = option("COLUMN", "Pair every other column with just this one."),
+    output: str | None = option("FILE", "As TSV, CSV, JSON or Parquet.", "--output", "-o"),
+    device: str | None = option("NAME", "cpu (default) or cuda."),
+    reading: FileReadOptions,
+) -> None:
+    """Rank the pairs of a table's columns by any kind of dependence."""
+    from phsic_torch.cli.table_files import write_table
+    from phsic_torch.io import check_outputs
+    from phsic_torch.tables.associations import Association
+
+    check_outputs([output], [table])
+    rows = phsic.associations(table, target, device=device, **reading.file_options)
+    if output:
+        write_table(output, Association._fields, rows)
+    else:
+        print_table(Association._fields, rows)

@@ -1,0 +1,1 @@
+"""How strongly the columns of a table go together."""
