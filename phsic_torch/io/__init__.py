@@ -17,12 +17,14 @@ from phsic_torch.io.options import FileOptions as FileOptions
 from phsic_torch.io.options import PathLike as PathLike
 from phsic_torch.io.options import Paths as Paths
 from phsic_torch.io.options import counted as counted
+from phsic_torch.io.readers import BasketFile as BasketFile
 from phsic_torch.io.readers import CandidateFile as CandidateFile
 from phsic_torch.io.readers import ConversationFile as ConversationFile
 from phsic_torch.io.readers import LabelledBatch as LabelledBatch
 from phsic_torch.io.readers import PairBatch as PairBatch
 from phsic_torch.io.readers import PairFile as PairFile
 from phsic_torch.io.readers import TextFile as TextFile
+from phsic_torch.io.readers import read_baskets as read_baskets
 from phsic_torch.io.readers import read_candidates as read_candidates
 from phsic_torch.io.readers import read_conversations as read_conversations
 from phsic_torch.io.readers import read_held as read_held

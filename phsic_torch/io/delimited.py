@@ -44,7 +44,7 @@ class Dialect:
     """How a file spells its records."""
 
     separator: str
-    width: int = 0  # 0 until it is known
+    width: int = 0  # 0 where any will do
     least_width: int = 0  # the columns after these are empty, and a row may leave them out
     bare_quotes: bool = False  # the writer did not quote, so `"Hi"` keeps its marks
     padded: bool = False  # a space follows each separator
@@ -54,11 +54,15 @@ class Dialect:
         return len(self.separator.encode()) > 1
 
     @property
+    def format(self) -> str:
+        return "split" if self.is_long else "tsv" if self.separator == "\t" else "csv"
+
+    @property
     def quotes_can_be_text(self) -> bool:
         return self.separator in "\t |"
 
     def fits(self, cells: list[str]) -> bool:
-        return len(cells) >= self.least_width and _is_blank(cells[self.width :])
+        return not self.width or (len(cells) >= self.least_width and _is_blank(cells[self.width :]))
 
     def split(self, line: str) -> list[str]:
         line = line.removesuffix("\n").removesuffix("\r")
@@ -131,8 +135,7 @@ class Delimited(TextTable):
         if not pairs and rows and _is_text_name(rows[0].cells) and choices.header is not False:
             width = 1  # and any commas below are prose
         dialect = Dialect(separator)
-        kind = "split" if dialect.is_long else "tsv" if separator == "\t" else "csv"
-        super().__init__(text, kind)
+        super().__init__(text, dialect.format)
 
         header = _find_header(rows, width, choices)
         if header is None:
@@ -153,7 +156,7 @@ class Delimited(TextTable):
         least = min(max(max(filled, default=0), 2), width)
         plain = [lines[row.start].rstrip() for row in rows if '"' not in lines[row.start]]
         later = [cell for line in plain for cell in line.split(separator)[1:] if cell]
-        padded = kind == "csv" and bool(later) and all(cell[0] == " " for cell in later)
+        padded = self.format == "csv" and bool(later) and all(cell[0] == " " for cell in later)
         bare = dialect.quotes_can_be_text and _has_bare_quotes("".join(lines), separator)
         self.dialect = Dialect(separator, width, least, bare, padded)
         self.columns = separator, width
@@ -164,9 +167,14 @@ class Delimited(TextTable):
 
     def _read(self, bad: BadRows, position: Any, keys: Keys) -> Iterator[Chunk]:
         for (offset, first), data in (lines := self._lines(bad, position)):
-            rows, raw, columns = self._in_bulk(data, lines) or self._singly(data, first, lines, bad)
+            if found := self._in_bulk(data, lines):
+                numbers, raw, columns = found
+            else:
+                numbers, raw, rows = self._singly(data, first, lines, bad)
+                places = range(len(self.keys))
+                columns = [strings([row[at].encode() for row in rows]) for at in places]
             content = dict(zip(self.keys, columns, strict=True))
-            yield Chunk(rows + first, raw, content, (offset, first))
+            yield Chunk(numbers + first, raw, content, (offset, first))
 
     def _in_bulk(self, data: bytes, reader: LineReader) -> tuple[Any, Cells, list[Cells]] | None:
         """Each record's line from 0, its bytes and the columns, if Arrow is sure to be right."""
@@ -221,7 +229,8 @@ class Delimited(TextTable):
 
     def _singly(
         self, data: bytes, first: int, reader: LineReader, bad: BadRows
-    ) -> tuple[Any, Cells, list[Cells]]:
+    ) -> tuple[Any, Cells, list[list[str]]]:
+        """Each record's line from 0, its bytes and its cells."""
         dialect, lines = self.dialect, _decoded(data)
 
         def lines_after(start: int) -> Iterator[str]:
@@ -260,8 +269,31 @@ class Delimited(TextTable):
                 bad.report(self.place(first + at), error)
             at += count
         reader.unread(_encoded(lines[at:]))
-        columns = [strings([row[i].encode() for row in rows]) for i in range(dialect.width)]
-        return np.array(numbers, dtype=np.intp), strings(raws), columns
+        return np.array(numbers, dtype=np.intp), strings(raws), rows
+
+
+class Ragged(Delimited):
+    """Rows of any length, as lists. Their separator is the one that the most lines hold."""
+
+    is_named = False
+
+    def __init__(self, text: Text, expected: str | None) -> None:
+        lines = _decoded(text.head[:_SAMPLE_BYTES])
+        declared = _SEPARATOR_LINE.fullmatch(lines[0]) if lines else None
+        counts = {mark: sum(mark in line for line in lines) for mark in _SEPARATORS}
+        best = "\t" if counts["\t"] else max(counts, key=counts.__getitem__)
+        guess = declared[1] if declared else best if counts[best] else expected or " "
+        self.dialect = Dialect(text.choices.separator or guess)
+        TextTable.__init__(self, text, self.dialect.format)
+        start = int(bool(declared))
+        for row in _rows(lines, start, self.dialect)[:1] if text.choices.header else ():
+            self.names, start = row.cells, row.end
+        self.preamble = _encoded(lines[:start])
+
+    def _read(self, bad: BadRows, position: Any, keys: Keys) -> Iterator[Chunk]:
+        for (offset, first), data in (lines := self._lines(bad, position)):
+            numbers, raw, rows = self._singly(data, first, lines, bad)
+            yield Chunk(numbers + first, raw, rows, (offset, first))
 
 
 class _Row(NamedTuple):

@@ -13,14 +13,14 @@ from typing import Any, Literal
 
 from phsic_torch.errors import InputError
 from phsic_torch.io import tables, workbook
-from phsic_torch.io.delimited import Delimited
+from phsic_torch.io.delimited import Delimited, Ragged
 from phsic_torch.io.options import BadRows, ReadChoices, counted, excerpt
 from phsic_torch.io.pairing import Items, read_items
 from phsic_torch.io.shapes import Shape, find_shape
 from phsic_torch.io.sources import Pipe, Source, Text, first_piece, open_sources, temporary_file
 from phsic_torch.io.tables import SAMPLE_RECORDS, PlainText, RecordTable, Start
 
-Use = Literal["pairs", "test", "texts", "side"]  # a side is one of two aligned files
+Use = Literal["pairs", "test", "texts", "baskets", "side"]  # a side is one of two aligned files
 
 SUFFIX_FORMATS = {
     **{f".{name}": name for name in ("tsv", "csv", "jsonl", "json", "parquet", "npy")},
@@ -59,7 +59,8 @@ def open_table(source: Source, choices: ReadChoices, use: Use) -> RecordTable:
     if is_workbook:
         as_csv = copy.copy(choices)
         as_csv.separator, as_csv.encoding = ",", "utf-8"
-        return Delimited(Text(Sheet(source, choices), as_csv), ",", pairs)
+        text = Text(Sheet(source, choices), as_csv)
+        return Ragged(text, ",") if use == "baskets" else Delimited(text, ",", pairs)
     text = Text(source, choices)
     if choices.format != "text":
         _refuse_markup(text, use)
@@ -69,13 +70,16 @@ def open_table(source: Source, choices: ReadChoices, use: Use) -> RecordTable:
         table = tables.JsonTable(text, kind)
         table.unit = "row" if isinstance(source, HeldRecords) else table.unit
         return table
+    expected = {"tsv": "\t", "csv": ","}.get(named or "")
+    if use == "baskets":
+        return Ragged(text, expected)
     is_open = named in (None, "text") and not (choices.separator or choices.field or choices.text)
     first = text.head.lstrip().partition(b"\n")[0]
     if is_open and b"__eou__" in first and b"\t" not in first:
         return PlainText(text, "dialogue")
     if is_open and not pairs:
         return PlainText(text)
-    return Delimited(text, {"tsv": "\t", "csv": ","}.get(named or ""), pairs)
+    return Delimited(text, expected, pairs)
 
 
 def _refuse_markup(text: Text, use: Use) -> None:
@@ -207,7 +211,8 @@ class Part:
     def describe(self, conversations: int | None = None) -> str:
         """How it is read, in a few words."""
         how, shape = describe_format(self.table), self.shape
-        if shape is None or self.use == "side" or (how == "lines" and shape.kind == "text"):
+        is_lines = shape and shape.kind == "text" and how == "lines"
+        if shape is None or is_lines or self.use in ("side", "baskets"):
             return how
         rows = shape.messages or shape
         named = {role: [one] for role, one in (shape.roles | rows.roles).items()}

@@ -16,7 +16,7 @@ from phsic_torch.errors import InputError
 from phsic_torch.io.names import are_times, is_number
 from phsic_torch.io.options import BadRows, RowError, excerpt
 from phsic_torch.io.shapes import SampledField, Shape, children_of, means_true, unnested
-from phsic_torch.io.tables import Cells, Chunk, RecordTable, Start, strings, take
+from phsic_torch.io.tables import Cells, Chunk, RecordTable, Start, by_name, strings, take
 from phsic_torch.io.turns import (
     Number,
     Turn,
@@ -32,6 +32,7 @@ from phsic_torch.io.turns import (
     turns_in,
 )
 
+ITEM_GAP = "\x1f"  # between the items of a basket, which travels as one text
 _MOST_ITEMS = 8192  # at a time, however many one record holds
 
 
@@ -203,6 +204,9 @@ def _pairs_in(shape: Shape, record: Any) -> list[Pair]:
     roles = shape.roles
     if shape.kind == "text":
         return [Pair("", _cell(roles["text"], record, text_of))]
+    if shape.kind == "basket":
+        items = _basket(roles["text"].of(record, required=True))
+        return [Pair("", ITEM_GAP.join(items))] if items else []
     if shape.kind == "turns":
         return [Pair("", "", reply=_row(shape, record))]
     if shape.kind not in ("pair", "choice"):
@@ -229,6 +233,15 @@ def _pairs_in(shape: Shape, record: Any) -> list[Pair]:
         ys = dict.fromkeys(replies_in(roles["y"].of(record, required=True)))
         return [Pair(x, y, context) for y in ys]
     return [Pair(x, _cell(roles["y"], record, reply_text), context)]
+
+
+def _basket(record: Any) -> list[str]:
+    """The filled cells of a record, or those of the one list among its fields."""
+    cells = list(by_name(as_list(record)).values())
+    lists = [cell for cell in cells if isinstance(cell, list)]
+    if len(lists) > 1:
+        raise RowError("the record holds several lists (`field=` names the one of items)")
+    return [item for cell in (lists[0] if lists else cells) if (item := text_of(cell).strip())]
 
 
 def _cell(field: SampledField, record: Any, as_text: Callable[[Any], str]) -> Any:

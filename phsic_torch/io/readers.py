@@ -11,7 +11,7 @@ from phsic_torch.errors import InputError
 from phsic_torch.io.names import rank
 from phsic_torch.io.opening import HeldRecords, Part, Use, make_parts, sources_of
 from phsic_torch.io.options import BadRows, Field, FileOptions, Paths, checked_choices, counted, log
-from phsic_torch.io.pairing import Items, Pair
+from phsic_torch.io.pairing import ITEM_GAP, Items, Pair
 from phsic_torch.io.sources import LineReader, Text, open_sources
 from phsic_torch.io.tables import Cells, JsonTable, Start
 from phsic_torch.io.turns import chained, context_turns, without_end_marks
@@ -298,6 +298,20 @@ class TextFile(RecordFile):
             yield texts if arrow else _as_python(texts)
 
 
+class BasketFile(TextFile):
+    """Rows as lists of items, which `read_baskets` returns. Every pass reads the files afresh."""
+
+    _noun = "basket"
+
+    def batches(self, size: int, *, once: bool = False, arrow: bool = False) -> Iterator[Any]:
+        """As `TextFile.batches`, with a list of texts, or an Arrow list, for each row."""
+        import pyarrow.compute as pc
+
+        for texts in super().batches(size, once=once, arrow=True):
+            baskets = pc.split_pattern(texts, ITEM_GAP).cast(pa.large_list(pa.large_string()))
+            yield baskets if arrow else baskets.to_pylist()
+
+
 class CandidateFile(RecordFile):
     """Contexts with their candidate responses, which `read_candidates` returns, for `evaluate`.
 
@@ -479,6 +493,16 @@ def read_texts(paths: Any, *, field: Field = None, **options: Unpack[FileOptions
     choices = checked_choices("read_texts", options, field=field)
     choices.x = choices.y = choices.label = None  # a command's flags may be for its pairs
     return TextFile(make_parts([sources_of(paths)], choices, "texts"))
+
+
+def read_baskets(paths: Any, *, field: Field = None, **options: Unpack[FileOptions]) -> BasketFile:
+    """Open rows of any length, each as the list of its filled cells, less outer spaces.
+
+    A record that has a list among its fields gives that list. There is no header, unless `header`
+    is true. The options are those of `read_texts`.
+    """
+    choices = checked_choices("read_baskets", options, field=field)
+    return BasketFile(make_parts([sources_of(paths)], choices, "baskets"))
 
 
 def read_candidates(

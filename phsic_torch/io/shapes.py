@@ -119,7 +119,7 @@ class SampledField:
 class Shape:
     """How one file is read."""
 
-    kind: str  # "pair", "choice", "chat", "tree", "mapping", "turns", or "text" for single texts
+    kind: str  # "pair", "choice", "chat", "tree", "mapping", "turns", "text" or "basket"
     roles: dict[str, SampledField]
     groups: list[SampledField] = field(default_factory=list)  # say a row's conversation
     wrong: list[SampledField] = field(default_factory=list)  # hold wrong replies
@@ -265,6 +265,9 @@ class ShapeFinder:
                 "Choose it with `field=`, or read whole lines with `format='text'`",
             )
         return Shape("text", {"text": found[0]})
+
+    def for_baskets(self) -> Shape:
+        return Shape("basket", {"text": self._chosen("field") or self._whole})
 
     def of_turns(self, text: SampledField | None) -> Shape:
         """A turn in each row."""
@@ -544,12 +547,13 @@ def _is_choice(roles: dict[str, SampledField]) -> bool:
 
 def find_shape(table: RecordTable, use: str) -> Shape | None:
     """None where the table holds no record."""
-    as_texts = use == "texts"
+    as_texts = use in ("texts", "baskets")
     inner = (one for record in table.sample for one in unnested(record))
     records = table.sample if as_texts else list(itertools.islice(inner, SAMPLE_RECORDS))
     if not records:
         return None
     finder = ShapeFinder(table, records, table.is_named)
-    shape = finder.for_texts() if as_texts else finder.for_pairs(use == "test")
+    find = finder.for_baskets if use == "baskets" else finder.for_texts
+    shape = find() if as_texts else finder.for_pairs(use == "test")
     shape.as_texts, shape.is_nested = as_texts, records[0] is not table.sample[0]
     return shape
