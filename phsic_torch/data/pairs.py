@@ -23,6 +23,8 @@ _STREAM_ROWS = 4096
 
 
 class Pairs(ABC):
+    file: PairFile | None = None  # where they are a file's, or a table's that is read as one
+
     @abstractmethod
     def batches(self, size: int) -> Iterator[Batch]: ...
 
@@ -134,20 +136,22 @@ class _InMemory(Pairs):
 
 
 class _File(Pairs):
+    file: PairFile
+
     def __init__(
         self, file: PairFile, false_rows: Literal["keep", "drop", "attach"] = "keep"
     ) -> None:
-        self._file, self._false_rows, self._has_warned = file, false_rows, False
+        self.file, self._false_rows, self._has_warned = file, false_rows, False
 
     def batches(self, size: int) -> Iterator[Batch]:
         if self._false_rows == "attach":
             # In steps of one size, so that every pass attaches alike and numbers the rows alike.
-            return _cut(map(_attached, self._file.labelled_batches(_STREAM_ROWS)), size)
+            return _cut(map(_attached, self.file.labelled_batches(_STREAM_ROWS)), size)
         return self._plain_batches(size)
 
     def _plain_batches(self, size: int) -> Iterator[Batch]:
-        dropped, has_turns = 0, isinstance(self._file, ConversationFile)
-        for batch in self._file.labelled_batches(size):
+        dropped, has_turns = 0, isinstance(self.file, ConversationFile)
+        for batch in self.file.labelled_batches(size):
             xs, ys = (Contexts.of if has_turns else as_column)(batch.xs), as_column(batch.ys)
             if self._false_rows == "drop" and batch.is_true is not None:
                 rows = np.flatnonzero(batch.is_true)
@@ -159,15 +163,15 @@ class _File(Pairs):
             warn(f"{dropped:,} pairs labelled false were left out (`label='none'` keeps them)")
 
     def true_ones(self) -> Pairs:
-        return self if self._false_rows == "drop" else _File(self._file, "drop")
+        return self if self._false_rows == "drop" else _File(self.file, "drop")
 
     def with_negatives(self) -> Pairs:
-        return _File(self._file, "attach")
+        return _File(self.file, "attach")
 
     def shards(self, count: int) -> list[Pairs]:
-        if not self._file.paths:  # a table in this process's memory
+        if not self.file.paths:  # a table in this process's memory
             return super().shards(count)
-        return [_File(shard, self._false_rows) for shard in self._file.shards(count)]
+        return [_File(shard, self._false_rows) for shard in self.file.shards(count)]
 
 
 def _attached(batch: LabelledBatch) -> Batch:
