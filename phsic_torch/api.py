@@ -40,6 +40,7 @@ from phsic_torch.io import read_conllu as read_conllu
 from phsic_torch.io import read_conversations as read_conversations
 from phsic_torch.io import read_pairs as read_pairs
 from phsic_torch.io import read_texts as read_texts
+from phsic_torch.judging.replies.language_pmi import LanguageModelPMI as LanguageModelPMI
 from phsic_torch.judging.replies.reranker import Reranker as Reranker
 from phsic_torch.judging.translations.scorer import TranslationScorer as TranslationScorer
 from phsic_torch.plots.counts import plot_associates as plot_associates

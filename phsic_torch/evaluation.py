@@ -33,6 +33,7 @@ from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.io import CandidateFile, ConversationFile
 from phsic_torch.judging.replies.fitted import padded_places
 from phsic_torch.judging.replies.reranker import Reranker
+from phsic_torch.judging.replies.scorer import ReplyScorer
 from phsic_torch.judging.replies.terms import Bags, Rarity, overlap
 from phsic_torch.judging.replies.training import TooFewPairsError
 from phsic_torch.results import Table
@@ -75,7 +76,7 @@ def evaluate(
     test: Any,
     *,
     encoder: EncoderLike | None = None,
-    models: Mapping[str, Scorer | Reranker] | None = None,
+    models: Mapping[str, Scorer | ReplyScorer[Any]] | None = None,
     candidates: int = 10,
     seed: int = 0,
     device: DeviceLike = None,
@@ -89,6 +90,7 @@ def evaluate(
             list of (context, candidates, index of the right one).
         encoder: The encoder of every row. None is a small English sentence model.
         models: Scorers by name, in place of the default ones. A fitted one is not refitted.
+            `train` may be None if each is fitted or has a language model.
         candidates: How many responses to choose among. The wrong ones come from other test rows.
             Equal ones count once, so a copy of the true response is right. Any other tie is wrong.
         seed: For drawing those.
@@ -121,7 +123,10 @@ def evaluate(
         }
     if shared is None and any(is_text):
         shared = default_encoder()
-    pairs = None if all(model.n_pairs for model in models.values()) else _pairs(train).rereadable()
+    unfitted: dict[str, Any] = {
+        name: model for name, model in models.items() if _is_to_fit(model, train)
+    }
+    pairs = _pairs(train).rereadable() if unfitted else None
     if pairs and models_share_it and isinstance(shared, SentenceEncoder):
         _encode_ahead(pairs, shared, resolved)
     if pairs:
@@ -142,16 +147,21 @@ def evaluate(
     for name, model in models.items():
         start = time.perf_counter()
         try:
-            fitted = model if model.n_pairs else copy.copy(model).fit(pairs)
+            fitted = copy.copy(unfitted[name]).fit(pairs) if name in unfitted else model
         except TooFewPairsError as error:
             warn(f"{name} is left out: {error}")
             continue
-        seconds = 0.0 if model.n_pairs else time.perf_counter() - start
+        seconds = time.perf_counter() - start if name in unfitted else 0.0
         if isinstance(fitted, Reranker) and all(row["scorer"] != "bm25" for row in rows):
             add_row("bm25", _bm25(asked, len(questions.responses), resolved))
-        its_own = _with_echoes(with_turns) if isinstance(fitted, Reranker) else asked
+        its_own = _with_echoes(with_turns) if isinstance(fitted, ReplyScorer) else asked
         add_row(name, _scores(fitted, its_own), seconds)
     return Table(rows)
+
+
+def _is_to_fit(model: Any, train: Any) -> bool:
+    goes_without = train is None and getattr(model, "language_model", None)
+    return hasattr(model, "fit") and not (model.n_pairs or goes_without)
 
 
 def _pairs(data: Any) -> Pairs:
@@ -175,10 +185,10 @@ def _with_echoes(questions: Questions) -> Questions:
     return questions._replace(responses=responses, candidates=candidates)
 
 
-def _scores(model: Scorer | Reranker, questions: Questions) -> Tensor:
+def _scores(model: Scorer | ReplyScorer[Any], questions: Questions) -> Tensor:
     tally = Tally()
-    if isinstance(model, Reranker):
-        scores = model.fitted().logits(*questions[:3], tally)
+    if isinstance(model, ReplyScorer):
+        scores: Tensor = model.fitted().logits(*questions[:3], tally)
     else:
         form, (contexts, responses, *_) = model.fitted().form, questions
         a, b = form.encoded(contexts, "x", tally), form.encoded(responses, "y", tally)

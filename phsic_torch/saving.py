@@ -113,6 +113,14 @@ def load(
         raise InputError(f"{_name_of(path)} cannot be loaded: {problem}") from error
 
 
+def is_saved(path: PathLike) -> bool:
+    """Whether it is a file that begins as ours do. A pipe is not read."""
+    if not Path(path).is_file():
+        return False
+    with Path(path).open("rb") as file:
+        return file.read(8 + len(_OPENING))[8:] == _OPENING
+
+
 def _name_of(path: PathLike) -> str:
     return "standard input" if os.fspath(path) == "-" else os.fspath(path)
 

@@ -51,3 +51,21 @@ def save_transformer(folder, seed=0, kind="bert", tokens=8, dtype=torch.float32)
         tokenizer_object=_tokenizer(), pad_token="[PAD]", unk_token="[UNK]", model_max_length=tokens
     ).save_pretrained(folder)
     return str(folder)
+
+
+def save_causal_model(folder, seed=0, kind="llama", positions=512):
+    """A language model of bytes. Its random weights are large, so that a context matters."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+    letters = ["<s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({letter: at for at, letter in enumerate(letters)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>").save_pretrained(folder)
+    sizes = _SIZES | {"vocab_size": len(letters), "max_position_embeddings": positions}
+    ends = {"bos_token_id": 0, "eos_token_id": 0}
+    config = AutoConfig.for_model(kind, initializer_range=0.3, **sizes, **ends)
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return str(folder)

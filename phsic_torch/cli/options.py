@@ -124,9 +124,42 @@ class RunOptions:
 
 
 @dataclass(frozen=True)
+class LanguageOptions:
+    language_model: bool = flag(
+        "--language-model", "A reranker with a language model, which needs no fit.", "Model"
+    )
+    language_model_name: str | None = _model(
+        "NAME", "The same with this model or folder, in place of SmolLM2-135M."
+    )
+
+    @property
+    def choice(self) -> str | bool:
+        """As `Reranker` takes it."""
+        return self.language_model_name or self.language_model
+
+    def model(self, run: RunOptions, path: str | None, *kinds: str) -> Any:
+        """The saved model, with the language model if one is asked for. That needs no file."""
+        if path is None and not self.choice:
+            raise ValueError("give a model file, or --language-model to work without one")
+        if path is None:
+            encoder = phsic.SentenceEncoder(cache=run.cache, precision="auto")
+            model = phsic.Reranker(encoder, run.device, language_model=self.choice)
+        elif self.choice:
+            model = run.load(path, "reranker").with_language_model(self.language_model_name)
+        else:
+            model = run.load(path, *kinds)
+        if name := getattr(model, "language_model", None):
+            say(f"language model: {name}")
+            model.score("Ready?", "Yes.")  # so that it loads, or fails, before any request
+        return model
+
+
+@dataclass(frozen=True)
 class FitOptions:
     measure: Literal["reranker", "kernel-pmi", "phsic"] | None = _model(
-        None, "reranker is best for conversations and search. The default is kernel-pmi."
+        None,
+        "reranker is best for conversations and search. The default is kernel-pmi, but phsic "
+        "fit takes reranker for conversations.",
     )
     encoder: str | None = _model(
         "NAME",
@@ -157,13 +190,19 @@ class FitOptions:
     pooling: Literal["mean", "sum"] | None = _word_vectors(None, "The default is mean.")
     word_limit: int | None = _word_vectors("N", "Read only N words.")
 
-    def scorer(self, run: RunOptions, pairs: "phsic.PairFile") -> "Model":
+    def scorer(
+        self, run: RunOptions, pairs: "phsic.PairFile", language: str | bool = False
+    ) -> "Model":
         """An unfitted model of the chosen measure."""
-        model = self.scorer_of(self.measure or "kernel-pmi", self.encoders(run, pairs), run)
+        model = self.scorer_of(
+            self.measure or "kernel-pmi", self.encoders(run, pairs), run, language
+        )
         say(f"measure: {model.kind}")
         return model
 
-    def scorer_of(self, measure: str, encoders: "Encoders", run: RunOptions) -> "Model":
+    def scorer_of(
+        self, measure: str, encoders: "Encoders", run: RunOptions, language: str | bool = False
+    ) -> "Model":
         from phsic_kernels.restoring import VECTOR_KERNELS
 
         if self.measure in ("phsic", "reranker"):
@@ -172,7 +211,9 @@ class FitOptions:
             self._refuse(("uncentred",), "--measure phsic")
         if measure == "reranker":
             self._refuse(_KERNEL_OPTIONS, "--measure kernel-pmi or phsic")
-            return phsic.Reranker(encoders["x"], run.device, seed=self.seed)
+            return phsic.Reranker(
+                encoders["x"], run.device, seed=self.seed, language_model=language
+            )
         names = self.kernel, self.kernel_y or self.kernel
         if set(names) == {"delta"}:
             self._refuse(("encoder", "encoder_y"), "a kernel other than delta")
@@ -206,6 +247,11 @@ class FitOptions:
             return [self.measure]
         has_kernels = any(name in _KERNEL_OPTIONS for name in self.given)
         return ["phsic", "kernel-pmi", *["reranker"] * (holds_texts(pairs) and not has_kernels)]
+
+    @property
+    def suit_a_reranker(self) -> bool:
+        kernel_options = {*_KERNEL_OPTIONS, *_KERNEL_PMI_OPTIONS, "uncentred"}
+        return self.measure in (None, "reranker") and kernel_options.isdisjoint(self.given)
 
     @property
     def given(self) -> list[str]:

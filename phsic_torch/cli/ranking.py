@@ -11,7 +11,7 @@ import typer
 
 import phsic_torch as phsic
 from phsic_torch.cli.console import print_table, say
-from phsic_torch.cli.options import INDEX_KINDS, SCORER_KINDS, ModelFile, RunOptions, option
+from phsic_torch.cli.options import INDEX_KINDS, SCORER_KINDS, LanguageOptions, RunOptions, option
 from phsic_torch.cli.read_options import ReadOptions
 from phsic_torch.errors import InputError
 
@@ -20,7 +20,9 @@ _TEXT_NAMES = ("text", "response", "content")
 
 
 def rerank(
-    model: ModelFile,
+    model: Annotated[
+        str | None, typer.Argument(help="A file written by phsic fit. --language-model needs none.")
+    ] = None,
     file: Annotated[
         str,
         typer.Argument(
@@ -32,10 +34,15 @@ def rerank(
     query: str | None = option("TEXT", "Rank the file's lines for this text."),
     top_k: int | None = option("K", "Give only the best K.", "--top-k", "-k", min=0),
     run: RunOptions,
+    language: LanguageOptions,
     reading: ReadOptions,
 ) -> None:
     """Order candidate responses, best first."""
-    scorer = run.scorer(model)
+    from phsic_torch.saving import is_saved
+
+    if language.choice and model and file == "-" and not is_saved(model):
+        model, file = None, model
+    scorer = language.model(run, model, *SCORER_KINDS)
     if query is not None:
         hits = scorer.rank(query, reading.texts(file), top_k, return_documents=True)
         print_table(["corpus_id", "score", "text"], (list(hit.values()) for hit in hits))

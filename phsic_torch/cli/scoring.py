@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -12,6 +13,7 @@ import phsic_torch as phsic
 from phsic_torch.cli.console import print_table, say
 from phsic_torch.cli.options import (
     FitOptions,
+    LanguageOptions,
     ModelFile,
     PairsFile,
     RunOptions,
@@ -47,25 +49,38 @@ def fit(
     scheduler: Scheduler = None,
     run: RunOptions,
     options: FitOptions,
+    language: LanguageOptions,
     reading: ReadOptions,
 ) -> None:
     """Learn from pairs that belong together, and save the model."""
-    from phsic_torch.io import check_outputs
+    from phsic_torch.io import check_outputs, with_any_history
 
-    if like and options.given:
+    if like and (options.given or language.choice):
         raise ValueError("--like takes every setting from its model: leave out the other ones")
-    data = read_for(options.measure, reading, pairs, y_file)
+    _check_suits(language, options)
+    data = read_for("reranker" if language.choice else options.measure, reading, pairs, y_file)
+    if options.suit_a_reranker and not like:
+        data = with_any_history(data)
+    if isinstance(data, phsic.ConversationFile):
+        options = replace(options, measure="reranker")
     check_outputs([output], [*data.paths, *options.input_files, like])
     with connect(scheduler) as client:
         if like:
             empty = run.load(like, "kernel-pmi", "phsic").empty_copy()
             model = empty.partial_fit(data, client=client)
         else:
-            model = options.scorer(run, data).fit(data, client=client)
+            model = options.scorer(run, data, language.choice).fit(data, client=client)
     phsic.save(model, output, compact=compact)
     say(f"fitted on {model.n_pairs:,} pairs and saved to {output}")
     if set(options.given) <= {"encoder"} and not like and holds_texts(data):
         say("for conversations or search, --measure reranker ranks better, and rejects echoes")
+
+
+def _check_suits(language: LanguageOptions, options: FitOptions) -> None:
+    if language.choice and not options.suit_a_reranker:
+        raise ValueError(
+            "--language-model applies only to a reranker, which takes no kernel option"
+        )
 
 
 def score(
@@ -123,12 +138,16 @@ def evaluate(
     as_json: bool = flag("--json", "Print a JSON list of rows."),
     run: RunOptions,
     options: FitOptions,
+    language: LanguageOptions,
     reading: ReadOptions,
 ) -> None:
     """Compare chance, cosine, BM25 and the scorers at picking the true response."""
+    _check_suits(language, options)
     pairs = reading.pairs(train, train_y)
     encoders, measures = options.encoders(run, pairs), options.measures_to_compare(pairs)
-    models = {measure: options.scorer_of(measure, encoders, run) for measure in measures}
+    models = {
+        measure: options.scorer_of(measure, encoders, run, language.choice) for measure in measures
+    }
     models |= {"saved": run.scorer(model)} if model else {}
     # The last model decides, so that a saved kernel scorer is tested as it was fitted.
     has_turns = [*models.values()][-1].kind == "reranker"

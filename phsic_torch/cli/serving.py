@@ -11,14 +11,16 @@ from typing import Annotated
 import typer
 
 from phsic_torch.cli.console import say
-from phsic_torch.cli.options import INDEX_KINDS, SCORER_KINDS, RunOptions, option
+from phsic_torch.cli.options import INDEX_KINDS, SCORER_KINDS, LanguageOptions, RunOptions, option
 from phsic_torch.errors import import_extra
 
 KEY_VARIABLE = "PHSIC_API_KEY"
 
 
 def serve(
-    model: Annotated[str, typer.Argument(help="A fitted model, or an index.")],
+    model: Annotated[
+        str | None, typer.Argument(help="A fitted model, or an index. --language-model needs none.")
+    ] = None,
     *,
     host: str = option(
         "ADDRESS", "Where to listen. 0.0.0.0 is every network.", default="127.0.0.1"
@@ -28,6 +30,7 @@ def serve(
     max_body_mb: float = option("MB", "The largest request.", default=4, min=0.001, max=4096),
     max_queue: int = option("N", "The most requests that may wait.", default=128, min=1),
     run: RunOptions,
+    language: LanguageOptions,
 ) -> None:
     """Answer rerank requests over HTTP, as Cohere, Jina and TEI do.
 
@@ -45,7 +48,7 @@ def serve(
         # A blank or long text is for its client to mind, and would fill the log.
         warnings.filterwarnings("ignore", r"[\d,]+ (of [\d,]+ rows|texts are longer)")
         limits = Limits(int(max_body_mb * 2**20), max_documents, max_queue)
-        service = Service(run.load(model, *SCORER_KINDS, *INDEX_KINDS), key, limits)
+        service = Service(language.model(run, model, *SCORER_KINDS, *INDEX_KINDS), key, limits)
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
         asyncio.run(service.run(listener, lambda: _until_sigterm(url)))
 

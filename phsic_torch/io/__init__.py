@@ -32,6 +32,7 @@ from phsic_torch.io.readers import read_json_lines as read_json_lines
 from phsic_torch.io.readers import read_pairs as read_pairs
 from phsic_torch.io.readers import read_test_file as read_test_file
 from phsic_torch.io.readers import read_texts as read_texts
+from phsic_torch.io.readers import with_any_history as with_any_history
 from phsic_torch.io.sources import expand_globs as expand_globs
 from phsic_torch.io.sources import format_suffix as format_suffix
 from phsic_torch.io.turns import MAX_HISTORY as MAX_HISTORY

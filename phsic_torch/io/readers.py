@@ -553,6 +553,15 @@ def read_test_file(
     return ConversationFile(parts) if conversations else PairFile(parts)
 
 
+def with_any_history(pairs: PairFile) -> PairFile:
+    """A `ConversationFile` of the same records if they hold conversations, or else these pairs."""
+    if (shape := pairs._first.shape) is None:
+        return pairs
+    x = shape.roles.get("x")
+    has_turns = shape.kind in ("chat", "tree", "mapping", "turns") or (x and x.holds_turns)
+    return ConversationFile(pairs._parts) if has_turns else pairs
+
+
 def read_held(records: Any, conversations: bool) -> tuple[PairFile, list[int] | None]:
     """A table or any iterable of dicts, as its JSON Lines would be read.
 

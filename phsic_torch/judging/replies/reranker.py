@@ -1,33 +1,42 @@
 """`Reranker`: the probability that a reply is the true one for its context."""
 
-from typing import Any, Self
+import copy
+import os
+from dataclasses import replace
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
 
-from phsic_kernels.checks import require_memory, warn, whole_number
+from phsic_kernels.checks import whole_number
 from phsic_kernels.devices import DeviceLike, in_plain_mode, on_device, resolve_device
 from phsic_kernels.encoders.sentence import default_encoder
 from phsic_kernels.kernels.base import EncoderLike, Kernel, as_encoder
 from phsic_kernels.restoring import Restorer
-from phsic_torch.data.columns import Contexts, as_contexts, as_replies, as_turns
-from phsic_torch.data.pairs import Pairs, as_conversations
+from phsic_torch.data.columns import Contexts, Texts, as_replies, as_turns
+from phsic_torch.data.pairs import as_conversations
 from phsic_torch.data.passes import Passes
+from phsic_torch.judging.replies.blend import Blend, Effect
 from phsic_torch.judging.replies.fitted import FittedReranker, probabilities
+from phsic_torch.judging.replies.language_pmi import LanguageModel
+from phsic_torch.judging.replies.scorer import ReplyScorer
 from phsic_torch.judging.replies.search import RerankerIndex
 from phsic_torch.judging.replies.training import fit_reranker
-from phsic_torch.results import Hits, Table
-from phsic_torch.scoring.estimator import Estimator, one_number_for_sklearn, percentiles, ranked
-from phsic_torch.scoring.form import NO_SCORE, best_first, score_pairs
-from phsic_torch.scoring.space import SCORED_NAN, Space, Tally
+from phsic_torch.results import Table
+from phsic_torch.scoring.estimator import percentiles
+from phsic_torch.scoring.form import NO_SCORE
+from phsic_torch.scoring.space import Space, Tally
 
 
-class Reranker(Estimator[FittedReranker]):
+class Reranker(ReplyScorer[FittedReranker | Blend]):
     """Gives the probability that a reply is the true one, from a conversation or a question.
 
     It needs no labels. It fits KernelPMI over the history, and then a small judge that weighs
     that score with cosines, shared words and style, against wrong replies that it makes itself.
     A score of 0.5 means that the reply is as likely to be random as true.
+
+    With a language model it works at once, with no fit. A fit then adds the other signals, and
+    weighs the language model against them on a sample of the pairs.
 
     A context is a text, or a list of turns with the oldest first. A turn is a text or a
     `{"role": ..., "content": ...}` message. The last 32 turns are read.
@@ -37,6 +46,10 @@ class Reranker(Estimator[FittedReranker]):
             download. None is a small English sentence model, in the hardware's fastest precision.
         device: "cpu" (the default) or "cuda".
         seed: For the samples and the wrong replies.
+        language_model: True for that of `LanguageModelPMI`, or the name or folder of another.
+        shortlist: In `rank` and `score_matrix`, the language model reads only this many replies to
+            a context: the best by the other signals, or by cosine before a fit. The rest score
+            below them. `score` and `predict` have it read every pair.
 
     Example:
         >>> from phsic_torch import HashedNgrams, Reranker, read_pairs, sample_path
@@ -49,13 +62,49 @@ class Reranker(Estimator[FittedReranker]):
     kind = "reranker"
 
     def __init__(
-        self, encoder: EncoderLike | None = None, device: DeviceLike = None, *, seed: int = 0
+        self,
+        encoder: EncoderLike | None = None,
+        device: DeviceLike = None,
+        *,
+        seed: int = 0,
+        language_model: bool | str | os.PathLike[str] | None = False,
+        shortlist: int = 20,
     ) -> None:
         if isinstance(encoder, Kernel):
             raise TypeError(f"a Reranker chooses its own kernels: give an encoder, not {encoder!r}")
         self._encoder = None if encoder is None else as_encoder(encoder)
         self._device = resolve_device(device)
         self._seed = whole_number("seed", seed, 0, 2**32)
+        self._shortlist = whole_number("shortlist", shortlist)
+        if language_model is not None and language_model is not False:
+            model = LanguageModel.named(language_model, self._device)
+            self._fitted = Blend(model, self._shortlist, self._encoder)
+
+    @property
+    def language_model(self) -> str | None:
+        """The name of its language model, if it has one."""
+        return self._fitted.model.name if isinstance(self._fitted, Blend) else None
+
+    def with_language_model(self, model: str | os.PathLike[str] | None = None) -> Self:
+        """Give a copy that has a language model, which is not weighed until the next fit.
+
+        Args:
+            model: Its name or folder. If there is one already, this is the place to which it has
+                moved, and None keeps it.
+        """
+        other, fitted = copy.copy(self), self.fitted()
+        named = LanguageModel.named(model or self.language_model, self._device)
+        if isinstance(fitted, Blend):
+            other._fitted = replace(fitted, model=named)
+        else:
+            other._fitted = Blend(named, self._shortlist, self._encoder).beside(fitted)
+        other._arguments = self._arguments | {"language_model": named.name}
+        return other
+
+    def _cheap(self) -> FittedReranker:
+        """All that was fitted but the language model."""
+        fitted = self.fitted(least=2)
+        return cast(FittedReranker, fitted.cheap) if isinstance(fitted, Blend) else fitted
 
     @in_plain_mode
     @torch.no_grad()
@@ -80,81 +129,18 @@ class Reranker(Estimator[FittedReranker]):
         pairs = as_conversations(contexts, responses, negatives).with_negatives()
         pairs.first()  # refuses a source with none
         encoder = self._encoder or default_encoder(precision="auto")
-        self._fitted = fit_reranker(Passes(pairs, client), encoder, self._device, self._seed)
+        if blend := self._fitted if isinstance(self._fitted, Blend) else None:
+            blend.model.loaded()  # a wrong name is told before the long work
+        fitted = fit_reranker(Passes(pairs, client), encoder, self._device, self._seed)
+        self._fitted = blend.beside(fitted) if blend else fitted
         return self
-
-    @one_number_for_sklearn
-    @in_plain_mode
-    def score(self, contexts: Any, responses: Any = None, *, client: Any = None) -> Tensor:
-        """Score each context with the reply in the same row.
-
-        Args:
-            contexts: The contexts, or the pairs, as `fit` takes them. One context serves for all
-                the replies. With one bare reply, a list of texts is the turns of one context.
-            responses: The replies.
-            client: A `distributed.Client`, to do the work on a Dask cluster.
-
-        Returns:
-            A tensor (n,) of probabilities, with NaN where a side is blank.
-        """
-        return score_pairs(self.fitted(), Passes(_pairs(contexts, responses), client))
-
-    @in_plain_mode
-    def score_matrix(self, contexts: Any, responses: Any) -> Tensor:
-        """Score every context with every reply.
-
-        Args:
-            contexts: n contexts.
-            responses: m replies.
-
-        Returns:
-            A tensor (n, m) of probabilities.
-        """
-        rows, replies, tally = as_contexts(contexts), as_replies(responses), Tally()
-        what = f"{len(rows):,} x {len(replies):,} scores"
-        require_memory(12 * len(rows) * len(replies), self._device, what, "use index and search")
-        scores = probabilities(self.fitted().logits(rows, replies, None, tally))
-        tally.warn(SCORED_NAN)
-        return scores
-
-    @in_plain_mode
-    def rank(
-        self,
-        query: Any,
-        documents: Any,
-        top_k: int | None = None,
-        return_documents: bool = False,
-        **keywords: Any,
-    ) -> Hits:
-        """Order candidate replies for one context, as `CrossEncoder.rank` does.
-
-        Args:
-            query: One context: a text, or a list of turns or messages.
-            documents: The candidates.
-            top_k: How many to give. None gives all.
-            return_documents: Whether each hit includes its `text`.
-            **keywords: Those of `CrossEncoder`, as `predict` takes them.
-
-        Returns:
-            Dicts of `corpus_id` (the position in `documents`) and `score`, best first.
-        """
-        if isinstance(documents, str) and not isinstance(query, str):
-            raise TypeError("rank takes the context first, then a list of replies: got one reply")
-        context, replies, tally = Contexts.of([as_turns(query)]), as_replies(documents), Tally()
-        if not context.values[0].strip():
-            warn("the context is blank, or holds only system and tool messages")
-        logits = self.fitted().logits(context, replies, None, tally)[0].cpu()
-        tally.warn(SCORED_NAN)
-        shown = replies if return_documents else None
-        return ranked(
-            self._activation(keywords)(probabilities(logits)), best_first(logits), top_k, shown
-        )
 
     @in_plain_mode
     def index(self, responses: Any, *, method: str = "exact") -> RerankerIndex:
         """Prepare many replies or documents for repeated search.
 
-        A search finds candidates by their vectors and by their words, and then judges those.
+        A search finds candidates by their vectors and by their words, and then judges those. A
+        language model takes no part in it: `rank` the hits to use that.
 
         Args:
             responses: Texts, or `read_texts(...)`.
@@ -163,7 +149,7 @@ class Reranker(Estimator[FittedReranker]):
         Returns:
             An `Index`, whose `search` takes contexts.
         """
-        return RerankerIndex(self.fitted(), method).add(responses)
+        return RerankerIndex(self._cheap(), method).add(responses)
 
     def percentile(self, contexts: Any, responses: Any = None) -> Tensor:
         """Compare each pair's score with those of random replies.
@@ -185,7 +171,7 @@ class Reranker(Estimator[FittedReranker]):
         Args:
             scores: As `score` gave them.
         """
-        mismatched = probabilities(self.fitted().mismatched).double().logit()
+        mismatched = probabilities(self.fitted(least=2).mismatched).double().logit()
         return percentiles(scores.double().logit(), mismatched).float()
 
     @in_plain_mode
@@ -205,27 +191,31 @@ class Reranker(Estimator[FittedReranker]):
         fitted, replies = self.fitted(), as_replies(response)
         if len(replies) != 1:
             raise ValueError(f"expected one response, got {len(replies)}")
-        contexts = fitted.signals.encode_contexts(Contexts.of([as_turns(context)]), Tally())
-        reply = fitted.signals.encode(replies.values, "y", Tally())
-        if not (contexts.usable & reply.usable).all():
-            raise ValueError(NO_SCORE)
-        values = fitted.signals.of(contexts, reply, contexts.slots.new_zeros(1, 1))
-        rows = fitted.judges.effects(values[0, 0])
+        contexts = Contexts.of([as_turns(context)])
+        if isinstance(fitted, Blend):
+            cheap = _effects(fitted.cheap, contexts, replies) if fitted.cheap else []
+            rows = fitted.effects(contexts, replies, cheap)
+        else:
+            rows = _effects(fitted, contexts, replies)
         return Table(dict(zip(("signal", "value", "effect"), row, strict=True)) for row in rows)
 
     def __repr__(self) -> str:
-        state = f"fitted on {self.n_pairs:,} pairs" if self._fitted else "not fitted"
+        state = f"fitted on {self.n_pairs:,} pairs" if self.n_pairs else "not fitted"
+        state += f", with {self.language_model}" if self.language_model else ""
         return f"<Reranker({'' if self._encoder is None else repr(self._encoder)}), {state}>"
 
     def summary(self) -> dict[str, str | int | float]:
         """The facts that `phsic info` and Jupyter show."""
-        if (fitted := self._fitted) is None:
-            return {"pairs": 0}
+        language = {"language model": self.language_model} if self.language_model else {}
+        if not self.n_pairs:
+            return {"pairs": 0, **language}
+        fitted = self._cheap()
         return {
             "pairs": fitted.count,
             "kernel": " + ".join(map(repr, fitted.space.recipes["y"].learnt)),
             "history": "learnt" if fitted.signals.has_history else "none in the training pairs",
             "negatives": "learnt" if fitted.judges.negatives else "its own",
+            **language,
         }
 
     def to_state(self, compact: bool = False) -> dict[str, Any]:
@@ -235,8 +225,12 @@ class Reranker(Estimator[FittedReranker]):
             compact: Whether to keep only what scoring needs.
         """
         fitted, encoder = self.fitted(), None if self._encoder is None else self._encoder.to_state()
-        state = {"encoder": encoder, "seed": self._seed, "space": fitted.space.to_state()}
-        return state | fitted.to_state(compact)
+        state: dict[str, Any] = {"encoder": encoder, "seed": self._seed}
+        if isinstance(fitted, Blend):
+            state["language_model"] = fitted.to_state()
+        if cheap := fitted.cheap if isinstance(fitted, Blend) else fitted:
+            state |= {"space": cheap.space.to_state()} | cheap.to_state(compact)
+        return state
 
     @classmethod
     def from_state(cls, state: dict[str, Any], device: torch.device, **given: Any) -> Self:
@@ -249,23 +243,20 @@ class Reranker(Estimator[FittedReranker]):
         """
         state, restorer = on_device(state, device), Restorer(**given)
         encoder = None if state["encoder"] is None else restorer.encoder(state["encoder"], "x")
-        model = cls(encoder, device, seed=state["seed"])
-        space = Space.from_state(state["space"], restorer, device)
-        model._fitted = FittedReranker.from_state(state, space)
+        model, cheap = cls(encoder, device, seed=state["seed"]), None
+        if "space" in state or "language_model" not in state:
+            space = Space.from_state(state["space"], restorer, device)
+            model._fitted = cheap = FittedReranker.from_state(state, space)
+        if saved := state.get("language_model"):
+            model.set_params(language_model=saved["name"], shortlist=saved["shortlist"])
+            model._fitted = cast(Blend, model._fitted).restored(saved, cheap)
         return model
 
 
-def _pairs(contexts: Any, responses: Any) -> Pairs:
-    if responses is None:
-        return as_conversations(contexts)
-    is_flat = isinstance(contexts, list | tuple) and all(isinstance(t, str) for t in contexts)
-    rows = as_contexts([contexts] if isinstance(responses, str) and is_flat else contexts)
-    replies = as_replies(responses)
-    if len(rows) == 1:
-        rows = Contexts.of(rows.turns * len(replies))
-    if len(rows) != len(replies):
-        raise ValueError(
-            f"there are {len(rows):,} contexts but {len(replies):,} replies: they must pair "
-            "up. For one context of several turns, write [context]"
-        )
-    return as_conversations(rows, replies)
+def _effects(fitted: FittedReranker, context: Contexts, reply: Texts) -> list[Effect]:
+    contexts = fitted.signals.encode_contexts(context, Tally())
+    encoded = fitted.signals.encode(reply.values, "y", Tally())
+    if not (contexts.usable & encoded.usable).all():
+        raise ValueError(NO_SCORE)
+    values = fitted.signals.of(contexts, encoded, contexts.slots.new_zeros(1, 1))
+    return fitted.judges.effects(values[0, 0])

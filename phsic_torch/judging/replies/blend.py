@@ -1,0 +1,182 @@
+"""A Reranker with a language model: cheap signals make a shortlist, and the model reads that."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from phsic_kernels.checks import saved_floats
+from phsic_kernels.encoders.base import Encoder, Side
+from phsic_kernels.encoders.sentence import default_encoder
+from phsic_kernels.features import Inputs
+from phsic_torch.data.columns import Contexts, Texts, as_contexts, as_replies
+from phsic_torch.judging.replies.fitted import DEPTH, FittedReranker, newest_turns
+from phsic_torch.judging.replies.guards import Words, penalties
+from phsic_torch.judging.replies.language_pmi import LanguageModel, picked, usable
+from phsic_torch.scoring.form import NO_SCORE
+from phsic_torch.scoring.space import Tally
+
+Effect = tuple[str, float, float]  # a signal's name, its value and its part in the log-odds
+
+_PAIRS_AT_ONCE = 2**13
+_LIKELIHOOD = 0.5  # the weight of log P(reply | context) for each token, beside PMI / sqrt(tokens)
+_WIDEST = 8.0  # a signal nears this and never reaches it, so the guards always outweigh it
+
+
+class Weights(NamedTuple):
+    """log-odds = cheap * those of the fitted signals + language * the model's signal + shift."""
+
+    cheap: float
+    language: float
+    shift: float
+
+
+_WITHOUT_FIT, _BEFORE_WEIGHING = Weights(0.0, 1.5, 0.0), Weights(0.7, 1.4, 0.0)
+
+
+@dataclass(frozen=True)
+class Blend:
+    """It stands in for a `FittedReranker`, and like that it is never edited."""
+
+    model: LanguageModel
+    shortlist: int
+    encoder: Encoder | None  # for the cosine, before a fit
+    cheap: FittedReranker | None = None
+    weights: Weights = _WITHOUT_FIT
+    probe: float | None = None  # of the model that the weights were learnt for
+    sampled: Tensor | None = (
+        None  # the sorted log-odds of the random replies that it was weighed on
+    )
+
+    @property
+    def count(self) -> int:
+        return self.cheap.count if self.cheap else 0
+
+    @property
+    def mismatched(self) -> Tensor:
+        none = torch.zeros(0, dtype=torch.float32, device=self.model.device)
+        return none if self.sampled is None else self.sampled.to(none.device)
+
+    def to(self, device: torch.device) -> "Blend":
+        return replace(
+            self, model=self.model.to(device), cheap=self.cheap and self.cheap.to(device)
+        )
+
+    def beside(self, cheap: FittedReranker) -> "Blend":
+        """With weights that suit conversation in general."""
+        return Blend(
+            self.model,
+            self.shortlist,
+            self.encoder,
+            cheap,
+            _BEFORE_WEIGHING,
+            None,
+            cheap.mismatched,
+        )
+
+    @torch.no_grad()
+    def logits(self, contexts: Any, replies: Any, rows: Tensor | None, tally: Tally) -> Tensor:
+        """The log-odds of n contexts, each with the m replies that `rows` picks, or with all."""
+        contexts, replies = as_contexts(contexts), as_replies(replies)
+        rows, (replies, places) = picked(rows, contexts, replies), replies.distinct()
+        rows, device, inner = places[rows], self.model.device, Tally()
+        logits = torch.zeros(rows.shape, dtype=torch.float32, device=device)
+        if not rows.numel():
+            return logits
+        guards = self.guards(contexts, replies, rows)
+        if self.cheap:
+            cheap = self.cheap.logits(contexts, replies, rows, inner)
+        elif rows.shape[1] > self.shortlist:
+            cheap = self._cosines(contexts, replies, rows) + guards
+        else:
+            cheap = logits
+        cheap = cheap.where(usable(contexts, replies, rows).to(device), math.nan)
+        is_read = _among_best(cheap, rows.to(device), self.shortlist)
+        signal = self.signal(contexts, replies, rows.where(is_read.cpu(), -1))
+        logits = self.weights.cheap * cheap + self.weights.language * signal + self.weights.shift
+        logits += guards
+        # The rest keep their order and their gaps, from a little below the last that was read.
+        lowest = logits.where(is_read, math.inf).amin(dim=1, keepdim=True)
+        cut = cheap.where(is_read, math.inf).amin(dim=1, keepdim=True)
+        logits = logits.where(is_read, lowest - 1 + cheap - cut)
+        tally.truncated += inner.truncated
+        tally.count(logits.numel(), ~logits.isnan())
+        return logits
+
+    def signal(self, contexts: Contexts, replies: Texts, rows: Tensor) -> Tensor:
+        """PMI says whether a reply follows from its context, and likelihood whether it is sound."""
+        if self.probe is not None and abs(self.model.loaded().probe - self.probe) > 0.05:
+            raise ValueError(
+                f"{self.model.name} is not the language model that this Reranker was fitted with: "
+                "restore that one, or fit again"
+            )
+        pmi, given, tokens = self.model.likelihoods(contexts, replies, rows)
+        return _WIDEST * ((pmi / tokens.sqrt() + _LIKELIHOOD * given / tokens) / _WIDEST).tanh()
+
+    def guards(self, contexts: Contexts, replies: Texts, rows: Tensor) -> Tensor:
+        """A language model loves an echo, and a loop."""
+        device, step = self.model.device, max(1, _PAIRS_AT_ONCE // rows.shape[1])
+        words, blocks = Words.of(replies.values, device), []
+        for at in range(0, len(rows), step):
+            turns, slots = newest_turns(contexts[at : at + step], DEPTH, device)
+            used, places = torch.unique(rows[at : at + step].to(device), return_inverse=True)
+            blocks.append(penalties(Words.of(turns, device), slots, words[used], places))
+        return torch.cat(blocks)
+
+    def _cosines(self, contexts: Contexts, replies: Texts, rows: Tensor) -> Tensor:
+        """With the last turn, and half that with the turn before."""
+        encoder, device = self.encoder or default_encoder(precision="auto"), self.model.device
+
+        def vectors(texts: list[str], side: Side) -> Tensor:
+            return normalize(Inputs(texts, side, device).vectors(encoder).float(), dim=1)
+
+        turns, slots = newest_turns(contexts, 2, device)
+        weights = (slots >= 0) * 0.5 ** torch.arange(slots.shape[1], device=device).float()
+        x, y = (
+            (vectors(turns, "x")[slots] * weights[..., None]).sum(dim=1),
+            vectors(replies.values, "y"),
+        )
+        step = max(1, _PAIRS_AT_ONCE // rows.shape[1])
+        blocks = zip(x.split(step), rows.to(device).split(step), strict=True)
+        return torch.cat([(y[picks] @ some[..., None])[..., 0] for some, picks in blocks])
+
+    def effects(self, context: Contexts, reply: Texts, cheap: list[Effect]) -> list[Effect]:
+        """For one pair, from those of its fitted signals. The baseline comes last."""
+        rows = picked(None, context, reply)
+        if math.isnan(signal := float(self.signal(context, reply, rows))):
+            raise ValueError(NO_SCORE)
+        guard = float(self.guards(context, reply, rows))
+        found = {name: (value, self.weights.cheap * effect) for name, value, effect in cheap}
+        baseline = found.pop("baseline", (0, 0))[1] + self.weights.shift
+        value, effect = found.get("echo", (float(guard < 0), 0))
+        found["echo"] = value, effect + guard
+        found["language model"] = signal, self.weights.language * signal
+        ordered = sorted(found.items(), key=lambda item: -abs(item[1][1]))
+        return [*((name, *numbers) for name, numbers in ordered), ("baseline", 0.0, baseline)]
+
+    def to_state(self) -> dict[str, Any]:
+        state = {name: getattr(self, name) for name in ("shortlist", "probe", "sampled")}
+        return state | {"name": self.model.name, "weights": list(self.weights)}
+
+    def restored(self, state: dict[str, Any], cheap: FittedReranker | None) -> "Blend":
+        probe, sampled = state["probe"], state["sampled"]
+        return replace(
+            self,
+            cheap=cheap,
+            weights=Weights(*map(float, state["weights"])),
+            probe=None if probe is None else float(probe),
+            sampled=None if sampled is None else saved_floats("sampled", sampled, None),
+        )
+
+
+def _among_best(scores: Tensor, rows: Tensor, count: int) -> Tensor:
+    """Which are among each row's best `count` distinct replies. Copies stand or fall together."""
+    ordered, by_reply = rows.sort(dim=1, stable=True)
+    known = scores.gather(1, by_reply).nan_to_num(-math.inf)
+    best = known.argsort(dim=1, descending=True, stable=True)
+    ordered, places = ordered.gather(1, best), by_reply.gather(1, best)
+    ranks = (ordered.diff(dim=1, prepend=ordered[:, :1] - 1) != 0).cumsum(dim=1)
+    return (ranks.scatter(1, places, ranks) <= count) & ~scores.isnan()
