@@ -6,6 +6,7 @@ import os
 import re
 import sqlite3
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -32,6 +33,7 @@ from phsic_kernels.encoders.sentence_model import (
 from phsic_kernels.subclasses import Given, pickled_on_base
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 _PRECISIONS = ("float32", "auto", "bfloat16", "float16")
 _PROBES = {"probe", "probe_x", "probe_y"}
 _CHUNK_TEXTS = 4096
@@ -434,17 +436,28 @@ def _worker_encoder(parcel: _Parcel) -> SentenceEncoder:
     return SentenceEncoder._from_state(json.loads(parcel.state), given)
 
 
-def default_encoder(precision: str = "float32") -> SentenceEncoder:
-    """Default models share one set of weights, and one of embeddings for each type they run in."""
-    shared = _default_encoder(os.environ.get("PHSIC_CACHE"))
+def default_encoder(precision: str = "float32", texts: Sequence[str] = ()) -> SentenceEncoder:
+    """The English model, or a multilingual one if that cannot read a tenth of these `texts`.
+
+    Default models share one set of weights, and one of embeddings for each type they run in.
+    """
+    is_foreign = 10 * sum(map(_is_beyond_english_letters, texts)) > len(texts)
+    name = MULTILINGUAL_MODEL if is_foreign else DEFAULT_MODEL
+    shared = _default_encoder(name, os.environ.get("PHSIC_CACHE"))
     encoder = shared if precision == shared.precision else shared.with_inner_layer(False)
     encoder.precision = one_of("precision", precision, _PRECISIONS)
     return encoder
 
 
-@functools.lru_cache(maxsize=1)
-def _default_encoder(cache: str | None) -> SentenceEncoder:
-    return SentenceEncoder(cache=cache)
+def _is_beyond_english_letters(text: str) -> bool:
+    """The English model drops accents, and spells out or does not know other scripts."""
+    letters = [] if text.isascii() else [c.isascii() for c in text[:200] if c.isalpha()]
+    return 5 * letters.count(False) > len(letters)
+
+
+@functools.lru_cache(maxsize=2)
+def _default_encoder(name: str, cache: str | None) -> SentenceEncoder:
+    return SentenceEncoder(name, cache=cache)
 
 
 def is_sentence_transformer(value: object) -> bool:

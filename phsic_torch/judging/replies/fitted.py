@@ -24,12 +24,16 @@ from phsic_kernels.checks import positive_number, saved_floats, whole_number
 from phsic_kernels.devices import on_device
 from phsic_kernels.encoders.base import Encoder, Side, composed
 from phsic_kernels.features import Inputs
-from phsic_torch.data.columns import Contexts, as_contexts, as_replies
+from phsic_torch.data.columns import Contexts, Texts, as_contexts, as_replies
 from phsic_torch.judging.judge import Judge
+from phsic_torch.judging.replies.fluency import Fluency
+from phsic_torch.judging.replies.guards import Words, penalties
 from phsic_torch.judging.replies.terms import KINDS, Bags, Rarity, overlap
 from phsic_torch.scoring.compact import compact_state, restored_matrices
-from phsic_torch.scoring.form import Form
+from phsic_torch.scoring.form import NO_SCORE, Form
 from phsic_torch.scoring.space import SIDES, Rows, Space, Tally
+
+Effect = tuple[str, float, float]  # a signal's name, its value and its part in the log-odds
 
 DEPTH, MIXED_TURNS = 32, 12  # the turns that are read, and those that weigh anything in x
 BATCH_ROWS = 2048
@@ -37,6 +41,8 @@ _DECAY, _EARLIER, _BEFORE, _SPEAKER = 0.8, 0.3, 0.6, 0.7
 _LEADING = 16  # variates, which hold the kind of utterance and the broadest topics
 _SIGNALS_AT_ONCE, _TERMS_AT_ONCE, _PAIRS_AT_ONCE = 2**13, 2**20, 2**17
 _SURE = 8.0
+# The judges lose trust between so many standard deviations below the usual familiarity.
+_STRANGE, _ALIEN, _LEAST_TRUST = 1.5, 4.0, 0.35
 
 _LIKENESSES = ("cosine", "inner cosine", *KINDS)
 _VIEWS = ("last turn", "turn before", "history", "nearest turn")
@@ -51,6 +57,7 @@ NAMES = (
 )
 NEAREST = [at for at, name in enumerate(NAMES) if name.endswith("nearest turn")]
 UNLIKE_NEGATIVES = NAMES.index("taught: reply")
+_LAST, _BEFORE_LAST = (NAMES.index(f"cosine: {view}") for view in _VIEWS[:2])
 # What shows that a reply only says again what a turn has said.
 OF_ECHOES = [
     *(at for at in NEAREST if not NAMES[at].startswith("style")),
@@ -103,6 +110,29 @@ def probabilities(logits: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
+class Wording:
+    """What is known of texts without their encoder."""
+
+    bags: Bags
+    words: Words
+    form: Tensor  # what a reply's form adds to its log-odds
+
+    @classmethod
+    def of(cls, texts: list[str], fluency: Fluency | None, device: torch.device) -> "Wording":
+        bags = Bags.of(texts, device)
+        form = fluency.penalties(texts) if fluency else bags.counts.new_zeros(len(texts))
+        return cls(bags, Words.of(texts, device), form)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Wording"]) -> "Wording":
+        bags, words, forms = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(Bags.joined(bags), Words.joined(words), torch.cat(forms))
+
+    def __getitem__(self, rows: Tensor) -> "Wording":
+        return Wording(*(part[rows] for part in vars(self).values()))
+
+
+@dataclass(frozen=True)
 class EncodedTexts:
     """Texts of one side, with all that their signals need."""
 
@@ -111,7 +141,11 @@ class EncodedTexts:
     inner: Tensor  # a sentence model's middle layer; no columns for other encoders
     length: Tensor  # the logarithm of the number of characters
     usable: Tensor
-    bags: Bags
+    wording: Wording
+
+    @property
+    def bags(self) -> Bags:
+        return self.wording.bags
 
     def __getitem__(self, rows: Tensor) -> "EncodedTexts":
         return EncodedTexts(*(part[rows] for part in vars(self).values()))
@@ -139,14 +173,16 @@ class Signals:
     form: Form
     offset: Tensor
     rarity: Rarity
-    anchors: Tensor  # the embeddings of a sample of last turns
+    anchors: Tensor  # each a blend of the embeddings of a few last turns
+    fluency: Fluency | None = None
 
     @property
     def has_history(self) -> bool:
         return cast(Tensor, self.form.matrices["x"]).shape[1] > len(self.offset)
 
     def encode(self, texts: list[str], side: Side, tally: Tally) -> EncodedTexts:
-        space, parts, bags = self.form.space, [], []
+        space, parts, wordings = self.form.space, [], []
+        fluency = self.fluency if side == "y" else None
         encoder = cast(Encoder, space.recipes[side].main.encoder)
         for at in range(0, len(texts), BATCH_ROWS):
             inputs = Inputs(texts[at : at + BATCH_ROWS], side, space.device)
@@ -154,11 +190,11 @@ class Signals:
             embedding = normalize(inputs.vectors(encoder.with_inner_layer(False)), dim=1)
             inner = inputs.vectors(encoder)[:, embedding.shape[1] :]
             parts.append((projected, embedding, inner, inputs.usable))
-            bags.append(Bags.of(texts[at : at + BATCH_ROWS], space.device))
+            wordings.append(Wording.of(texts[at : at + BATCH_ROWS], fluency, space.device))
             tally.truncated += inputs.truncated
         projected, embedding, inner, usable = map(torch.cat, zip(*parts, strict=True))
         length = embedding.new_tensor([len(text.strip()) for text in composed(texts)]).log1p()
-        return EncodedTexts(projected, embedding, inner, length, usable, Bags.joined(bags))
+        return EncodedTexts(projected, embedding, inner, length, usable, Wording.joined(wordings))
 
     def encode_contexts(self, contexts: Contexts, tally: Tally) -> EncodedContexts:
         texts, slots = newest_turns(contexts, DEPTH, self.offset.device)
@@ -171,13 +207,22 @@ class Signals:
         blocks = torch.split(contexts.turns.projected, len(self.offset), dim=1)
         return sum(mixed(blocks, contexts.slots), -self.offset)
 
+    def familiarity(self, contexts: EncodedContexts) -> Tensor:
+        """How near each context is to the anchors. The nearest may hold it, so the next counts."""
+        cosines = contexts.turns.embedding @ normalize(self.anchors, dim=1).T
+        near, slots = cosines.topk(min(2, len(self.anchors))).values[:, -1], contexts.slots
+        faded = (slots >= 0) * _DECAY ** torch.arange(slots.shape[1], device=slots.device).float()
+        return (near[slots] * normalize(faded, p=1, dim=1)).sum(dim=1)
+
     def of(self, contexts: EncodedContexts, replies: EncodedTexts, rows: Tensor) -> Tensor:
         """The (n, m, signals) of n contexts, each with the m replies that `rows` picks."""
         terms = int(replies.bags.sizes.float().mean()) + 1
         pairs = max(1, min(_SIGNALS_AT_ONCE, _TERMS_AT_ONCE // terms))
-        if rows.numel() <= pairs:
+        said = int((contexts.turns.bags.sizes[contexts.slots] * (contexts.slots >= 0)).sum())
+        if rows.numel() <= pairs and said <= _TERMS_AT_ONCE:
             return self._of_block(contexts, replies, rows)
-        step, blocks = max(1, pairs // rows.shape[1]), []
+        step = max(1, min(pairs // rows.shape[1], _TERMS_AT_ONCE * len(rows) // (said + 1)))
+        blocks = []
         for at in range(0, len(rows), step):
             slots = contexts.slots[at : at + step]
             parts = torch.split(rows[at : at + step], pairs, 1)
@@ -233,23 +278,43 @@ class Signals:
         return torch.stack([whole, leading, alone, angle, of_reply, of_context], dim=2)
 
 
+def plain_cosine(signals: Tensor) -> Tensor:
+    """With the last turn, and half that with the turn before."""
+    return signals[..., _LAST] + signals[..., _BEFORE_LAST] / 2
+
+
+class Fallback(NamedTuple):
+    """The plain cosine, which takes over as contexts grow unlike those that the judges learnt."""
+
+    slope: float = 0.0  # with `shift`, it turns the cosine into log-odds
+    shift: float = 0.0
+    share: float = 0.0  # of those log-odds, which counts for any context
+    usual: float = -1.0  # the mean and spread of the training contexts' familiarity
+    spread: float = 1.0
+
+    def trust(self, familiarity: Tensor) -> Tensor:
+        strangeness = ((self.usual - familiarity) / self.spread - _STRANGE) / (_ALIEN - _STRANGE)
+        return 1 - (1 - _LEAST_TRUST) * strangeness.clamp(0, 1)
+
+    def logits(self, signals: Tensor, trust: Tensor | float) -> Tensor:
+        return (self.share + 2 * (1 - trust)) * (self.slope * plain_cosine(signals) + self.shift)
+
+
 @dataclass(frozen=True)
 class Judges:
-    """Each judge has its own kinds of wrong reply, and a reply must pass them all.
-
-    One judge for all the kinds would have to learn that likeness is good, but too much of it is
-    bad. That spoils search, where the likest text is the right one.
-    """
+    """Each judge has its own kinds of wrong reply, and a reply must pass them all."""
 
     main: Judge  # against random replies, and those that borrow a word
-    echo: Judge
     negatives: Judge | None = None  # the main one, after learning the user's negatives too
+    echo: Judge | None = None  # only in older files, where it stands in for the guards
+    fallback: Fallback = Fallback()  # noqa: RUF009 - a tuple
     scale: float = 1.0
     shift: float = 0.0
 
-    def logits(self, signals: Tensor) -> Tensor:
+    def logits(self, signals: Tensor, trust: Tensor | float = 1.0) -> Tensor:
         """The log-odds of true against random, from (..., signals)."""
-        return self.suitability(signals) * self.scale + self.shift + self._echo_penalty(signals)
+        weighed = trust * self.suitability(signals) + self.fallback.logits(signals, trust)
+        return weighed * self.scale + self.shift + self._echo_penalty(signals)
 
     def suitability(self, signals: Tensor) -> Tensor:
         """The odds against a reply add up over the kinds of wrong reply."""
@@ -260,36 +325,45 @@ class Judges:
 
     def _echo_penalty(self, signals: Tensor) -> Tensor:
         """Next to nothing until a reply is more likely an echo than not, and then decisive."""
+        if self.echo is None:
+            return torch.zeros_like(signals[..., 0])
         return 2 * logsigmoid(4 * self.echo.logits(signals[..., OF_ECHOES]))
 
-    def effects(self, signals: Tensor) -> list[tuple[str, float, float]]:
+    def effects(self, signals: Tensor, trust: float, guard: float, form: float) -> list[Effect]:
         """For one pair, each family's name, chief value and part in the log-odds.
 
         The signals of a family are so alike that their separate parts largely cancel.
         """
         effects, baseline = self.main.effects(signals)
         effects[UNLIKE_NEGATIVES] = self.suitability(signals) - self.main.logits(signals)
-        rows = [("echo", float(signals[NEAREST].max()), float(self._echo_penalty(signals)))]
+        plain, of_average = (self.fallback.logits(s, trust) for s in (signals, self.main.centre))
+        effects *= trust
+        effects[_LAST] += plain - of_average
+        echo = float(self._echo_penalty(signals)) + guard
+        rows = [("echo", float(signals[NEAREST].max()), echo), ("form", form, form)]
         for family, chief in _FAMILIES.items():
             members = [at for at, name in enumerate(NAMES) if name.split(":")[0].endswith(family)]
             value = signals[NAMES.index(f"{family}: {chief}")]
             rows.append((family, float(value), float(effects[members].sum()) * self.scale))
         rows.sort(key=lambda row: -abs(row[2]))
-        return [*rows, ("baseline", 0.0, float(baseline) * self.scale + self.shift)]
+        baseline = (baseline * trust + of_average) * self.scale + self.shift
+        return [*rows, ("baseline", 0.0, float(baseline))]
 
     def to_state(self) -> dict[str, Any]:
         judges = {"main": self.main, "echo": self.echo, "taught": self.negatives}
         states = {name: judge and judge.to_state() for name, judge in judges.items()}
-        return states | {"scale": self.scale, "shift": self.shift}
+        return states | {"scale": self.scale, "shift": self.shift, "fallback": list(self.fallback)}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Judges":
-        main, echo = Judge.from_state(state["main"]), Judge.from_state(state["echo"])
-        negatives = None if state["taught"] is None else Judge.from_state(state["taught"])
-        if (main.names, (negatives or main).names, echo.names) != (NAMES, NAMES, ECHO_NAMES):
+        main = Judge.from_state(state["main"])
+        negatives, echo = (state[n] and Judge.from_state(state[n]) for n in ("taught", "echo"))
+        names = main.names, (negatives or main).names, echo.names if echo else ECHO_NAMES
+        if names != (NAMES, NAMES, ECHO_NAMES):
             raise ValueError("its judges weigh other signals than this phsic-torch has")
+        fallback = Fallback(*map(float, state.get("fallback", ())))
         scale = positive_number("scale", state["scale"])
-        return cls(main, echo, negatives, scale, float(state["shift"]))
+        return cls(main, negatives, echo, fallback, scale, float(state["shift"]))
 
 
 @dataclass(frozen=True)
@@ -308,7 +382,10 @@ class FittedReranker:
 
     def score(self, batch: Rows, tally: Tally) -> Tensor:
         """The probability of each context with the reply in its row."""
-        rows = torch.arange(len(batch[1]), device=self.space.device)[:, None]
+        contexts, places = batch[1].distinct()
+        if len(contexts) == 1:  # it is then read once for all its replies
+            return probabilities(self.logits(contexts, batch[2], None, tally)[0])
+        rows = torch.arange(len(places), device=self.space.device)[:, None]
         return probabilities(self.logits(batch[1], batch[2], rows, tally)[:, 0])
 
     @torch.no_grad()
@@ -335,20 +412,40 @@ class FittedReranker:
         return logits
 
     def judged(self, contexts: EncodedContexts, replies: EncodedTexts, rows: Tensor) -> Tensor:
-        logits = self.judges.logits(self.signals.of(contexts, replies, rows))
+        signals, trust, guard, form = self._parts(contexts, replies, rows)
+        logits = self.judges.logits(signals, trust) + guard + form
         return logits.masked_fill(~(contexts.usable[:, None] & replies.usable[rows]), math.nan)
+
+    def effects(self, context: Contexts, reply: Texts) -> list[Effect]:
+        """What each family of signals gave to one pair's log-odds. The baseline comes last."""
+        contexts = self.signals.encode_contexts(context, Tally())
+        replies = self.signals.encode(reply.values, "y", Tally())
+        if not (contexts.usable & replies.usable).all():
+            raise ValueError(NO_SCORE)
+        signals, *others = self._parts(contexts, replies, contexts.slots.new_zeros(1, 1))
+        return self.judges.effects(signals[0, 0], *map(float, others))
+
+    def _parts(
+        self, contexts: EncodedContexts, replies: EncodedTexts, rows: Tensor
+    ) -> tuple[Tensor, ...]:
+        """The signals, the trust in the judges, and what the guards and the replies' form add."""
+        trust = self.judges.fallback.trust(self.signals.familiarity(contexts))[:, None]
+        words = contexts.turns.wording.words, contexts.slots, replies.wording.words
+        form = replies.wording.form[rows]
+        guard = torch.zeros_like(form) if self.judges.echo else penalties(*words, rows)
+        return self.signals.of(contexts, replies, rows), trust, guard, form
 
     def to(self, device: torch.device) -> "FittedReranker":
         return self.from_state(on_device(self.to_state(), device), self.space.to(device))
 
     def to_state(self, compact: bool = False) -> dict[str, Any]:
         """Only a compact state holds the space, since it folds the matrices into the maps."""
-        form, offset, rarity, anchors = vars(self.signals).values()
+        form, offset, rarity, anchors, fluency = vars(self.signals).values()
         variates = {"offset": offset, "gains": form.gains, "penalties": form.penalties}
         linear = {} if compact else {"means": form.means, "matrices": form.matrices}
         state = {name: getattr(self, name) for name in ("count", "mismatched", "probes")}
         state |= {"variates": variates | linear, "rarity": rarity.to_state(), "anchors": anchors}
-        state |= {"panel": self.judges.to_state()}
+        state |= {"panel": self.judges.to_state(), "fluency": fluency and fluency.to_state()}
         return state | compact_state(form, None) if compact else state
 
     @classmethod
@@ -369,8 +466,10 @@ class FittedReranker:
             floats(saved, "penalties", rank).float(),
         )
         offset, anchors = floats(saved, "offset", rank), floats(state, "anchors", None, None)
+        rarity, fluency = Rarity.from_state(state["rarity"]), state.get("fluency")
+        fluency = fluency and Fluency.from_state(fluency)
         return cls(
-            Signals(form, offset.float(), Rarity.from_state(state["rarity"]), anchors.float()),
+            Signals(form, offset.float(), rarity, anchors.float(), fluency),
             Judges.from_state(state["panel"]),
             whole_number("count", state["count"], 1, 2**62),
             floats(state, "mismatched", None).float(),

@@ -23,7 +23,7 @@ from phsic_torch.judging.replies.terms import LEAST_TEXTS
 
 _EDGE, _RARE = 0, 1  # the ids of a text's start and end, and of every uncommon word
 _COMMON = 0.01  # the share of texts in which the coarse view's words occur
-_FOLDS, _SPOILT_PER_FOLD, _LONGEST = 4, 750, 1000
+_FOLDS, _SPOILT_PER_FOLD, _ROUNDS, _LONGEST = 4, 750, 5, 1000
 _SLOPPY = 0.15  # the share of examples that lose their capitals, and again their last stop
 _LEAST_PIECES, _PRIOR, _STEPS = 3, 10.0, 150
 _LENIENCE, _STRICTNESS = 1.0, 2.0
@@ -168,7 +168,7 @@ class Fluency:
         views, folds = _views(texts, device), torch.arange(len(texts), device=device) % _FOLDS
         examples, parts = [], []
         for fold in range(_FOLDS):  # an example's signals come from counts that lack it
-            held = texts[fold::_FOLDS][:_SPOILT_PER_FOLD]
+            held = (texts[fold::_FOLDS] * _ROUNDS)[:_SPOILT_PER_FOLD]
             examples.append([one for text in held for one in _examples(text, generator)])
             parts.append(_signals(_counted(views, folds != fold), examples[-1]))
         signals = torch.cat(parts).view(-1, 4, len(_NAMES))

@@ -10,13 +10,12 @@ from torch import Tensor
 
 from phsic_kernels.checks import whole_number
 from phsic_kernels.devices import DeviceLike, in_plain_mode, on_device, resolve_device
-from phsic_kernels.encoders.sentence import default_encoder
 from phsic_kernels.kernels.base import EncoderLike, Kernel, as_encoder
 from phsic_kernels.restoring import Restorer
-from phsic_torch.data.columns import Contexts, Texts, as_replies, as_turns
+from phsic_torch.data.columns import Contexts, as_replies, as_turns
 from phsic_torch.data.pairs import as_conversations
 from phsic_torch.data.passes import Passes
-from phsic_torch.judging.replies.blend import Blend, Effect
+from phsic_torch.judging.replies.blend import Blend
 from phsic_torch.judging.replies.fitted import FittedReranker, probabilities
 from phsic_torch.judging.replies.language_pmi import LanguageModel
 from phsic_torch.judging.replies.scorer import ReplyScorer
@@ -24,8 +23,7 @@ from phsic_torch.judging.replies.search import RerankerIndex
 from phsic_torch.judging.replies.training import fit_reranker
 from phsic_torch.results import Table
 from phsic_torch.scoring.estimator import percentiles
-from phsic_torch.scoring.form import NO_SCORE
-from phsic_torch.scoring.space import Space, Tally
+from phsic_torch.scoring.space import Space
 
 
 class Reranker(ReplyScorer[FittedReranker | Blend]):
@@ -43,7 +41,8 @@ class Reranker(ReplyScorer[FittedReranker | Blend]):
 
     Args:
         encoder: An `Encoder`, a function, a sentence model's name, or "hashed", which needs no
-            download. None is a small English sentence model, in the hardware's fastest precision.
+            download. None is a small English sentence model, or a multilingual one where the
+            training texts are in other scripts, in the hardware's fastest precision.
         device: "cpu" (the default) or "cuda".
         seed: For the samples and the wrong replies.
         language_model: True for that of `LanguageModelPMI`, or the name or folder of another.
@@ -128,10 +127,9 @@ class Reranker(ReplyScorer[FittedReranker | Blend]):
         """
         pairs = as_conversations(contexts, responses, negatives).with_negatives()
         pairs.first()  # refuses a source with none
-        encoder = self._encoder or default_encoder(precision="auto")
         if blend := self._fitted if isinstance(self._fitted, Blend) else None:
             blend.model.loaded()  # a wrong name is told before the long work
-        fitted = fit_reranker(Passes(pairs, client), encoder, self._device, self._seed)
+        fitted, _ = fit_reranker(Passes(pairs, client), self._encoder, self._device, self._seed)
         self._fitted = blend.beside(fitted) if blend else fitted
         return self
 
@@ -193,10 +191,10 @@ class Reranker(ReplyScorer[FittedReranker | Blend]):
             raise ValueError(f"expected one response, got {len(replies)}")
         contexts = Contexts.of([as_turns(context)])
         if isinstance(fitted, Blend):
-            cheap = _effects(fitted.cheap, contexts, replies) if fitted.cheap else []
+            cheap = fitted.cheap.effects(contexts, replies) if fitted.cheap else []
             rows = fitted.effects(contexts, replies, cheap)
         else:
-            rows = _effects(fitted, contexts, replies)
+            rows = fitted.effects(contexts, replies)
         return Table(dict(zip(("signal", "value", "effect"), row, strict=True)) for row in rows)
 
     def __repr__(self) -> str:
@@ -251,12 +249,3 @@ class Reranker(ReplyScorer[FittedReranker | Blend]):
             model.set_params(language_model=saved["name"], shortlist=saved["shortlist"])
             model._fitted = cast(Blend, model._fitted).restored(saved, cheap)
         return model
-
-
-def _effects(fitted: FittedReranker, context: Contexts, reply: Texts) -> list[Effect]:
-    contexts = fitted.signals.encode_contexts(context, Tally())
-    encoded = fitted.signals.encode(reply.values, "y", Tally())
-    if not (contexts.usable & encoded.usable).all():
-        raise ValueError(NO_SCORE)
-    values = fitted.signals.of(contexts, encoded, contexts.slots.new_zeros(1, 1))
-    return fitted.judges.effects(values[0, 0])

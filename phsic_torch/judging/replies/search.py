@@ -13,9 +13,10 @@ from phsic_torch.judging.replies.fitted import (
     EncodedContexts,
     EncodedTexts,
     FittedReranker,
+    Wording,
     probabilities,
 )
-from phsic_torch.judging.replies.terms import Bags, Postings
+from phsic_torch.judging.replies.terms import Postings
 from phsic_torch.results import progress_bar
 from phsic_torch.scoring.form import Batches
 from phsic_torch.scoring.index import Found, Index
@@ -39,8 +40,8 @@ class RerankerIndex(Index):
         inner = fitted.space.maps["y"].parts[0].input_width - embedding
         self._widths = [1, len(signals.offset) + 1, embedding, inner, 1]
         super().__init__(fitted, "reranker", method, self._queries(fitted.probes, signals.anchors))
-        bags = Bags.of([], fitted.space.device)
-        self._words = bags, Postings(bags, signals.rarity)
+        wording = Wording.of([], None, fitted.space.device)
+        self._words = wording, Postings(wording.bags, signals.rarity)
 
     def _response_vectors(self, responses: Any, tally: Tally) -> Batches:
         total = len(responses) if isinstance(responses, list) else None
@@ -78,7 +79,7 @@ class RerankerIndex(Index):
         """Each context's best rows and their scores. NaN pads a list that is short."""
         if not len(vectors := self.responses.vectors):
             return [([], [])] * len(contexts.slots)
-        (bags, postings), last = self._current_words(), contexts.turns[contexts.slots[:, 0]]
+        (wording, postings), last = self._current_words(), contexts.turns[contexts.slots[:, 0]]
         size = min(math.ceil(2 * k * effort), len(vectors))
         queries = self._queries(self._signals.variates(contexts), last.embedding)
         by_vector = self.responses.shortlists(queries, size, effort)
@@ -87,18 +88,19 @@ class RerankerIndex(Index):
         is_spare = (rows < 0) | (rows.diff(dim=1, prepend=rows[:, :1] - 1) == 0)
         used, places = torch.unique(rows.clamp(min=0), return_inverse=True)
         _, projected, embedding, inner, length = torch.split(vectors[used], self._widths, dim=1)
-        replies = EncodedTexts(projected, embedding, inner, length[:, 0], used >= 0, bags[used])
+        replies = EncodedTexts(projected, embedding, inner, length[:, 0], used >= 0, wording[used])
         logits = self.scorer.judged(contexts, replies, places).masked_fill(is_spare, math.nan)
         order = logits.nan_to_num(-math.inf).argsort(dim=1, descending=True, stable=True)[:, :k]
         scores = probabilities(logits.gather(1, order))
         return zip(rows.gather(1, order).tolist(), scores.tolist(), strict=True)
 
-    def _current_words(self) -> tuple[Bags, Postings]:
+    def _current_words(self) -> tuple[Wording, Postings]:
         """Made from the texts at the first search after an `add` or a `load`."""
-        bags = self._words[0]
-        if added := self.responses.texts[len(bags.sizes) :]:
-            bags = Bags.joined([bags, Bags.of([text or "" for text in added], bags.sizes.device)])
-            self._words = bags, Postings(bags, self._signals.rarity)
+        parts, fluency, device = [self._words[0]], self._signals.fluency, self.scorer.space.device
+        if added := [text or "" for text in self.responses.texts[len(parts[0].form) :]]:
+            batches = (added[at : at + BATCH_ROWS] for at in range(0, len(added), BATCH_ROWS))
+            wording = Wording.joined(parts + [Wording.of(b, fluency, device) for b in batches])
+            self._words = wording, Postings(wording.bags, self._signals.rarity)
         return self._words
 
     def _scorer_state(self) -> dict[str, Any]:

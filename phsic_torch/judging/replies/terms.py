@@ -106,6 +106,11 @@ class Rarity:
         frequencies = self.frequencies + other.frequencies.to(self.frequencies.device)
         return Rarity(frequencies, self.texts + other.texts, self.words + other.words)
 
+    def of_common_terms(self) -> "Rarity":
+        """Without the terms of so few texts that they could give one away."""
+        kept = self.frequencies * (self.frequencies >= LEAST_TEXTS)
+        return Rarity(kept, self.texts, self.words)
+
     def idf(self, terms: Tensor) -> Tensor:
         found = self.frequencies[_buckets(terms)].clamp(_LEAST_FREQUENCY, self.texts)
         return ((self.texts - found + 0.5) / (found + 0.5)).log1p()

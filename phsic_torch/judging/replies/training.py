@@ -1,15 +1,13 @@
 """Fitting a Reranker: its kernel on all the pairs, and its judges on some that are held out."""
 
 import functools
-import itertools
 import math
-import random
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
-import regex
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -17,6 +15,7 @@ from torch.nn.functional import pad
 from phsic_kernels.checks import warn
 from phsic_kernels.devices import column_products, inner_products
 from phsic_kernels.encoders.base import Encoder, is_blank
+from phsic_kernels.encoders.sentence import default_encoder
 from phsic_kernels.features import Inputs
 from phsic_torch.data.columns import Column, Contexts, Positions, Texts, Turns
 from phsic_torch.data.pairs import as_pairs
@@ -24,43 +23,42 @@ from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.judging.judge import Groups, Judge, calibration
 from phsic_torch.judging.replies.fitted import (
     BATCH_ROWS,
-    DEPTH,
-    ECHO_NAMES,
     MIXED_TURNS,
     NAMES,
     NEAREST,
-    OF_ECHOES,
     UNLIKE_NEGATIVES,
     EncodedContexts,
+    Fallback,
     FittedReranker,
     Judges,
     Signals,
     mixed,
     newest_turns,
     padded_places,
+    plain_cosine,
 )
-from phsic_torch.judging.replies.terms import Bags, Postings, Rarity
+from phsic_torch.judging.replies.fluency import Fluency
+from phsic_torch.judging.replies.terms import LEAST_TEXTS, Bags, Postings, Rarity
 from phsic_torch.scoring.form import Form, quantiles
 from phsic_torch.scoring.moments import Moments, added
 from phsic_torch.scoring.solver import PMISolver, leading_svd
 from phsic_torch.scoring.space import LEFT_OUT, SIDES, Space, Tally, pmi_recipes
 
-_LEAST_PAIRS, _SAMPLE_ROWS, _ANCHORS, _QUANTILES = 10, 3072, 256, 2048
+_LEAST_PAIRS, _SAMPLE_ROWS, _HISTORY_ROWS, _ANCHORS, _QUANTILES = 10, 10_000, 3072, 256, 2048
 _FOLDS, _LEAST_HELD, _MOST_HELD, _MOST_WITH_NEGATIVES, _LONGEST_BLOCK = 5, 1000, 5000, 4000, 100
-_COMPONENTS, _RANK, _NEGATIVES_RIDGE, _FEW_PAIRS = 320, 192, 2.0, 100
+_COMPONENTS_PER_FEATURE, _RANK, _NEGATIVES_RIDGE, _FEW_PAIRS = 320 / 3072, 192, 2.0, 100
 _TOO_FEW = f"a Reranker needs at least {_LEAST_PAIRS} usable pairs, and a few hundred to do well"
 
 # A context's group of replies: how many of each kind it has, and where they stand.
-_SIZES = {"true": 1, "random": 16, "borrowed": 4, "echo": 4, "given": 8}
+_SIZES = {"true": 1, "random": 16, "borrowed": 4, "given": 8}
 _KINDS = [kind for kind, size in _SIZES.items() for _ in range(size)]
 _COLUMNS = {kind: [at for at, other in enumerate(_KINDS) if other == kind] for kind in _SIZES}
-# How much one reply of each kind counts, against the true one.
-_OWN_TURN_WEIGHT, _REWORDED_WEIGHT = 0.5, 2.0
+# How much one such reply counts, against the true one.
 # In conversation a shared word is often a false lead. For a lone question it is the best clue.
 _BORROWED_WEIGHT, _BORROWED_WEIGHT_WITHOUT_HISTORY = 0.35, 0.01
-_REWORDED_ROWS = 600  # each is one more text to encode
 _GIVEN_WEIGHT = 64.0  # of a pair's given negatives together: four times that of its random ones
-_PRIOR, _NEGATIVES_PRIOR = 10.0, 30.0
+_PRIOR, _NEGATIVES_PRIOR, _TRIAL_ROWS = 10.0, 30.0, 128
+_COSINE_AT_HOME = 0.7  # the most log-odds that a standard deviation of the plain cosine adds
 
 
 class TooFewPairsError(ValueError):
@@ -76,22 +74,66 @@ class HeldOut(NamedTuple):
     blocks: Positions
 
 
-def fit_reranker(
-    pairs: Passes, encoder: Encoder, device: torch.device, seed: int
-) -> FittedReranker:
-    if pairs.count() < _LEAST_PAIRS:
-        raise TooFewPairsError(f"{_TOO_FEW}: got {pairs.count()}")
-    contexts, replies = cast(tuple[Contexts, Texts], pairs.sample(_SAMPLE_ROWS, seed)[1])
-    recipes = pmi_recipes(dict.fromkeys(SIDES, encoder), (replies, replies), None, 0)
-    solver = PMISolver(rank=_RANK, seed=seed)
-    history = History.fit(Space.fit(recipes, pairs, device, seed), solver, contexts)
+class Trial(NamedTuple):
+    """Some held-out contexts, each with its true reply and then random ones, to weigh more by."""
 
-    positions, held = _held_out(pairs, seed)
+    contexts: list[Turns]
+    replies: list[list[str]]
+    logits: Tensor  # from a fit that left them out, before the guards; NaN for an empty place
+
+
+class Survey(NamedTuple):
+    """What one pass tells of every row."""
+
+    is_new: Any  # whether no earlier row is the same
+    has_new_reply: Any
+    has_shared_reply: Any  # as a canned reply or a category is
+    has_negatives: Any
+
+    @classmethod
+    def of(cls, pairs: Passes) -> "Survey":
+        pairs.allow_rereading()
+        rows, replies, has_negatives = np.hstack(pairs.each("reading", _fingerprints))
+        is_new, has_new_reply = np.zeros((2, len(rows)), bool)
+        is_new[np.unique(rows, return_index=True)[1]] = True
+        _, firsts, places = np.unique(replies, return_index=True, return_inverse=True)
+        has_new_reply[firsts] = True
+        is_shared = np.bincount(places, is_new)[places] >= LEAST_TEXTS
+        return cls(is_new, has_new_reply, is_shared, has_negatives > 0)
+
+
+def _fingerprints(shard: Shard) -> Any:
+    """Of each row, of its reply, and whether it has negatives."""
+    found = [np.zeros((3, 0), np.uint64)]
+    for _, contexts, replies in shard.batches(BATCH_ROWS):
+        negatives, of_replies = cast(Contexts, contexts).negatives, replies.fingerprints()
+        of_rows = Contexts.of(negatives).fingerprints(contexts.fingerprints(of_replies))
+        found.append(np.stack([of_rows, of_replies, np.fromiter(map(bool, negatives), np.uint64)]))
+    return np.hstack(found)
+
+
+def fit_reranker(
+    pairs: Passes, encoder: Encoder | None, device: torch.device, seed: int
+) -> tuple[FittedReranker, Trial]:
+    """A row that is repeated counts once, or the judges would meet pairs that the kernel knows."""
+    survey = Survey.of(pairs)
+    if len(distinct := np.flatnonzero(survey.is_new)) < _LEAST_PAIRS:
+        raise TooFewPairsError(f"{_TOO_FEW}: got {len(distinct)} that differ")
+    drawn = np.random.default_rng(seed).permutation(distinct)[:_SAMPLE_ROWS]
+    contexts, replies = cast(tuple[Contexts, Texts], pairs.rows_at(drawn))
+    encoder = encoder or default_encoder("auto", contexts.values + replies.values)
+    recipes = pmi_recipes(dict.fromkeys(SIDES, encoder), (replies, replies), None, 0)
+    space = Space.fit(recipes, Passes(as_pairs(contexts, replies)), device, seed)
+    history = History.fit(space, PMISolver(rank=_RANK, seed=seed), contexts[:_HISTORY_ROWS])
+
+    positions, held = _held_out(pairs, survey, seed)
     folds = [np.flatnonzero(held.folds == fold) for fold in np.unique(held.folds)]
     shards = (Shard(as_pairs(held.contexts[rows], held.replies[rows])) for rows in folds)
-    parts = [history.gathered(positions[:0], shard) for shard in shards]
-    rest = pairs.total("fitting", functools.partial(history.gathered, positions), added)
-    moments, rarity, tally = functools.reduce(added, parts, rest)
+    parts = [history.gathered(np.ones(len(positions), bool), shard) for shard in shards]
+    others = survey.is_new.copy()
+    others[positions] = False
+    rest = pairs.total("fitting", functools.partial(history.gathered, others), added)
+    moments, tally = functools.reduce(added, parts, rest)
     del rest  # its moments take some 300 MB
     if moments.count - max(part[0].count for part in parts) < _LEAST_PAIRS // 2:
         raise TooFewPairsError(f"{_TOO_FEW}: got {moments.count} among {tally.rows}")
@@ -99,18 +141,54 @@ def fit_reranker(
     if moments.count < _FEW_PAIRS:
         warn(f"{moments.count} pairs are few for a Reranker: trust its scores from a few hundred")
 
+    count_terms = functools.partial(_rarity, survey.has_new_reply, device)
+    rarity = pairs.total("counting words", count_terms, operator.add).of_common_terms()
     direction, left_out = _against_negatives(history, moments, held)
     signals = Signals(*history.solve(moments, direction), rarity, direction[:0])
-    sample = signals.encode_contexts(contexts[:_ANCHORS], Tally())
-    signals = replace(signals, anchors=sample.turns.embedding[sample.slots[:, 0]])
+    anchors, probes = _anchors(signals, contexts)
+    signals = replace(signals, anchors=anchors, fluency=Fluency.fit(replies.values, device, seed))
     groups = []
     for rows, part in zip(folds, parts, strict=True):
-        without = Signals(*history.solve(moments - part[0], direction), rarity, signals.anchors)
+        without = Signals(*history.solve(moments - part[0], direction), rarity, anchors)
         groups.append(_WrongReplies(without, held, rows, seed).groups(left_out))
-    values, weights = map(torch.cat, zip(*groups, strict=True))
-    judges, wrong = _fit_judges(values, weights, signals.has_history, seed)
+    values, weights, familiarity, sources = map(torch.cat, zip(*groups, strict=True))
+    judges, wrong = _fit_judges(values, weights, familiarity, signals.has_history, seed)
     mismatched = quantiles(judges.logits(wrong).sort().values, _QUANTILES)
-    return FittedReranker(signals, judges, moments.count, mismatched, signals.variates(sample))
+    count = moments.count + len(survey.is_new) - len(distinct)
+    trial = _trial(held, sources, judges, values, weights)
+    return FittedReranker(signals, judges, count, mismatched, probes), trial
+
+
+def _trial(
+    held: HeldOut, sources: Tensor, judges: Judges, values: Tensor, weights: Tensor
+) -> Trial:
+    whole, width = weights[:, 0].nonzero()[:, 0], sources.shape[1]
+    some = whole[:: max(1, len(whole) // _TRIAL_ROWS)][:_TRIAL_ROWS]
+    logits = judges.logits(values[some, :width]).where(weights[some, :width] > 0, math.nan)
+    rows, turns, texts = sources[some].tolist(), held.contexts.turns, held.replies.values
+    return Trial([turns[row[0]] for row in rows], [[texts[at] for at in r] for r in rows], logits)
+
+
+def _rarity(is_counted: Any, device: torch.device, shard: Shard) -> Rarity:
+    rarity = Rarity.of(Bags.of([], device))
+    for rows, _, replies in shard.batches(BATCH_ROWS):
+        rarity += Rarity.of(Bags.of(replies[np.flatnonzero(is_counted[rows])].listed(), device))
+    return rarity
+
+
+def _anchors(signals: Signals, contexts: Contexts) -> tuple[Tensor, Tensor]:
+    """Embeddings and variates that vary as those of last turns do, and are no one text's."""
+    texts = [text for text in dict.fromkeys(contexts.values) if not is_blank(text)]
+    last = Contexts.of([text] for text in texts[: _ANCHORS * LEAST_TEXTS])
+    sample, count = signals.encode_contexts(last, Tally()), len(last) // LEAST_TEXTS
+
+    def blended(rows: Tensor) -> Tensor:
+        if not count:
+            return torch.zeros_like(rows[:1])
+        means = rows[: count * LEAST_TEXTS].unflatten(0, (count, LEAST_TEXTS)).mean(dim=1)
+        return means.mean(dim=0).lerp(means, math.sqrt(LEAST_TEXTS))  # a mean varies less
+
+    return blended(sample.turns.embedding), blended(signals.variates(sample))
 
 
 @dataclass(frozen=True)
@@ -130,26 +208,25 @@ class History:
         centre, components = features.mean(dim=0), None
         if any(len(turns) > 1 for turns in contexts.turns):
             scale = solver.feature_weights(space, "x", features.var(dim=0, correction=0)).sqrt()
-            axes = leading_svd((features - centre) * scale, _COMPONENTS, solver.seed)[2]
-            components = (axes[:, :_COMPONENTS].T * scale).contiguous()
+            count = max(round(_COMPONENTS_PER_FEATURE * len(centre)), _RANK)
+            axes = leading_svd((features - centre) * scale, count, solver.seed)[2]
+            components = (axes[:, :count].T * scale).contiguous()
         return cls(space, solver, centre, components)
 
     @torch.no_grad()
-    def gathered(self, skipped: Positions, shard: Shard) -> list[Any]:
-        """The moments, rarity and tally of a shard's pairs, but for those that are `skipped`."""
+    def gathered(self, is_wanted: Any, shard: Shard) -> list[Any]:
+        """The moments and the tally of some of a shard's pairs."""
         widths, device, tally = self.space.widths, self.space.device, Tally()
         widths["x"] += 0 if self.components is None else 3 * len(self.components)
         moments = Moments.empty(widths, self.solver.comoments, device)
-        rarity = Rarity.of(Bags.of([], device))
         for rows, contexts, replies in shard.batches(BATCH_ROWS):
             assert isinstance(contexts, Contexts)
             # A row with negatives and no reply is there for the judge alone.
             given = zip(contexts.negatives, replies.listed(), strict=True)
             is_pair = [not (wrong and is_blank(y)) for wrong, y in given]
-            if len(kept := np.flatnonzero(~np.isin(rows, skipped) & is_pair)):
+            if len(kept := np.flatnonzero(is_wanted[rows] & is_pair)):
                 moments.absorb(self._features(contexts[kept], replies[kept], tally), torch.float32)
-                rarity += Rarity.of(Bags.of(replies[kept].distinct()[0].listed(), device))
-        return [moments, rarity, tally]
+        return [moments, tally]
 
     def _features(self, contexts: Contexts, replies: Column, tally: Tally) -> dict[str, Tensor]:
         texts, slots = newest_turns(contexts, MIXED_TURNS, self.space.device)
@@ -177,28 +254,25 @@ class History:
         return form, moments.means["x"].float() @ x
 
 
-def _held_out(passes: Passes, seed: int) -> tuple[Positions, HeldOut]:
+def _held_out(passes: Passes, survey: Survey, seed: int) -> tuple[Positions, HeldOut]:
     """Whole blocks of rows, since neighbours often come from one conversation or one document.
 
     One fold is enough where the pairs are many. Pairs with negatives are held out first.
     """
-    count = passes.count()
+    generator, order = np.random.default_rng(seed), np.flatnonzero(survey.is_new)
+    # A reply that many rows share will be known in use, so no block may take all its rows away.
+    is_shared, count = survey.has_shared_reply[order], len(order)
+    order[is_shared] = generator.permutation(order[is_shared])
     size = min(max(count // (4 * _FOLDS), 1), _LONGEST_BLOCK)
-    ranks = np.random.default_rng(seed).permutation(-(-count // size))
-    first = np.flatnonzero(np.concatenate(passes.each("reading", _have_negatives)))
+    ranks = generator.permutation(-(-count // size))
+    first = np.flatnonzero(survey.has_negatives[order])
     first = first[np.argsort(ranks[first // size], kind="stable")][:_MOST_WITH_NEGATIVES]
     per_fold = max(1, min(len(ranks) // _FOLDS, _MOST_HELD // size))
     folds = min(math.ceil(max(_LEAST_HELD, len(first)) / (per_fold * size)), _FOLDS)
     rows = (np.flatnonzero(ranks < folds * per_fold)[:, None] * size + np.arange(size)).flatten()
-    positions = np.union1d(rows[rows < count], first)
-    contexts, replies = cast(tuple[Contexts, Texts], passes.rows_at(positions))
-    blocks = positions // size
-    return positions, HeldOut(contexts, replies, ranks[blocks] % folds, blocks)
-
-
-def _have_negatives(shard: Shard) -> Any:
-    batches = (cast(Contexts, contexts).negatives for _, contexts, _ in shard.batches(BATCH_ROWS))
-    return np.fromiter(map(bool, itertools.chain.from_iterable(batches)), bool)
+    rows = np.union1d(rows[rows < count], first)
+    contexts, replies = cast(tuple[Contexts, Texts], passes.rows_at(order[rows]))
+    return order[rows], HeldOut(contexts, replies, ranks[rows // size] % folds, rows // size)
 
 
 def _against_negatives(
@@ -242,28 +316,22 @@ class _WrongReplies:
 
     def __init__(self, signals: Signals, held: HeldOut, rows: Positions, seed: int) -> None:
         self.signals, self.device = signals, signals.offset.device
-        self.random, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
-        self.contexts = held.contexts[rows]
+        self.generator = torch.Generator().manual_seed(seed)
+        self.contexts, self.rows = held.contexts[rows], torch.from_numpy(rows).to(self.device)
         self.places: dict[str, int] = {}  # of every distinct reply, true or wrong
         self.true = self._placed([[reply] for reply in held.replies[rows].values], 1)
         self.blocks = torch.from_numpy(held.blocks[rows]).to(self.device)
         # Wrong replies come from the same fold, or the judge would learn that unseen means true.
         self.pool_blocks = self.blocks.new_zeros(len(self.places))
         self.pool_blocks.scatter_reduce_(0, self.true[:, 0], self.blocks, "amax")
-        self.reworded_share = _REWORDED_ROWS / len(held.replies)
 
-    def groups(self, left_out: dict[str, float]) -> Groups:
-        """The signals and the weights that `Judge.fit` takes.
+    def groups(self, left_out: dict[str, float]) -> tuple[Tensor, ...]:
+        """The signals and the weights that `Judge.fit` takes, each context's familiarity, and
+        the held-out rows whose replies are its true one and its random ones.
 
         `left_out` replaces the signal `UNLIKE_NEGATIVES` for the texts from which it was learnt.
         """
-        turns = [row[-DEPTH:] for row in self.contexts.turns]
-        own = [[*row[-2:], *self.random.sample(row[:-2], int(len(row) > 2))] for row in turns]
-        written = [
-            (self._placed(own, _SIZES["echo"] - 1), _OWN_TURN_WEIGHT),
-            (self._placed(list(map(self._reworded, turns)), 1), _REWORDED_WEIGHT),
-            (self._placed(self.contexts.negatives, _SIZES["given"]), 1.0),
-        ]
+        given, count = self._placed(self.contexts.negatives, _SIZES["given"]), len(self.true)
         replies = self.signals.encode(list(self.places), "y", Tally())
         known = {at: left_out[text] for text, at in self.places.items() if text in left_out}
         replies.projected[list(known), -1] = replies.projected.new_tensor(list(known.values()))
@@ -272,8 +340,9 @@ class _WrongReplies:
         pool = replies.bags[torch.arange(len(self.pool_blocks), device=self.device)]
         borrowed = self._from_other_blocks(self._borrowing(contexts, pool))
         share = _BORROWED_WEIGHT if self.signals.has_history else _BORROWED_WEIGHT_WITHOUT_HISTORY
-        drawn = self.true[self._drawn(len(turns), (len(turns), _SIZES["random"])), 0]
-        kinds = [(self.true, 1), (self._from_other_blocks(drawn), 1), (borrowed, share), *written]
+        sources = self._drawn(count, (count, _SIZES["random"]))
+        drawn, sources = self.true[sources, 0], torch.column_stack([self.rows, self.rows[sources]])
+        kinds = [(self.true, 1), (self._from_other_blocks(drawn), 1), (borrowed, share), (given, 1)]
         rows = torch.cat([rows for rows, _ in kinds], dim=1)
         rows[:, 1:].masked_fill_(rows[:, 1:] == self.true, -1)
         weights = torch.cat([torch.full_like(r, w, dtype=torch.float32) for r, w in kinds], dim=1)
@@ -282,7 +351,7 @@ class _WrongReplies:
         values = weights.new_zeros(*rows.shape, len(NAMES))
         if needed.any():
             values[:, needed] = self.signals.of(contexts, replies, rows[:, needed].clamp(min=0))
-        return values, weights
+        return values, weights, self.signals.familiarity(contexts), sources
 
     def _placed(self, texts: Sequence[Sequence[str]], count: int) -> Tensor:
         rows = padded_places((row[:count] for row in texts), self.places, self.device)
@@ -294,21 +363,6 @@ class _WrongReplies:
     def _from_other_blocks(self, rows: Tensor) -> Tensor:
         """A neighbour's reply may well be a right one."""
         return rows.masked_fill(self.pool_blocks[rows] == self.blocks[:, None], -1)
-
-    def _reworded(self, turns: Turns) -> list[str]:
-        """A recent turn, with its case, its punctuation and a word or two changed."""
-        choose = self.random.choice
-        if not turns or self.random.random() > self.reworded_share:
-            return []
-        text = choose([turns[-1], *turns[-2:]])
-        if self.random.random() < 0.7:
-            text = regex.sub(r"\p{P}+(?=\s|$)", "", text) + choose(["", "", ".", "!", "?"])
-        words = choose([text, text.lower(), text.lower(), text.upper()]).split()
-        for _ in range(self.random.randint(0, 2) if len(words) > 2 else 0):
-            at = self.random.randrange(len(words))
-            other = choose(choose(self.contexts.values).split() or [""])
-            words[at : at + 1] = choose([[], [other], [other, words[at]]])
-        return [" ".join(words)]
 
     def _borrowing(self, contexts: EncodedContexts, pool: Bags) -> Tensor:
         """Replies that share one of the context's rarer words, and are otherwise random."""
@@ -331,7 +385,7 @@ class _WrongReplies:
 
 
 def _fit_judges(
-    values: Tensor, weights: Tensor, has_history: bool, seed: int
+    values: Tensor, weights: Tensor, familiarity: Tensor, has_history: bool, seed: int
 ) -> tuple[Judges, Tensor]:
     """From the signals and weights of the groups. Also gives the signals of the random replies."""
 
@@ -347,20 +401,25 @@ def _fit_judges(
     unseen = [] if has_history else NEAREST
     shown[..., [UNLIKE_NEGATIVES, *unseen]] = 0
     main = Judge.fit(NAMES, shown, counted, units=32, seed=seed, prior=_PRIOR)
-    shown, counted = against("echo")
-    echo = Judge.fit(ECHO_NAMES, shown[..., OF_ECHOES], counted, units=8, seed=seed, steps=300)
-    main = main.calibrated(true, wrong)
-    if not weights[:, _COLUMNS["given"]].any():
-        return Judges(main, echo), wrong
-
-    shown, counted = against("random", "given")
-    shown[..., unseen] = 0
-    given = slice(1 + _SIZES["random"], None)
-    rows = counted[:, given].any(dim=1)
-    if counted[rows, 0].mean() < 0.5:  # the negatives came on rows with no true reply
-        rows = counted.any(dim=1)
-    shown, counted = shown[rows], counted[rows]
-    counted[:, given] *= _GIVEN_WEIGHT / counted[:, given].sum(dim=1).mean().clamp(min=1)
-    judges = Judges(main, echo, main.tuned(shown, counted, seed=seed, prior=_NEGATIVES_PRIOR))
-    scale, shift = calibration(judges.suitability(true), judges.suitability(wrong))
+    judges = Judges(main.calibrated(true, wrong), fallback=_fallback(true, wrong, familiarity))
+    if weights[:, _COLUMNS["given"]].any():
+        shown, counted = against("random", "given")
+        shown[..., unseen] = 0
+        given = slice(1 + _SIZES["random"], None)
+        rows = counted[:, given].any(dim=1)
+        if counted[rows, 0].mean() < 0.5:  # the negatives came on rows with no true reply
+            rows = counted.any(dim=1)
+        shown, counted = shown[rows], counted[rows]
+        counted[:, given] *= _GIVEN_WEIGHT / counted[:, given].sum(dim=1).mean().clamp(min=1)
+        taught = judges.main.tuned(shown, counted, seed=seed, prior=_NEGATIVES_PRIOR)
+        judges = replace(judges, negatives=taught)
+    scale, shift = calibration(judges.logits(true), judges.logits(wrong))
     return replace(judges, scale=scale, shift=shift), wrong
+
+
+def _fallback(true: Tensor, wrong: Tensor, familiarity: Tensor) -> Fallback:
+    """Held-out pairs are like the rest, so the judges trust the kernel more than new data bears."""
+    slope, shift = calibration(plain_cosine(true), plain_cosine(wrong))
+    share = _COSINE_AT_HOME / max(slope * float(plain_cosine(wrong).std()), _COSINE_AT_HOME)
+    spread, usual = map(float, torch.std_mean(familiarity))
+    return Fallback(slope, shift, share, usual, max(spread, 1e-3))

@@ -69,8 +69,8 @@ def test_mixing_projected_turns_gives_the_canonical_variates():
     recipes = pmi_recipes({"x": encoder, "y": encoder}, (replies, replies), None, 0)
     space = Space.fit(recipes, Passes(as_pairs(contexts, replies)), cpu, 0)
     history = History.fit(space, PMISolver(rank=192), contexts)
-    moments, rarity, _ = history.gathered(np.zeros(0, int), Shard(as_pairs(contexts, replies)))
-    signals = Signals(*history.solve(moments, torch.zeros(16)), rarity, torch.empty(0))
+    moments, _ = history.gathered(np.ones(299, bool), Shard(as_pairs(contexts, replies)))
+    signals = Signals(*history.solve(moments, torch.zeros(16)), None, torch.empty(0))
     a = signals.variates(signals.encode_contexts(contexts, Tally()))
     b = signals.encode(replies.values, "y", Tally()).projected[:, :-1]
     assert a.mean(dim=0).abs().max() < 1e-4
