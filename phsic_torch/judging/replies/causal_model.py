@@ -27,7 +27,7 @@ _TURNS, _TEXT_TOKENS = 4, 256  # a context's last turns; its last tokens, or a r
 _PACK_TOKENS = 384  # each may have a logit for every word of the vocabulary
 _MOST_CHARACTERS = 16 * _TEXT_TOKENS
 # As tokenised corpora have them: "i do n't know , it 's late ."
-_STRAY_SPACE = regex.compile(r" (?=[.,!?;:]+(?: |$)|n't\b|'(?:s|m|d|re|ve|ll)\b)| (’) ")
+_STRAY_SPACE = regex.compile(r" (?=[.,!?;:]+(?: |$)|n't\b)| (['’]) ?(?=(?:[stmd]|re|ve|ll)\b)")
 _loading_lock = threading.Lock()
 
 
