@@ -7,7 +7,6 @@ import torch
 
 from benchmarks.common import print_row, run_parts, timed
 from benchmarks.dialogue import cached_encoder, held_out_pairs, training_pairs
-from benchmarks.language_model import RnnPmi
 from phsic_torch import PHSIC, KernelPMI, SentenceEncoder
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.evaluation import drawn_questions, metrics
@@ -54,8 +53,6 @@ def compare(count, device):
     print_row("PHSIC, vectors in memory", count, "", seconds, seconds + encoding)
     seconds, model = timed(lambda: CountedPmi(xs, ys))
     print_row("counted PMI", count, recall_at_1(model.score), seconds, seconds)
-    seconds, model = timed(lambda: RnnPmi(xs, ys, device))
-    print_row(f"RNN PMI, {model.epochs} epochs", count, recall_at_1(model.score), seconds, seconds)
 
 
 def small(device):

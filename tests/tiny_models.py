@@ -64,8 +64,11 @@ def save_causal_model(folder, seed=0, kind="llama", positions=512):
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>").save_pretrained(folder)
     sizes = _SIZES | {"vocab_size": len(letters), "max_position_embeddings": positions}
     ends = {"bos_token_id": 0, "eos_token_id": 0}
-    config = AutoConfig.for_model(kind, initializer_range=0.3, **sizes, **ends)
     with torch.random.fork_rng():
-        torch.manual_seed(seed)
-        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes, **ends))
+    generator = torch.Generator().manual_seed(seed)  # a saved fixture depends on these very weights
+    for _, weights in sorted(model.named_parameters()):
+        if weights.dim() == 2:
+            weights.data.normal_(std=0.3, generator=generator)
+    model.save_pretrained(folder)
     return str(folder)

@@ -89,6 +89,7 @@ ModelFile = Annotated[str, typer.Argument(help="A file written by phsic fit.")]
 SCORER_KINDS, INDEX_KINDS = ("reranker", "kernel-pmi", "phsic"), ("index", "reranker-index")
 _KERNEL_OPTIONS = ("encoder_y", "kernel", "kernel_y", "bandwidth", "kernel_rank", "kernel_method")
 _KERNEL_PMI_OPTIONS = ("ridge", "rank", "lexical_weight", "cosine_weight")
+_ROWS_FOR_SCRIPT = 4096  # whose letters decide between the English and the multilingual encoder
 _VECTOR_SUFFIXES = (".txt", ".vec", ".bin", ".gz", ".bz2", ".xz", ".zip")
 
 
@@ -142,8 +143,7 @@ class LanguageOptions:
         if path is None and not self.choice:
             raise ValueError("give a model file, or --language-model to work without one")
         if path is None:
-            encoder = phsic.SentenceEncoder(cache=run.cache, precision="auto")
-            model = phsic.Reranker(encoder, run.device, language_model=self.choice)
+            model = phsic.Reranker(device=run.device, language_model=self.choice)
         elif self.choice:
             model = run.load(path, "reranker").with_language_model(self.language_model_name)
         else:
@@ -229,8 +229,13 @@ class FitOptions:
 
     def encoders(self, run: RunOptions, pairs: "phsic.PairFile") -> "Encoders":
         """A side that holds vectors has none, unless one is named."""
+        from phsic_kernels.encoders.sentence import default_encoder
+        from phsic_torch.data.columns import as_contexts
 
-        x: phsic.Encoder | None = self._encoder(self.encoder, run)
+        if not (name := self.encoder) and self.measure == "reranker" and holds_texts(pairs):
+            xs, ys = next(pairs.batches(_ROWS_FOR_SCRIPT))
+            name = default_encoder(texts=[*as_contexts(xs).values, *ys]).name
+        x: phsic.Encoder | None = self._encoder(name, run)
         y = x if self.encoder_y in (None, self.encoder) else self._encoder(self.encoder_y, run)
         first = next(pairs.batches(1))
         x = x if self.encoder or isinstance(first.xs, list) else None

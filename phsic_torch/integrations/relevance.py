@@ -39,7 +39,7 @@ class Relevance:
     @in_plain_mode
     def __init__(self, model: Any) -> None:
         model = load(model) if isinstance(model, str | os.PathLike) else model
-        if not hasattr(model, "rank") and not isinstance(model, Index):
+        if not hasattr(model, "percentile") and not isinstance(model, Index):
             raise TypeError(
                 "model must be a fitted PHSIC, KernelPMI or Reranker, or the path of a saved one, "
                 f"got {type(model).__name__}"

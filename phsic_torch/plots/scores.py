@@ -10,6 +10,7 @@ from phsic_kernels.checks import one_of, whole_number
 from phsic_kernels.encoders.base import Side
 from phsic_torch.data.columns import Column, as_contexts, as_replies
 from phsic_torch.judging.replies.reranker import Reranker
+from phsic_torch.judging.replies.scorer import ReplyScorer
 from phsic_torch.plots.canvas import NEGATIVE, NEUTRAL, POSITIVE, axes_or_new, label, text_style
 from phsic_torch.scoring.form import Form
 from phsic_torch.scoring.scorer import Scorer
@@ -23,7 +24,9 @@ _MOST_NUMBERED = 12
 
 
 @torch.no_grad()
-def plot_heatmap(model: Scorer | Reranker, xs: Any, ys: Any, *, ax: "Axes | None" = None) -> "Axes":
+def plot_heatmap(
+    model: Scorer | ReplyScorer[Any], xs: Any, ys: Any, *, ax: "Axes | None" = None
+) -> "Axes":
     """Draw the score of every x with every y.
 
     Args:
@@ -41,7 +44,7 @@ def plot_heatmap(model: Scorer | Reranker, xs: Any, ys: Any, *, ax: "Axes | None
         >>> model = PHSIC(HashedNgrams(256)).fit(xs, ys)
         >>> plot_heatmap(model, xs, ys).figure.savefig("heatmap.png")
     """
-    if isinstance(model, Reranker):
+    if isinstance(model, ReplyScorer):
         sides: tuple[Column, Column] = as_contexts(xs), as_replies(ys)
     else:
         sides = model.fitted().form.as_column(xs, "x"), model.fitted().form.as_column(ys, "y")

@@ -13,17 +13,19 @@ from phsic_kernels.encoders.base import Encoder, Side
 from phsic_kernels.encoders.sentence import default_encoder
 from phsic_kernels.features import Inputs
 from phsic_torch.data.columns import Contexts, Texts, as_contexts, as_replies
-from phsic_torch.judging.replies.fitted import DEPTH, FittedReranker, newest_turns
+from phsic_torch.judging.replies.causal_model import characters_read
+from phsic_torch.judging.replies.fitted import DEPTH, Effect, FittedReranker, newest_turns
 from phsic_torch.judging.replies.guards import Words, penalties
 from phsic_torch.judging.replies.language_pmi import LanguageModel, picked, usable
+from phsic_torch.judging.replies.training import Trial
 from phsic_torch.scoring.form import NO_SCORE
 from phsic_torch.scoring.space import Tally
-
-Effect = tuple[str, float, float]  # a signal's name, its value and its part in the log-odds
 
 _PAIRS_AT_ONCE = 2**13
 _LIKELIHOOD = 0.5  # the weight of log P(reply | context) for each token, beside PMI / sqrt(tokens)
 _WIDEST = 8.0  # a signal nears this and never reaches it, so the guards always outweigh it
+_OF_RANDOM = -2.0  # the usual signal of a random reply
+_TRIAL_REPLIES, _TRIAL_CHARACTERS = 3, 40_000  # of each context; of all, which bounds the time
 
 
 class Weights(NamedTuple):
@@ -35,6 +37,8 @@ class Weights(NamedTuple):
 
 
 _WITHOUT_FIT, _BEFORE_WEIGHING = Weights(0.0, 1.5, 0.0), Weights(0.7, 1.4, 0.0)
+_DOUBT = Weights(0.2, 0.5, 1.0)  # the standard deviations of the prior about those
+_LEAST, _MOST = Weights(0.3, 0.0, -math.inf), Weights(1.5, 2.0, math.inf)
 
 
 @dataclass(frozen=True)
@@ -47,9 +51,7 @@ class Blend:
     cheap: FittedReranker | None = None
     weights: Weights = _WITHOUT_FIT
     probe: float | None = None  # of the model that the weights were learnt for
-    sampled: Tensor | None = (
-        None  # the sorted log-odds of the random replies that it was weighed on
-    )
+    sampled: Tensor | None = None  # the sorted log-odds of random replies
 
     @property
     def count(self) -> int:
@@ -67,15 +69,25 @@ class Blend:
 
     def beside(self, cheap: FittedReranker) -> "Blend":
         """With weights that suit conversation in general."""
-        return Blend(
-            self.model,
-            self.shortlist,
-            self.encoder,
-            cheap,
-            _BEFORE_WEIGHING,
-            None,
-            cheap.mismatched,
-        )
+        weights = _BEFORE_WEIGHING
+        sampled = weights.cheap * cheap.mismatched + weights.language * _OF_RANDOM + weights.shift
+        return replace(self, cheap=cheap, weights=weights, probe=None, sampled=sampled)
+
+    def weighed(self, cheap: FittedReranker, trial: Trial) -> "Blend":
+        """With weights that suit the pairs of this fit, and that keep its scores calibrated."""
+        blend, size, count = self.beside(cheap), 0, 0
+        offered = [row[:_TRIAL_REPLIES] for row in trial.replies]
+        while count < len(offered) and size < _TRIAL_CHARACTERS:
+            size += characters_read(trial.contexts[count], offered[count])
+            count += 1
+        replies = as_replies([reply for row in offered[:count] for reply in row])
+        rows = torch.arange(len(replies), device="cpu").view(count, _TRIAL_REPLIES)
+        signal = blend.signal(Contexts.of(trial.contexts[:count]), replies, rows)
+        parts = torch.stack([trial.logits[:count, :_TRIAL_REPLIES], signal, signal * 0 + 1], dim=2)
+        true, wrong = (s[s.isfinite().all(dim=2)] for s in (parts[:, :1], parts[:, 1:]))
+        weights = _regressed(true, wrong)
+        sampled, probe = (wrong @ weights).sort().values, self.model.loaded().probe
+        return replace(blend, weights=Weights(*weights.tolist()), probe=probe, sampled=sampled)
 
     @torch.no_grad()
     def logits(self, contexts: Any, replies: Any, rows: Tensor | None, tally: Tally) -> Tensor:
@@ -128,18 +140,16 @@ class Blend:
 
     def _cosines(self, contexts: Contexts, replies: Texts, rows: Tensor) -> Tensor:
         """With the last turn, and half that with the turn before."""
-        encoder, device = self.encoder or default_encoder(precision="auto"), self.model.device
+        encoder = self.encoder or default_encoder("auto", contexts.values + replies.values)
+        device = self.model.device
 
         def vectors(texts: list[str], side: Side) -> Tensor:
             return normalize(Inputs(texts, side, device).vectors(encoder).float(), dim=1)
 
         turns, slots = newest_turns(contexts, 2, device)
         weights = (slots >= 0) * 0.5 ** torch.arange(slots.shape[1], device=device).float()
-        x, y = (
-            (vectors(turns, "x")[slots] * weights[..., None]).sum(dim=1),
-            vectors(replies.values, "y"),
-        )
-        step = max(1, _PAIRS_AT_ONCE // rows.shape[1])
+        x = (vectors(turns, "x")[slots] * weights[..., None]).sum(dim=1)
+        y, step = vectors(replies.values, "y"), max(1, _PAIRS_AT_ONCE // rows.shape[1])
         blocks = zip(x.split(step), rows.to(device).split(step), strict=True)
         return torch.cat([(y[picks] @ some[..., None])[..., 0] for some, picks in blocks])
 
@@ -170,6 +180,20 @@ class Blend:
             probe=None if probe is None else float(probe),
             sampled=None if sampled is None else saved_floats("sampled", sampled, None),
         )
+
+
+def _regressed(true: Tensor, wrong: Tensor) -> Tensor:
+    """The weights of a logistic regression at even odds, held near the general ones by a prior."""
+    prior, doubt, least, most = true.new_tensor([_BEFORE_WEIGHING, _DOUBT, _LEAST, _MOST])
+    rows = torch.cat([true, -wrong])
+    counts = rows.new_ones(len(rows))
+    counts[len(true) :] = len(true) / max(len(wrong), 1)
+    # No step by this bound on the curvature can overshoot, however far apart the two kinds lie.
+    steps, weights = 1 / (counts @ rows.square() * 3 / 4 + doubt**-2), prior
+    for _ in range(500):
+        slope = (counts * (-rows @ weights).sigmoid()) @ rows - (weights - prior) / doubt**2
+        weights = (weights + steps * slope).clamp(least, most)
+    return weights
 
 
 def _among_best(scores: Tensor, rows: Tensor, count: int) -> Tensor:

@@ -143,6 +143,12 @@ def _prompt(turns: Turns) -> str:
     return "".join(reversed(lines)) + "B:"
 
 
+def characters_read(turns: Turns, replies: Sequence[str]) -> int:
+    """A rough measure of the work. A reply is read twice: after its context, and alone."""
+    lengths = [len(_prompt(turns)), *map(len, replies), *map(len, replies)]
+    return sum(min(length, 4 * _TEXT_TOKENS) for length in lengths)
+
+
 def _tidied(text: str) -> str:
     line = " ".join(text.encode(errors="replace").decode().split())
     return str(_STRAY_SPACE.sub(r"\1", line))

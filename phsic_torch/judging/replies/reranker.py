@@ -129,8 +129,8 @@ class Reranker(ReplyScorer[FittedReranker | Blend]):
         pairs.first()  # refuses a source with none
         if blend := self._fitted if isinstance(self._fitted, Blend) else None:
             blend.model.loaded()  # a wrong name is told before the long work
-        fitted, _ = fit_reranker(Passes(pairs, client), self._encoder, self._device, self._seed)
-        self._fitted = blend.beside(fitted) if blend else fitted
+        fitted, trial = fit_reranker(Passes(pairs, client), self._encoder, self._device, self._seed)
+        self._fitted = blend.weighed(fitted, trial) if blend else fitted
         return self
 
     @in_plain_mode

@@ -1,18 +1,21 @@
 import json
 import pickle
 import random
+from pathlib import Path
 
 import pytest
 import torch
 
 from phsic_torch import HashedNgrams, LanguageModelPMI, Reranker, evaluate, load, save
 from phsic_torch.integrations.relevance import Relevance
-from phsic_torch.judging.replies import causal_model, language_pmi
+from phsic_torch.judging.replies import blend, causal_model, language_pmi
+from phsic_torch.judging.replies.training import Trial
 from phsic_torch.scoring.space import Tally
 from tests.oracles import topic_texts
 from tests.run_cli import run_cli
 from tests.tiny_models import save_causal_model
 
+FIXTURE = Path(__file__).parents[2] / "fixtures" / "reranker-language-model.v1.phsic"
 HASHED = HashedNgrams(64)
 XS, YS = topic_texts(160)
 TURNS = ["I have to get home tonight.", "When is the last train?"]
@@ -103,6 +106,7 @@ def test_a_context_is_run_once_and_passes_are_bounded(tiny, tokens_run):
 def test_spacing_changes_no_score_and_a_blank_has_none(tiny):
     model = LanguageModelPMI(tiny)
     replies = ["I do n't\nknow .", "I don't know.", "I do know."]
+    assert model.predict(("Hi", "i ' m in")) == model.predict(("Hi", "i'm in"))
     scores = model.score(["Well , is it ?"], replies).tolist()
     assert scores[0] == pytest.approx(model.predict(("Well, is it?", "I don't know.")), abs=1e-4)
     assert scores[0] == pytest.approx(scores[1], abs=1e-4) != scores[2]
@@ -148,6 +152,52 @@ def test_only_the_shortlist_is_read_and_the_rest_rank_below_it(reranker, tokens_
     # Copies take no place of their own, and a blank none at all.
     served = Relevance(reranker).rank(XS[120], [*replies, *replies, ""])
     assert [hit.position % 11 for hit in served[:-1:2]] == best + by_cheap[3:]
+
+
+def test_the_weights_are_the_likeliest_under_their_prior():
+    from scipy.optimize import minimize
+
+    noise = torch.randn(240, 3, generator=torch.Generator().manual_seed(0)) * torch.tensor(
+        [3, 1, 0]
+    )
+    true, wrong = noise[:80] + torch.tensor([3, 1, 1]), noise[80:] + torch.tensor([-3, -1, 1])
+    prior, doubt = torch.tensor([blend._BEFORE_WEIGHING, blend._DOUBT]).double()
+
+    def loss(weights):
+        weights, softplus = torch.tensor(weights), torch.nn.functional.softplus
+        fit = (
+            softplus(-true.double() @ weights).sum() + softplus(wrong.double() @ weights).sum() / 2
+        )
+        return float(fit + ((weights - prior) / doubt).square().sum() / 2)
+
+    best = minimize(loss, prior.numpy()).x
+    assert blend._regressed(true, wrong).tolist() == pytest.approx(best, abs=0.01)
+
+
+def test_a_fit_trusts_the_language_model_only_where_it_helps(fitted, tokens_run, monkeypatch):
+    model, candidates = fitted.fitted(), ["Yes.", "Not today.", "Who?"]
+    contexts = [(x[:12],) for x in XS[:60]]
+    alone = Reranker(language_model=fitted.language_model).score_matrix(contexts, candidates)
+    order = [[candidates[at] for at in row] for row in alone.argsort(descending=True).tolist()]
+
+    def weight(rows):
+        return model.weighed(
+            model.cheap, Trial(contexts, rows, torch.zeros(60, 3))
+        ).weights.language
+
+    assert weight(order) > 0.5 > 0.1 > weight([row[::-1] for row in order])
+    monkeypatch.setattr(blend, "_TRIAL_CHARACTERS", 200)
+    tokens_run.clear()
+    weight(order)
+    assert 0 < sum(tokens_run) < 300
+
+
+def test_the_weights_hold_for_one_language_model(fitted, tiny, tmp_path):
+    moved = fitted.with_language_model(save_causal_model(tmp_path / "same"))
+    assert torch.equal(moved.score(XS[:2], YS[:2]), fitted.score(XS[:2], YS[:2]))
+    with pytest.raises(ValueError, match="not the language model that this Reranker was fitted"):
+        fitted.with_language_model(save_causal_model(tmp_path / "other", 1)).score(XS[0], YS[0])
+    assert 30 < fitted.percentile(XS[120:], YS[119:-1]).mean() < 70
 
 
 def test_effects_sum_to_the_log_odds(reranker):
