@@ -218,6 +218,13 @@ def test_it_is_saved_copied_and_moved(reranker, tmp_path, device):
         assert torch.allclose(found.cpu(), expected, atol=1e-4)
 
 
+def test_the_first_saved_layout_scores_as_it_did(tiny):
+    model = load(FIXTURE).with_language_model(tiny)
+    found = model.score_matrix(XS[120:121], YS[120:125])[0].logit()
+    assert found.tolist() == pytest.approx([2.095, -1.163, -3.793, -1.619, -4.429], abs=0.02)
+    assert float(model.percentile(XS[120], YS[120])) == pytest.approx(95.9, abs=1)
+
+
 def test_what_needs_a_fit_says_so(tiny):
     model = Reranker(HASHED, language_model=tiny)
     for call in (lambda: model.index(YS), lambda: model.percentile(XS[0], YS[0])):
