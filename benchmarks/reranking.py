@@ -1,5 +1,6 @@
 """The Reranker on conversations and in search, beside KernelPMI, cosine and BM25."""
 
+import csv
 import functools
 import json
 import random
@@ -15,7 +16,7 @@ from benchmarks.dialogue import cached_encoder
 from phsic_torch import KernelPMI, Reranker, evaluate, load, read_conversations, save
 
 DRAWS = 3
-TAUGHT_CONTEXTS = 700
+TAUGHT_CONTEXTS, FEW_TURNS = 700, 3000
 
 
 def records(name):
@@ -26,6 +27,10 @@ def turns_of(name):
     return tuple(
         map(list, zip(*read_conversations(DATA / f"conversations/{name}.jsonl.gz"), strict=True))
     )
+
+
+def first(name, count):
+    return tuple(side[:count] for side in turns_of(name))
 
 
 def last(contexts):
@@ -57,6 +62,53 @@ def reworded(text, generator):
     return " ".join(words)
 
 
+def asked_back(text):
+    swapped = {"i": "you", "i'm": "you're", "my": "your", "me": "you", "am": "are", "we": "you"}
+    words = [swapped.get(word.lower(), word) for word in text.rstrip(".!").split()]
+    return f"So {' '.join(words)}?"
+
+
+def rivals_of(contexts, replies):
+    """Wrong replies made from each context or its true reply. None where a kind does not apply."""
+    generator = random.Random(0)
+
+    def spoilt(change):
+        """Of replies that have four words, and that the change alters."""
+        words = [reply.split() for reply in replies]
+        changed = [change(one) if len(one) >= 4 else one for one in words]
+        return [
+            " ".join(new) if new != old else None for new, old in zip(changed, words, strict=True)
+        ]
+
+    def looped(words):
+        at = generator.randint(3, len(words))
+        return words[:at] + words[at - 3 : at] * 3 + words[at:]
+
+    return {
+        "echo": last(contexts),
+        "any turn": [generator.choice(turns) for turns in contexts],
+        "reworded echo": [reworded(text, generator) for text in last(contexts)],
+        "asked back": [None if "?" in text else asked_back(text) for text in last(contexts)],
+        "shuffled": spoilt(lambda words: generator.sample(words, len(words))),
+        "looped": spoilt(looped),
+        "cut in half": spoilt(lambda words: words[: len(words) // 2]),
+    }
+
+
+def share_won(model, contexts, true, rivals):
+    rows = [row for row, rival in enumerate(rivals) if rival]
+    scores = model.score([contexts[row] for row in rows], [rivals[row] for row in rows])
+    return round(float((true[rows] > scores).float().mean()), 3)
+
+
+def restated(model, others):
+    """An answer in its question's words, against the echo and two random replies."""
+    lines = (DATA / "conversations/restated-answers.tsv").read_text("utf-8").splitlines()[1:]
+    generator, rows = random.Random(0), [line.split("\t") for line in lines] * DRAWS
+    ranks = [model.rank(q, [q, *generator.sample(others, 2), answer]) for q, answer in rows]
+    return float(np.mean([hits[0]["corpus_id"] == 3 for hits in ranks]))
+
+
 def calibration_error(true, wrong, bins=10):
     scores = torch.cat([true, wrong]).cpu().numpy()
     gaps = np.r_[np.ones(len(true)), np.zeros(len(wrong))] - scores
@@ -73,27 +125,10 @@ def conversations(device):
         print_row(name, "Recall@1 from 300 pairs", recalls((contexts, replies), few, device, DRAWS))
         models = both_fitted(*train, device)
         print_row(name, "Recall@1", recalls((contexts, replies), models, device, DRAWS))
-        generator = random.Random(0)
-        rivals = {
-            "echo": last(contexts),
-            "turn before": [turns[-2:][0] for turns in contexts],
-            "any turn": [generator.choice(turns) for turns in contexts],
-            "reworded echo": [reworded(text, generator) for text in last(contexts)],
-        }
-        for label, model in (*models.items(), ("reranker from 300 pairs", few["reranker"])):
-            score = functools.partial(
-                model.score, last(contexts) if label == "kernel-pmi" else contexts
-            )
-            true = score(replies)
-            print_row(
-                name,
-                label,
-                "beats",
-                {k: round(float((true > score(ys)).float().mean()), 3) for k, ys in rivals.items()},
-            )
-            if label != "kernel-pmi":
-                wrong = score(generator.sample(replies, len(replies)))
-                print_row(name, label, "calibration error", calibration_error(true, wrong))
+        for label, model in ("reranker", models["reranker"]), ("from 300 pairs", few["reranker"]):
+            true = model.score(contexts, replies)
+            wrong = model.score(contexts, random.Random(0).sample(replies, len(replies)))
+            print_row(name, label, "calibration error", calibration_error(true, wrong))
         for compact in (False, True):
             save(models["reranker"], path := SCRATCH / "reranker.phsic", compact=compact)
             scores = [
@@ -102,6 +137,45 @@ def conversations(device):
             ]
             error = float((scores[0] - scores[1]).abs().max() / scores[0].std())
             print_row(name, f"compact={compact}", f"{path.stat().st_size / 1e6:.1f} MB", error)
+
+
+def plain_use(device):
+    """From 3,000 turns, with the first 500 test contexts."""
+    for name in ("sgd", "selfdialogue"):
+        train, (contexts, replies) = first(f"{name}.train", FEW_TURNS), first(f"{name}.test", 500)
+        model = Reranker(cached_encoder(), device).fit(*train)
+        true, rivals = model.score(contexts, replies), rivals_of(contexts, replies)
+        print_row(
+            name, "beats", {k: share_won(model, contexts, true, r) for k, r in rivals.items()}
+        )
+        print_row(name, "restated answers", restated(model, replies))
+        short = [(x, y) for x, y in zip(contexts, replies, strict=True) if len(y.split()) <= 2]
+        effects = [e["effect"] for p in short for e in model.explain(*p) if e["signal"] == "form"]
+        print_row(name, f"form's effect on {len(short)} short replies", float(np.mean(effects)))
+        thrice = Reranker(cached_encoder(), device).fit(*(side * 3 for side in train))
+        shares = (float((s > 0.5).float().mean()) for s in (true, thrice.score(contexts, replies)))
+        print_row(name, "true replies above 0.5: plain; every pair three times", *shares)
+        for other in ("selfdialogue.test", "sgd.test", "casino"):
+            found = recalls(first(other, 2000), {"reranker": model}, device, DRAWS)
+            print_row(name, f"Recall@1 on {other}", found)
+
+
+def shared_replies(device):
+    """banking77, with each category as the reply: the right one among all 77."""
+    rows = list(csv.reader(read_lines("retrieval/banking77.csv.gz")))[1:]
+    pairs = [(text, category.replace("_", " ")) for text, category in rows]
+    encoder, (questions, answers) = cached_encoder(), map(list, zip(*pairs[::4], strict=True))
+    model = Reranker(encoder, device).fit([pair for at, pair in enumerate(pairs) if at % 4])
+    categories = sorted(set(answers))
+    right = torch.tensor([categories.index(answer) for answer in answers])
+    scores = model.score_matrix(questions, categories).cpu()
+    for name, matrix in (
+        ("cosine", encoder(questions) @ encoder(categories).T),
+        ("reranker", scores),
+    ):
+        print_row(name, float((matrix.argmax(dim=1) == right).float().mean()))
+    wrong = model.score(questions, random.Random(0).sample(answers, len(answers)))
+    print_row("calibration error", calibration_error(model.score(questions, answers), wrong))
 
 
 def adversarial(device):
@@ -202,4 +276,4 @@ def speed(device):
 
 
 if __name__ == "__main__":
-    run_parts(conversations, adversarial, search, speed)
+    run_parts(conversations, plain_use, shared_replies, adversarial, search, speed)
