@@ -118,6 +118,16 @@ def calibration_error(true, wrong, bins=10):
     )
 
 
+def answered(true, wrong):
+    """The shares of contexts that get an answer at 0.5 and at n / (n + 1), of n candidates."""
+    count = wrong.shape[1]
+    best = {"one right": true.maximum(wrong[:, 1:].amax(dim=1)), "none right": wrong.amax(dim=1)}
+    return {
+        kind: [round(float((scores > cut).float().mean()), 3) for cut in (0.5, count / (count + 1))]
+        for kind, scores in best.items()
+    }
+
+
 def conversations(device):
     for name in ("selfdialogue", "sgd"):
         train, (contexts, replies) = turns_of(f"{name}.train"), turns_of(f"{name}.test")
@@ -129,6 +139,11 @@ def conversations(device):
             true = model.score(contexts, replies)
             wrong = model.score(contexts, random.Random(0).sample(replies, len(replies)))
             print_row(name, label, "calibration error", calibration_error(true, wrong))
+        true = models["reranker"].score(contexts[:500], replies[:500])
+        for count in (10, 50):
+            others = random.Random(0).sample(replies[600:], count)
+            wrong = models["reranker"].score_matrix(contexts[:500], others)
+            print_row(name, f"answered, of {count} candidates", answered(true, wrong))
         for compact in (False, True):
             save(models["reranker"], path := SCRATCH / "reranker.phsic", compact=compact)
             scores = [
@@ -175,7 +190,9 @@ def shared_replies(device):
     ):
         print_row(name, float((matrix.argmax(dim=1) == right).float().mean()))
     wrong = model.score(questions, random.Random(0).sample(answers, len(answers)))
-    print_row("calibration error", calibration_error(model.score(questions, answers), wrong))
+    true, is_right = model.score(questions, answers).cpu(), torch.eye(len(categories))[right] > 0
+    print_row("calibration error", calibration_error(true, wrong.cpu()))
+    print_row("answered", answered(true, scores[~is_right].view(len(questions), -1)))
 
 
 def adversarial(device):

@@ -59,6 +59,7 @@ _BORROWED_WEIGHT, _BORROWED_WEIGHT_WITHOUT_HISTORY = 0.35, 0.01
 _GIVEN_WEIGHT = 64.0  # of a pair's given negatives together: four times that of its random ones
 _PRIOR, _NEGATIVES_PRIOR, _TRIAL_ROWS = 10.0, 30.0, 128
 _COSINE_AT_HOME = 0.7  # the most log-odds that a standard deviation of the plain cosine adds
+_COSINE_ABROAD = 1.0  # the least that it adds on unlike text, even if it told nothing in the fit
 
 
 class TooFewPairsError(ValueError):
@@ -419,7 +420,10 @@ def _fit_judges(
 
 def _fallback(true: Tensor, wrong: Tensor, familiarity: Tensor) -> Fallback:
     """Held-out pairs are like the rest, so the judges trust the kernel more than new data bears."""
-    slope, shift = calibration(plain_cosine(true), plain_cosine(wrong))
-    share = _COSINE_AT_HOME / max(slope * float(plain_cosine(wrong).std()), _COSINE_AT_HOME)
+    true, wrong = plain_cosine(true), plain_cosine(wrong)
+    learnt, deviation = calibration(true, wrong)[0], max(float(wrong.std()), 1e-2)
+    slope = max(learnt, _COSINE_ABROAD / deviation)
+    shift = -slope * float(true.mean() + wrong.mean()) / 2
+    share = min(learnt, _COSINE_AT_HOME / deviation) / slope
     spread, usual = map(float, torch.std_mean(familiarity))
     return Fallback(slope, shift, share, usual, max(spread, 1e-3))

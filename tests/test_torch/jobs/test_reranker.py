@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from matplotlib.figure import Figure
+from torch.nn.functional import normalize
 
 from phsic_torch import (
     PHSIC,
@@ -27,10 +28,13 @@ from phsic_torch import (
 )
 from phsic_torch.data.pairs import as_conversations
 from phsic_torch.evaluation import drawn_questions
+from phsic_torch.judging.replies import fitted
+from phsic_torch.judging.replies.guards import hashed_words
 from tests.oracles import assert_close
 from tests.run_cli import run_cli
 
 ENCODER = HashedNgrams(192, chars=())
+NARROW = HashedNgrams(32, chars=())
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 
 
@@ -72,6 +76,72 @@ def test_echoes_and_repeats_lose_even_when_reworded(model):
     for back in (1, 2):
         assert share_won(model, [turns[-back] for turns in CONTEXTS]) == 1
     assert share_won(model, [f"Well, {c[-1].rpartition(' ')[0].upper()}!" for c in CONTEXTS]) > 0.9
+
+
+def test_jumbled_and_looped_replies_lose_and_a_terse_one_loses_nothing(model):
+    assert share_won(model, [" ".join(reply.split()[::-1]) for reply in REPLIES]) > 0.95
+    assert share_won(model, [f"{reply} {reply}" for reply in REPLIES]) == 1
+    assert {row["signal"]: row["effect"] for row in model.explain("Tea?", "Yes.")}["form"] == 0
+
+
+def test_an_answer_in_the_words_of_its_question_is_no_echo(model):
+    def as_echo(reply):
+        rows = model.explain("When is the last train?", reply)
+        return {row["signal"]: row["effect"] for row in rows}["echo"]
+
+    assert as_echo("The last train is at ten.") == 0
+    assert as_echo("So when is the last train?") < -20
+
+
+def test_repeated_rows_change_no_score():
+    contexts, replies = exchanges(100, seed=0)
+    once, thrice = (Reranker(NARROW).fit(contexts * n, replies * n) for n in (1, 3))
+    assert thrice.n_pairs == 300
+    assert_close(thrice.score(CONTEXTS, REPLIES), once.score(CONTEXTS, REPLIES), 0.01)
+
+
+def test_replies_that_many_rows_share_keep_the_scores_probabilities():
+    def sorted_by_reply(count, seed):
+        talks = sorted(chats(count, seed))
+        return [turns[0] for turns in talks], [f"desk{turns[0][3]}" for turns in talks]
+
+    model = Reranker(ENCODER).fit(*sorted_by_reply(200, seed=0))
+    questions, desks = sorted_by_reply(80, seed=1)
+    # The right one of eight desks is true eight times for each time that it is random.
+    assert float(model.score(questions, desks).mean()) == pytest.approx(8 / 9, abs=0.12)
+    assert float(model.score(questions, desks[40:] + desks[:40]).mean()) < 0.1
+
+
+def test_on_unlike_text_it_goes_by_cosine_though_that_told_nothing_in_the_fit(model):
+    generator = random.Random(0)
+    words = [[f"z{generator.randrange(10**6)}" for _ in range(8)] for _ in range(100)]
+    contexts, replies = [" ".join(w[:5]) for w in words], [" ".join(w[:2:-1]) for w in words]
+    rows = evaluate(None, (contexts, replies), encoder=ENCODER, models={"mine": model})
+    assert rows[-1]["recall_at_1"] > 0.75  # chance is 0.1, and cosine 0.95
+
+
+def test_one_context_is_compared_once_for_all_its_replies(model, monkeypatch):
+    shapes, whole = [], fitted.overlap
+
+    def overlap(turns, slots, *others):
+        shapes.append(tuple(slots.shape))
+        return whole(turns, slots, *others)
+
+    monkeypatch.setattr(fitted, "overlap", overlap)
+    model.score([SHIFTED[:32]], REPLIES)
+    assert shapes == [(1, 32)]
+
+
+def test_it_keeps_no_texts_vector_and_no_word_that_few_texts_had():
+    contexts, replies = exchanges(100, seed=0)
+    for at in range(9):
+        replies[at] += " pin 4821" if at < 4 else " usual words"
+    signals = Reranker(ENCODER).fit(contexts, replies).fitted().signals
+    texts = ENCODER([*replies, *(turn for turns in contexts for turn in turns)])
+    assert (normalize(signals.anchors) @ normalize(texts).T).max() < 0.98
+    assert signals.rarity.frequencies[signals.rarity.frequencies > 0].min() == 5
+    words = hashed_words(["pin 4821 usual words"], torch.device("cpu"))[1]
+    assert torch.isin(words, signals.fluency.counted[0].words).tolist() == [0, 0, 1, 1]
 
 
 def test_a_score_is_the_probability_against_a_random_reply(model):
@@ -328,10 +398,10 @@ def test_a_kernel_scorer_reads_a_conversation_as_its_last_turns(scorer, write, m
 
     default = Cosine(encode).encoder
     for module in ("phsic_kernels.kernels.base", "phsic_torch.scoring.space"):
-        monkeypatch.setattr(f"{module}.default_encoder", lambda: default)
+        monkeypatch.setattr(f"{module}.default_encoder", lambda **_: default)
     path = write("chats.jsonl", "".join(json.dumps({"turns": t}) + "\n" for t in chats(20, 0)))
-    fitted, expected = (scorer().fit(read(path)) for read in (read_conversations, read_pairs))
-    assert_close(fitted.score(read_conversations(path)), expected.score(read_pairs(path)), 1e-5)
+    actual, expected = (scorer().fit(read(path)) for read in (read_conversations, read_pairs))
+    assert_close(actual.score(read_conversations(path)), expected.score(read_pairs(path)), 1e-5)
 
 
 def test_the_spelling_of_an_accent_and_outer_spaces_change_no_score(model):
