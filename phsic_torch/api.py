@@ -52,6 +52,8 @@ from phsic_torch.plots.scores import plot_spectrum as plot_spectrum
 from phsic_torch.results import Table as Table
 from phsic_torch.saving import load as load
 from phsic_torch.saving import save as save
+from phsic_torch.scoring.dependence import Dependence as Dependence
+from phsic_torch.scoring.dependence import dependence as dependence
 from phsic_torch.scoring.diagnostics import Explanation as Explanation
 from phsic_torch.scoring.index import Index as Index
 from phsic_torch.scoring.loss import hsic as hsic

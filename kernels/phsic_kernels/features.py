@@ -12,8 +12,9 @@ from torch import Tensor
 
 from phsic_kernels.devices import inner_products, is_cpu, upload
 from phsic_kernels.encoders.base import Encoded, Encoder, Side
+from phsic_kernels.scaling import Fields, Scaling
 
-Values = list[str] | Tensor
+Values = list[str] | Tensor | Fields
 Projection = Callable[["Inputs"], Tensor]
 
 _FLOAT32_RANGE = 1e7  # a linear score is of the fourth power of the vectors' size
@@ -88,12 +89,14 @@ class Inputs:
 
     @property
     def is_text(self) -> bool:
-        return not isinstance(self.values, Tensor)
+        return isinstance(self.values, list)
 
     def vectors(self, encoder: Encoder | None) -> Tensor:
         """The given vectors, or the encoded texts with zeros for those that are unscorable."""
         if isinstance(self.values, Tensor):
             return self.values.to(self.dtype)
+        if isinstance(self.values, Fields):
+            raise ValueError(self.values.refusal(self.side))
         if encoder is None:
             raise ValueError(
                 f"{self.side} is text, but the model was fitted on vectors and has no encoder: "
@@ -105,6 +108,14 @@ class Inputs:
             self.leave_out(~encoded.usable)
             self.truncated = max(self.truncated, encoded.truncated)
         return encoder._select(self._encoded[encoder._source].vectors)
+
+    def scaled(self, scaling: Scaling, encoder: Encoder | None) -> Tensor:
+        """Vectors or a table as `scaling` gives them. A blank text is a gap, and so usable."""
+
+        def encode(texts: list[str]) -> Tensor:
+            return Inputs(texts, self.side, self.device).vectors(encoder)
+
+        return scaling(self.values, self.side, self.dtype, encode)
 
     def leave_out(self, unscorable: Tensor) -> None:
         if not is_cpu(self.device) or unscorable.any():
@@ -169,8 +180,8 @@ class FeatureMap(ABC):
         """A map that serves for both, or an error if their features are not comparable."""
         theirs = other.to_state()
         for name, mine in self.to_state().items():
-            if isinstance(mine, Tensor):
-                if not torch.equal(mine, theirs[name].to(mine.device)):
+            if isinstance(mine, Tensor | dict):
+                if not _are_equal(mine, theirs.get(name)):
                     raise ValueError(
                         "they were fitted on different samples, so their features differ. Fit one "
                         "model, then partial_fit each other shard into its empty_copy(), "
@@ -185,19 +196,30 @@ class FeatureMap(ABC):
         return torch.arange(self.width, device=device)
 
 
+def _are_equal(mine: Any, theirs: Any) -> bool:
+    if isinstance(mine, dict) and isinstance(theirs, dict):
+        return all(_are_equal(value, theirs[name]) for name, value in mine.items())
+    return torch.equal(mine, theirs.to(mine.device)) if isinstance(mine, Tensor) else mine == theirs
+
+
 class VectorMap(FeatureMap):
     """A map of vectors of one width, which an encoder makes where the inputs are texts.
 
     Its features are as many, unless a subclass sets another `width`.
     """
 
+    scaling: Scaling | None = None  # which then makes the vectors, out of the inputs' columns
+
     def __init__(self, encoder: Encoder | None, input_width: int) -> None:
         self.encoder, self.input_width, self.width = encoder, input_width, input_width
 
     def to_state(self) -> dict[str, Any]:
-        return {"input_width": self.input_width}
+        scaling = {"scaling": self.scaling.to_state()} if self.scaling else {}
+        return {"input_width": self.input_width} | scaling
 
     def vectors(self, inputs: Inputs) -> Tensor:
+        if self.scaling:
+            return inputs.scaled(self.scaling, self.encoder)
         vectors = inputs.vectors(self.encoder)
         if vectors.shape[1] != self.input_width:
             source = f" from {self.encoder!r}" if self.encoder else ""

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from phsic_kernels.encoders.base import composed, is_blank
 from phsic_kernels.features import Values
+from phsic_kernels.scaling import Fields
 from phsic_torch.data import memory
 from phsic_torch.io import TextFile, spoken_turns
 
@@ -122,6 +123,76 @@ class Vectors(Column):
 
 
 @dataclass(frozen=True, eq=False)
+class Records(Column):
+    """The rows of a table that has strings or gaps."""
+
+    values: Fields
+
+    def __getitem__(self, rows: slice | Positions) -> Self:
+        return type(self)(Fields({name: each[rows] for name, each in self.values.columns.items()}))
+
+    def listed(self) -> list[Any]:
+        columns = self.values.columns
+        rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+        return [dict(zip(columns, row, strict=True)) for row in rows]
+
+    def distinct(self) -> tuple[Self, Tensor]:
+        _, firsts, places = np.unique(self.fingerprints(), return_index=True, return_inverse=True)
+        return self[firsts], torch.from_numpy(places)
+
+    @classmethod
+    def _joined(cls, columns: Sequence[Self]) -> Self:
+        tables = [column.values.columns for column in columns]
+        return cls(Fields({name: np.concatenate([t[name] for t in tables]) for name in tables[0]}))
+
+    def _contents(self) -> Iterable[Any]:
+        return (ascii(row).encode() for row in self.listed())
+
+
+def from_frame(source: Any) -> Any:
+    """A data frame as a column: vectors if it is all numbers, or else records. Others stay."""
+    if not hasattr(source, "columns") or len(shape := getattr(source, "shape", ())) != 2:
+        return source
+    columns = _frame_columns(source) if all(shape) else {}
+    if columns and all(c.dtype != object and np.isfinite(c).all() for c in columns.values()):
+        return as_column(np.column_stack(list(columns.values())))
+    if len(columns) < 2:  # of texts, or of whole vectors
+        return source
+    return Records(
+        Fields({n: c if c.dtype == object else c.astype(float) for n, c in columns.items()})
+    )
+
+
+def _frame_columns(frame: Any) -> dict[str, NDArray[Any]]:
+    import pyarrow as pa
+
+    columns = {}
+    for at, name in enumerate(getattr(frame, "column_names", frame.columns)):
+        try:
+            given = pa.array(frame.iloc[:, at]) if hasattr(frame, "iloc") else frame[name]
+            column = pa.chunked_array(given if hasattr(given, "__arrow_c_stream__") else [given])
+            if pa.types.is_temporal(kind := column.type):
+                times = column.to_numpy()
+                values = (times - np.zeros((), times.dtype)) / np.timedelta64(1, "s")
+            elif pa.types.is_floating(kind) or pa.types.is_integer(kind):
+                values = column.to_numpy()
+            elif pa.types.is_boolean(kind) or pa.types.is_decimal(kind) or pa.types.is_null(kind):
+                values = column.cast(pa.float64()).to_numpy()
+            else:
+                values = column.cast(pa.large_string()).fill_null("").to_numpy()
+        except (pa.ArrowException, TypeError) as error:
+            if frame.shape[1] == 1:
+                return {}
+            raise ValueError(
+                f"column {name!r} must hold only numbers, only strings or only dates ({error})"
+            ) from None
+        if values.dtype != object and np.isinf(values).any():
+            raise ValueError(f"row {np.isinf(values).argmax()} of column {name!r} is infinite")
+        columns[f"{name} ({at})" if str(name) in columns else str(name)] = values
+    return columns
+
+
+@dataclass(frozen=True, eq=False)
 class Contexts(Column):
     """Each row's turns, oldest first, and any replies that are known to be wrong for it.
 
@@ -180,7 +251,7 @@ def joined(columns: Sequence[Column]) -> Column:
 
 def column_batches(source: Any, size: int) -> Iterator[Column]:
     """A user's column of whatever type, `size` rows at a time."""
-    if isinstance(source, Column):
+    if isinstance(source := from_frame(source), Column):
         return (source[at : at + size] for at in range(0, len(source), size))
     batches = source.batches(size) if isinstance(source, TextFile) else memory.batches(source, size)
     return map(as_column, batches)

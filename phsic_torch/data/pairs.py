@@ -121,7 +121,7 @@ class _InMemory(Pairs):
     def __init__(self, xs: Sized, ys: Sized) -> None:
         if len(xs) != len(ys):
             raise ValueError(f"xs has {len(xs):,} rows but ys has {len(ys):,}: they must pair up")
-        self._xs, self._ys = xs, ys
+        self._xs, self._ys = columns.from_frame(xs), columns.from_frame(ys)
 
     def batches(self, size: int) -> Iterator[Batch]:
         return _zipped(self._xs, self._ys, size)

@@ -14,6 +14,7 @@ from phsic_kernels.restoring import VECTOR_KERNELS
 from phsic_torch.saving import rounded, unrounded
 from phsic_torch.scoring.fitted import Fitted
 from phsic_torch.scoring.form import Form, quantiles
+from phsic_torch.scoring.link import Link
 from phsic_torch.scoring.space import SIDES, Space
 
 _QUANTILES = 16_384
@@ -30,6 +31,7 @@ class Compacted:
     hsic: float
     mismatched: Tensor
     probes: Tensor
+    link: Link | None
 
     @property
     def space(self) -> Space:
@@ -46,6 +48,8 @@ class Compacted:
         sample = None if isinstance(fitted, Compacted) else fitted.reference.features
         mismatched = quantiles(fitted.mismatched, min(len(fitted.mismatched), _QUANTILES))
         state = {"count": fitted.count, "hsic": fitted.hsic, "probes": rounded(fitted.probes)}
+        if fitted.form.gains is not None and fitted.link:
+            state["link"] = vars(fitted.link)
         return state | {"mismatched": mismatched} | compact_state(fitted.form, sample)
 
     @classmethod
@@ -58,6 +62,7 @@ class Compacted:
             positive_number("hsic", state["hsic"], or_zero=True),
             saved_floats("the mismatched scores", state["mismatched"], None).double(),
             saved_floats("the sample queries", state["probes"], None, form.width).float(),
+            Link.from_state(state["link"]) if "link" in state else None,
         )
 
 

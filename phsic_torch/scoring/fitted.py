@@ -1,7 +1,7 @@
 """A kernel scorer's fit: a pass over the pairs, what is kept of them, and what follows."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,12 +14,15 @@ from phsic_kernels.devices import on_device, upload
 from phsic_kernels.kernels.linear import Linear
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.scoring.form import TOO_LARGE, Form
+from phsic_torch.scoring.held_out import Calibration, calibrated_on_sample
 from phsic_torch.scoring.independence import p_value
+from phsic_torch.scoring.link import Link
 from phsic_torch.scoring.moments import BOUNDED, Intake, Moments, added, require_room
-from phsic_torch.scoring.solver import Sided, Solver
+from phsic_torch.scoring.solver import PMISolver, Sided, Solver
 from phsic_torch.scoring.space import SIDES, Rows, Space, Tally
 
 _REFERENCE_ROWS, _LEAST_TO_HOLD_OUT = 512, 100
+_GROWTH = 8
 _OUTLYING = 20  # times the length that nine rows in ten stay within
 
 
@@ -109,6 +112,8 @@ class Fitted:
     solver: Solver
     moments: Moments
     reference: Reference
+    first_link: Link | None = None  # from the default fit, which held out a larger sample
+    is_from_before_links: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self).copy()  # another thread may be adding to it
@@ -120,6 +125,19 @@ class Fitted:
     @cached_property
     def form(self) -> Form:
         return self.solver.solve(self.space, self.moments)
+
+    @cached_property
+    def link(self) -> Link | None:
+        """The first fit's, until the pairs have changed too much in number for it to hold."""
+        if self.first_link and 1 / _GROWTH <= self.count / self.first_link.count <= _GROWTH:
+            return self.first_link
+        found = None if self.is_from_before_links else self.calibrated()
+        return found.link if found else None
+
+    def calibrated(self) -> Calibration | None:
+        """A link from the reference sample, and that sample's held-out bits."""
+        assert isinstance(self.solver, PMISolver)
+        return calibrated_on_sample(self.space, self.solver, self.moments, self.reference.features)
 
     @property
     def hsic(self) -> float:
@@ -177,7 +195,13 @@ class Fitted:
 
     def __add__(self, other: "Fitted") -> "Fitted":
         union = self.space.union(other.space)
-        return Fitted(union, self.solver, *added(self._within(union), other._within(union)))
+        if replace(other.solver, seed=self.solver.seed) != self.solver:
+            raise ValueError(
+                "cannot merge models that chose different settings. Fit one model, then "
+                "partial_fit each other shard into its empty_copy(), or use phsic fit --like"
+            )
+        moments, reference = added(self._within(union), other._within(union))
+        return replace(self, space=union, moments=moments, reference=reference)
 
     def _within(self, union: Space) -> tuple[Moments, Reference]:
         """What was kept, in the columns of a space that grew out of this one."""
@@ -197,7 +221,16 @@ class Fitted:
 
     def to_state(self) -> dict[str, Any]:
         statistics = {"moments": self.moments.to_state(), "reference": vars(self.reference)}
-        return {"statistics": statistics, "form": self.form.to_state() if self.count >= 2 else None}
+        state = {
+            "statistics": statistics,
+            "form": self.form.to_state() if self.count >= 2 else None,
+        }
+        if isinstance(self.solver, PMISolver) and not self.is_from_before_links:
+            state |= {
+                "link": self.first_link and vars(self.first_link),
+                "solver": vars(self.solver),
+            }
+        return state
 
     @classmethod
     def from_state(cls, state: dict[str, Any], space: Space, solver: Solver) -> "Fitted":
@@ -208,7 +241,9 @@ class Fitted:
             side: saved_floats("the reference sample", sample["features"][side], len(lots), width)
             for side, width in space.widths.items()
         }
-        fitted = cls(space, solver, moments, Reference(lots, features))
+        link = Link.from_state(state["link"]) if state.get("link") else None
+        solver = PMISolver(**state["solver"]) if "solver" in state else solver
+        fitted = cls(space, solver, moments, Reference(lots, features), link, "link" not in state)
         if state["form"] is not None:
             fitted.form = Form.from_state(state["form"], space)
         return fitted

@@ -68,7 +68,8 @@ class Form:
     @property
     def correlations(self) -> Tensor:
         """KernelPMI's canonical correlations."""
-        return (-2 * self.pmi_terms[1] / self.pmi_terms[0]).nan_to_num()
+        gains, penalties = self.pmi_terms
+        return torch.where(penalties == 0, gains, -2 * penalties / gains)  # a ratio has none
 
     def vectors(self, inputs: Inputs) -> Tensor:
         """Rows for unscorable inputs are arbitrary: see `inputs.usable` afterwards."""

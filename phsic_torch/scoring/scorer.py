@@ -18,17 +18,21 @@ from phsic_kernels.devices import DeviceLike, in_plain_mode, on_device, resolve_
 from phsic_kernels.encoders.base import Side
 from phsic_kernels.kernels.base import EncoderLike, Kernel, as_encoder
 from phsic_kernels.kernels.linear import Cosine
+from phsic_kernels.kernels.stationary import Gaussian
 from phsic_kernels.restoring import Restorer
 from phsic_torch.data.columns import Column
 from phsic_torch.data.pairs import Batch, Pairs, as_pairs
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.results import Hits, progress_bar
+from phsic_torch.scoring.choosing import Contest
 from phsic_torch.scoring.compact import Compacted
 from phsic_torch.scoring.diagnostics import Explanation, explain
 from phsic_torch.scoring.estimator import Estimator, one_number_for_sklearn, percentiles, ranked
 from phsic_torch.scoring.fitted import Fitted, Gathering, fit_pairs
 from phsic_torch.scoring.form import best_first, score_pairs
+from phsic_torch.scoring.held_out import LEAST_PAIRS, Calibration
 from phsic_torch.scoring.index import Index
+from phsic_torch.scoring.sample import Sample, is_word
 from phsic_torch.scoring.solver import PHSICSolver, PMISolver, Solver
 from phsic_torch.scoring.space import (
     LEFT_OUT,
@@ -65,17 +69,42 @@ class Scorer(Estimator[Fitted | Compacted]):
         Args:
             passes: The pairs.
         """
-        choices = {side: self._choices[side] or self._choices["x"] for side in SIDES}
-        recipes = self._recipes(choices, passes.first())
+        recipes = self._recipes(self._sided_choices, passes.first())
         return Space.fit(recipes, passes, self._device, self.solver.seed).covering(passes)
+
+    @property
+    def _sided_choices(self) -> dict[Side, Choice]:
+        return {side: self._choices[side] or self._choices["x"] for side in SIDES}
+
+    def _sample(self, passes: Passes, scales_vectors: bool) -> Sample | None:
+        """None unless what some side holds is to decide its kernel."""
+        choices, first, left_open = self._sided_choices, passes.first(), []
+        for side, column in zip(SIDES, first, strict=True):
+            choice, values = choices[side], column.values
+            if isinstance(values, Tensor):
+                is_open = choice is None and (scales_vectors or values.shape[1] == 1)
+            elif isinstance(values, list):
+                is_open = choice is None and is_word(values[0])
+            else:
+                is_open = not isinstance(choice, Kernel)
+            left_open += [side] * is_open
+        if not left_open:
+            return None
+        recipes = self._recipes(choices, first)
+        return Sample(passes, recipes, left_open, self._device, self.solver.seed)
+
+    @abstractmethod
+    def _first_fit(self, passes: Passes) -> tuple[Fitted, Tally]:
+        """The fit that fixes the features and the settings."""
 
     @in_plain_mode
     def fit(self, xs: Any, ys: Any = None, *, client: Any = None) -> Self:
         """Learn from pairs that belong together, forgetting any earlier ones.
 
         Args:
-            xs: Texts, or an (n, d) array or tensor. With no `ys`, the pairs themselves:
-                `read_pairs(...)`, a table of two columns, or an iterable of pairs or of batches.
+            xs: Texts, labels, an (n, d) array or tensor, or a data frame. With no `ys`, the pairs
+                themselves: `read_pairs(...)`, a table of two columns, or an iterable of pairs or
+                of batches.
             ys: The other side, with as many rows.
             client: A `distributed.Client`, to do the work on a Dask cluster.
 
@@ -83,12 +112,12 @@ class Scorer(Estimator[Fitted | Compacted]):
             This model.
         """
         passes = Passes(as_pairs(xs, ys).true_ones(), client)
-        fitted, tally = fit_pairs(passes, self.fit_space(passes), self.solver, 0)
+        fitted, tally = self._first_fit(passes)
         if fitted.count < 2:
             raise ValueError(
                 f"fitting needs at least 2 usable pairs, got {fitted.count} among {tally.rows}"
             )
-        fitted.form = self.solver.solve(fitted.space, fitted.moments)
+        fitted.form = fitted.solver.solve(fitted.space, fitted.moments)
         tally.warn(LEFT_OUT)
         with self._lock:
             self._fitted = fitted
@@ -96,7 +125,7 @@ class Scorer(Estimator[Fitted | Compacted]):
 
     @in_plain_mode
     def partial_fit(self, xs: Any, ys: Any = None, *, client: Any = None) -> Self:
-        """Learn from more pairs. The first call fixes any bandwidth and landmarks.
+        """Learn from more pairs. The first call fixes the features, and all that a fit chooses.
 
         Args:
             xs: One side, or the pairs, as `fit` takes them.
@@ -112,11 +141,13 @@ class Scorer(Estimator[Fitted | Compacted]):
             if pairs.known_count() == 0:
                 return self
             passes = Passes(pairs, client)
-            space = before.space.covering(passes) if before else self.fit_space(passes)
-            new, tally = fit_pairs(passes, space, self.solver, self.n_pairs)
-            tally.warn(LEFT_OUT)
-            if before is None:
+            if before:
+                space = before.space.covering(passes)
+                new, tally = fit_pairs(passes, space, before.solver, before.count)
+            else:
+                new, tally = self._first_fit(passes)
                 new.warn_of_poor_start()
+            tally.warn(LEFT_OUT)
             self._fitted = before + new if before else new
         return self
 
@@ -148,9 +179,9 @@ class Scorer(Estimator[Fitted | Compacted]):
         Returns:
             A model with these fitted features and no pairs.
         """
-        space, empty = self._whole("be trained further", least=0).space, copy.copy(self)
-        nothing = Gathering(space, self.solver, Tally()).gathered()
-        empty._fitted = Fitted(space, self.solver, *nothing)
+        fitted, empty = self._whole("be trained further", least=0), copy.copy(self)
+        moments, reference = Gathering(fitted.space, self.solver, Tally()).gathered()
+        empty._fitted = replace(fitted, moments=moments, reference=reference)
         return empty
 
     @in_plain_mode
@@ -333,6 +364,8 @@ class Scorer(Estimator[Fitted | Compacted]):
             space = self._fitted.space
             for side, recipe in space.recipes.items():
                 facts[f"kernel_{side}"] = " + ".join(map(repr, recipe.learnt))
+                if scaling := getattr(space.maps[side].parts[0], "scaling", None):
+                    facts[f"scaling_{side}"] = scaling.rule
                 facts[f"features_{side}"] = space.kernel_width(side)
         if isinstance(self._fitted, Compacted):
             facts["compact"] = "yes"
@@ -349,7 +382,8 @@ class Scorer(Estimator[Fitted | Compacted]):
 
     def _settings(self) -> dict[str, Any]:
         """The keyword arguments of the subclass that decide its scores."""
-        return {name: value for name, value in vars(self.solver).items() if name != "seed"}
+        others = ("seed", "ridge_pairs", "shape")
+        return {name: value for name, value in vars(self.solver).items() if name not in others}
 
     def _whole(self, purpose: str, least: int = 2) -> Fitted:
         """What was fitted, for a `purpose` that needs the training statistics."""
@@ -452,7 +486,8 @@ class PHSIC(Scorer):
 
     Args:
         kernel: A kernel, or an encoder to put under `Cosine`: an `Encoder`, a function, a
-            sentence model's name or "hashed". None is a small English sentence model.
+            sentence model's name or "hashed". None is a small English sentence model for texts.
+            Labels then get `Delta`, and a data frame or a single column of numbers `Gaussian`.
         kernel_y: The same for y. None uses the settings of x.
         device: "cpu" (the default) or "cuda".
         centred: False takes the means as zero.
@@ -486,25 +521,33 @@ class PHSIC(Scorer):
             recipes[side] = Recipe(kernel.for_text() if is_text else kernel)
         return recipes
 
+    @torch.no_grad()
+    def _first_fit(self, passes: Passes) -> tuple[Fitted, Tally]:
+        if not (sample := self._sample(passes, scales_vectors=False)):
+            return fit_pairs(passes, self.fit_space(passes), self.solver, 0)
+        space = sample.space(Gaussian(), "normal scores", sample.maybe_labels, cosine=False)
+        return fit_pairs(passes, space.covering(passes), self.solver, 0)
+
 
 class KernelPMI(Scorer):
-    """Scores pairs by their pointwise mutual information in bits, from kernel features.
+    """Ranks pairs by a `score` of kernel features, and gives their `pmi` in bits.
 
-    It whitens each side's features, and so ranks better than `PHSIC`. The four settings that
-    may be None then follow from the training pairs.
+    It whitens each side's features, and so ranks better than `PHSIC`. On vectors, labels and
+    data frames, all that is left as None is chosen on held-out pairs: see `summary`. With texts
+    or a named kernel, the four settings follow from the training pairs by fixed rules.
 
     Args:
         kernel: A kernel, which is used as it is. Or an encoder, which gets a Gaussian kernel and
             one on words: an `Encoder`, a function, a sentence model's name or "hashed". None is
-            a small English sentence model.
+            a small English sentence model for texts, and otherwise whatever does best.
         kernel_y: The same for y. None uses the settings of x.
         device: "cpu" (the default) or "cuda".
         ridge: Added to each side's covariance. More makes a smoother model.
         rank: The number of canonical directions to keep.
         lexical_weight: The weight of the kernel on words. 0 leaves it out.
-        cosine_weight: The bits added for each standard deviation of the plain cosine of x and
-            y. 0 leaves it out.
-        seed: For the sample from which bandwidths and landmarks are chosen.
+        cosine_weight: What the score gains for each standard deviation of the plain cosine of x
+            and y. 0 leaves it out.
+        seed: For the sample on which the choices are made.
 
     Example:
         >>> from phsic_torch import HashedNgrams, KernelPMI, read_pairs, sample_path
@@ -536,6 +579,45 @@ class KernelPMI(Scorer):
     def _recipes(self, choices: dict[Side, Choice], first: Batch) -> dict[Side, Recipe]:
         settings = self._settings()
         return pmi_recipes(choices, first, settings["lexical_weight"], settings["cosine_weight"])
+
+    def _first_fit(self, passes: Passes) -> tuple[Fitted, Tally]:
+        return self.checked_fit(passes)[:2]
+
+    @torch.no_grad()
+    def checked_fit(self, passes: Passes) -> tuple[Fitted, Tally, Calibration | None]:
+        """Fit for the library's other jobs, with any held-out bits. The model is unchanged.
+
+        Args:
+            passes: The pairs.
+        """
+        assert isinstance(self.solver, PMISolver)
+        if not (sample := self._sample(passes, scales_vectors=True)):
+            return *fit_pairs(passes, self.fit_space(passes), self.solver, 0), None
+        contest = Contest(sample, self.solver)
+        space, solver = contest.winner(passes.count())
+        fitted, tally = fit_pairs(passes, space.covering(passes), solver, 0)
+        fitted, found = contest.settled(fitted)
+        return fitted, tally, found
+
+    @in_plain_mode
+    def pmi(self, xs: Any, ys: Any = None) -> Tensor:
+        """Give each pair's pointwise mutual information in bits, calibrated on held-out pairs.
+
+        It rises with `score`. At 3 bits, a pair is 8 times as likely as chance would make it.
+
+        Args:
+            xs: One side, or the pairs, as `score` takes them.
+            ys: The other side.
+
+        Returns:
+            A tensor (n,), with NaN where a side is blank.
+        """
+        if (link := self.fitted().link) is None:
+            raise ValueError(
+                "this KernelPMI needs a refit to give `pmi`: an earlier release saved it, or it "
+                f"has fewer than {LEAST_PAIRS} pairs that are unlike each other"
+            )
+        return link(self.score(xs, ys))
 
 
 def _optional_weight(name: str, value: float | None) -> float | None:

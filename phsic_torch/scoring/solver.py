@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, cast
 
 import torch
@@ -24,6 +24,9 @@ _USUAL_RANK, _STRONG = 256, 0.25  # correlations above this are kept even beyond
 _NEGLIGIBLE = 1e-6  # of a correlation, or in float32 of its square
 _HIGHEST = 1 - 1e-6  # at 1, as when x is y and the ridge is tiny, the PMI is infinite
 _EXACT_WIDTH, _OVERSAMPLING, _MOST_FEW_PAIRS = 768, 64, 4096
+
+# How correlations make a score: see `shaped`.
+SHAPES = ("gaussian", "unshrunk", "ratio")
 
 Sided = dict[str, Tensor]
 Triple = tuple[Tensor, Tensor, Tensor]  # the directions of x, their correlations, and those of y
@@ -69,6 +72,8 @@ class PMISolver:
     lexical_weight: float | None = None
     cosine_weight: float | None = None
     seed: int = 0
+    ridge_pairs: float | None = None  # these two are only ever chosen on held-out pairs
+    shape: str = SHAPES[0]
     comoments: ClassVar[Names] = ("xy", "xx", "yy")
 
     def solve(
@@ -78,7 +83,7 @@ class PMISolver:
         ridges, chosen = Sided(), {}
         for side in SIDES:
             variances = pairs.variances(side)
-            by_rule = _usual_ridge(float(variances[space.columns(side, "main")].sum()), pairs.count)
+            by_rule = self._ridge(float(variances[space.columns(side, "main")].sum()), pairs.count)
             ridge = chosen[f"ridge_{side}"] = by_rule if self.ridge is None else self.ridge
             weights = self.feature_weights(space, side, variances)
             ridges[side] = ridge / weights  # weighting features up is weighting their ridge down
@@ -97,7 +102,15 @@ class PMISolver:
         gains, chosen = s / (1 - s**2) / _NATS_PER_BIT, chosen | {"rank": len(s)}
         constant = -float(torch.log2(1 - s**2).sum()) / 2 - weight / deviation * mean
         terms = gains, -s * gains / 2, weight / deviation, constant
-        return Form(space, means, {"x": x, "y": y}, *terms, chosen | {"cosine_weight": weight})
+        form = Form(space, means, {"x": x, "y": y}, *terms, chosen | {"cosine_weight": weight})
+        return shaped(form, self.shape)
+
+    def _ridge(self, variance: float, count: int) -> float:
+        """For features whose main kernel has this total variance over `count` pairs."""
+        pairs = self.ridge_pairs or max(
+            _LEAST_RIDGE_PAIRS, _RIDGE_PAIRS_PER_ROOT * math.sqrt(count)
+        )
+        return pairs * variance / count if variance > 0 else 1.0
 
     def feature_weights(self, space: Space, side: Side, variances: Tensor) -> Tensor:
         """The weight of each feature's kernel. Those for the plain cosine alone are left out."""
@@ -116,7 +129,7 @@ class PMISolver:
     def directions(self, form: Form, features: dict[str, Tensor]) -> dict[str, Tensor]:
         """For one pair, the vectors that turn a training pair's features into its term."""
         # Each correlation is a mean of a b over the training pairs, so gains a b splits by pair.
-        scale = ((1 - form.correlations**2) * _NATS_PER_BIT).rsqrt()
+        scale = (form.pmi_terms[0] / form.correlations).nan_to_num().sqrt()
         return {
             side: matrix @ (form.projected(features[side], side)[0] * scale)
             for side, matrix in form.matrices.items()
@@ -249,10 +262,24 @@ class FewPairs:
         )
 
 
-def _usual_ridge(variance: float, count: int) -> float:
-    """For features whose main kernel has this total variance over `count` pairs."""
-    pairs = max(_LEAST_RIDGE_PAIRS, _RIDGE_PAIRS_PER_ROOT * math.sqrt(count))
-    return pairs * variance / count if variance > 0 else 1.0
+def shaped(form: Form, shape: str) -> Form:
+    """The Gaussian PMI along a form's directions, or another score along them.
+
+    The ridge shrinks a and b and their correlation s, which "unshrunk" undoes. The "ratio" is
+    1 + sum(s a b), the series for 2^PMI, which suits labels, clusters and curves.
+    """
+    if shape == "gaussian":
+        return form
+    s, matrices = form.correlations, {}
+    if shape == "ratio":
+        return replace(form, gains=s, penalties=s * 0, cosine_weight=0.0, constant=1.0)
+    for side, matrix in form.matrices.items():
+        assert matrix is not None
+        variances = 1 - form.chosen[f"ridge_{side}"] * matrix.square().sum(dim=0)
+        scales = variances.clamp(min=_NEGLIGIBLE).rsqrt()
+        s, matrices[side] = (s * scales).clamp(max=_HIGHEST), matrix * scales
+    gains, constant = s / (1 - s**2) / _NATS_PER_BIT, -float(torch.log2(1 - s**2).sum()) / 2
+    return Form(form.space, form.means, matrices, gains, -s * gains / 2, 0.0, constant, form.chosen)
 
 
 def _plain_cosine(space: Space, pairs: Moments | FewPairs, found: Triple) -> tuple[float, ...]:

@@ -31,7 +31,7 @@ Rows = tuple[Any, Column, Column]  # a batch of pairs: their positions, xs and y
 # What `Tally.warn` says of unscorable rows.
 SCORED_NAN, LEFT_OUT = "their scores are nan", "they were left out of the fit"
 
-_LANDMARKS, _BANDWIDTH_SCALE, _LEXICAL_WIDTH = 2048, 0.75, 1024
+LANDMARKS, BANDWIDTH_SCALE, _LEXICAL_WIDTH = 2048, 0.75, 1024
 
 
 @dataclass
@@ -136,7 +136,8 @@ class Recipe:
 
     @classmethod
     def from_state(cls, state: dict[str, Any], side: Side, restorer: Restorer) -> "Recipe":
-        kernels = [restorer.kernel(kernel, side) for kernel in state["kernels"]]
+        saved = state.get("scaled_kernels") or state["kernels"]
+        kernels = [restorer.kernel(kernel, side) for kernel in saved]
         places = state["lexical"], state["plain"]
         recipe = cls(kernels[0], *(None if at is None else kernels[at] for at in places))
         roles = recipe.places.get("lexical"), recipe.places.get("cosine")
@@ -244,7 +245,11 @@ class Space:
         return Space(self.recipes, maps, device)
 
     def to_state(self) -> dict[str, Any]:
-        return {s: self.recipes[s].to_state() | {"map": self.maps[s].to_state()} for s in SIDES}
+        state = {s: self.recipes[s].to_state() | {"map": self.maps[s].to_state()} for s in SIDES}
+        for each in state.values():
+            if "scaling" in each["map"]["parts"][0]:  # which an older release would overlook
+                each["scaled_kernels"] = each.pop("kernels")
+        return state
 
     @classmethod
     def from_state(cls, state: dict[str, Any], restorer: Restorer, device: torch.device) -> "Space":
@@ -301,7 +306,7 @@ def _main_kernel(choice: Choice, is_text: bool) -> Kernel:
         return Cosine(choice)
     if is_text and (choice is None or isinstance(choice, SentenceEncoder)):
         choice = (choice or default_encoder()).with_inner_layer(True)
-    return Gaussian(choice, bandwidth_scale=_BANDWIDTH_SCALE, rank=_LANDMARKS)
+    return Gaussian(choice, bandwidth_scale=BANDWIDTH_SCALE, rank=LANDMARKS)
 
 
 def _plain_encoder(kernel: Kernel) -> Encoder | None:
@@ -316,7 +321,7 @@ def _are_comparable(mains: dict[Side, Kernel], first: Batch) -> bool:
     if not all(main.weighted_terms()[0][1].takes_vectors for main in mains.values()):
         return False
     x, y = (column.values for column in first)
-    if isinstance(x, Tensor) or isinstance(y, Tensor):
+    if not (isinstance(x, list) and isinstance(y, list)):
         return isinstance(x, Tensor) and isinstance(y, Tensor) and x.shape[1] == y.shape[1] > 1
     encoder_x, encoder_y = map(_plain_encoder, mains.values())
     return bool(encoder_x and encoder_y and encoder_x.same_as(encoder_y))

@@ -22,6 +22,7 @@ from phsic_kernels.encoders.sentence import (
 )
 from phsic_kernels.encoders.static import named_static
 from phsic_kernels.features import FeatureMap, Inputs, Projection, StackedMap, VectorMap, by_dtype
+from phsic_kernels.scaling import Scaling
 from phsic_kernels.subclasses import Given, Pluggable, attributes_of, changed, is_ours
 
 DEFAULT_RANK = 512
@@ -291,7 +292,11 @@ class WeightedSum(Kernel):
 
     def restore_features(self, state: dict[str, Any]) -> StackedMap:
         parts = zip(self.kernels, state["parts"], strict=True)
-        return StackedMap(self.weights, [kernel.restore_features(part) for kernel, part in parts])
+        restored = [kernel.restore_features(part) for kernel, part in parts]
+        for part, saved in zip(restored, state["parts"], strict=True):
+            if isinstance(part, VectorMap) and "scaling" in saved:
+                part.scaling = Scaling.from_state(saved["scaling"])
+        return StackedMap(self.weights, restored)
 
     def rows_to_sample(self) -> int:
         return max(kernel.rows_to_sample() for kernel in self.kernels)

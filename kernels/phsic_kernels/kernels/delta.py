@@ -10,6 +10,7 @@ from torch import Tensor
 from phsic_kernels.encoders.base import composed, is_blank
 from phsic_kernels.features import FeatureMap, Inputs
 from phsic_kernels.kernels.base import Kernel
+from phsic_kernels.scaling import Fields
 from phsic_kernels.subclasses import Given
 
 MAX_CATEGORIES = 8192
@@ -103,6 +104,8 @@ def _keys_of(inputs: Inputs) -> Tensor:
             for row in distinct.tolist()
         ]
         return _hashes(spelt, inputs.device)[rows]
+    if isinstance(inputs.values, Fields):
+        raise ValueError(inputs.values.refusal(inputs.side))
     blanks = [is_blank(text) for text in inputs.values]
     inputs.leave_out(torch.tensor(blanks, dtype=torch.bool, device=inputs.device))
     return _hashes(composed(inputs.values), inputs.device)

@@ -279,6 +279,21 @@ def _deviation(vectors: Tensor, norm: int) -> float:
 
 def _standardised(vectors: Tensor) -> tuple[Tensor, float]:
     """The rows about their centre, with near-copies of it made exact, in a unit of their size."""
+    rows, unit, crowd = _about_centre(vectors)
+    if crowd.any():
+        warn(
+            "most of the vectors are near-copies of one, so the bandwidth follows the others. "
+            "If those others are outliers instead, remove them, or give the kernel a bandwidth"
+        )
+    return rows.masked_fill_(crowd[:, None], 0), unit
+
+
+def near_copies_of_one(vectors: Tensor) -> Tensor:
+    """Which rows crowd around one, if most do."""
+    return _about_centre(vectors.detach())[2]
+
+
+def _about_centre(vectors: Tensor) -> tuple[Tensor, float, Tensor]:
     vectors = vectors if vectors.dtype == torch.float64 else vectors.float()
     centre = _centre_of(vectors)
     rows = vectors - centre
@@ -286,13 +301,8 @@ def _standardised(vectors: Tensor) -> tuple[Tensor, float]:
     rows = rows.div_(unit).clamp_(-_FARTHEST, _FARTHEST)
     radii = rows.norm(dim=1)
     edge = _CLUMP * _positive_median(radii)
-    if _surround_near_copies(rows, radii, edge, float((centre / unit).norm())):
-        warn(
-            "most of the vectors are near-copies of one, so the bandwidth follows the others. "
-            "If those others are outliers instead, remove them, or give the kernel a bandwidth"
-        )
-        rows[radii <= edge] = 0
-    return rows, unit
+    is_crowded = _surround_near_copies(rows, radii, edge, float((centre / unit).norm()))
+    return rows, unit, (radii <= edge) & is_crowded
 
 
 def _surround_near_copies(rows: Tensor, radii: Tensor, edge: float, centre_length: float) -> bool:
