@@ -21,6 +21,8 @@ class ColumnFile:
 
     def __init__(self, table: Any, **options: Unpack[FileOptions]) -> None:
         choices = checked_choices("associations", options)
+        if fields := options.keys() - FileOptions.__annotations__:
+            raise TypeError(f"associations() reads every column, and takes no `{min(fields)}=`")
         self._guesses_header, self.account = choices.header is None, ""
         choices.header = choices.header is not False
         if isinstance(table, Mapping):

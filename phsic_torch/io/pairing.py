@@ -15,7 +15,7 @@ import pyarrow as pa
 from phsic_torch.errors import InputError
 from phsic_torch.io.names import are_times, is_number
 from phsic_torch.io.options import BadRows, RowError, excerpt
-from phsic_torch.io.shapes import SampledField, Shape, children_of, means_true, unnested
+from phsic_torch.io.shapes import SampledField, Shape, children_of, unnested
 from phsic_torch.io.tables import Cells, Chunk, RecordTable, Start, by_name, strings, take
 from phsic_torch.io.turns import (
     Number,
@@ -33,6 +33,9 @@ from phsic_torch.io.turns import (
 )
 
 ITEM_GAP = "\x1f"  # between the items of a basket, which travels as one text
+_NUMBERED = re.compile(r"([^\d-]\D{0,19})(\d{1,30})")  # such as turn-3
+_CLOCK = re.compile(r"\W?\d\d?:\d[\d:.]*[^\d]{0,6}")
+_CLOCK_REACH = 6 * 3600  # half the way round a clock of twelve hours
 _MOST_ITEMS = 8192  # at a time, however many one record holds
 
 
@@ -101,7 +104,7 @@ def _in_bulk(shape: Shape, chunk: Chunk) -> list[Items]:
         return []
     is_true = np.ones(count, dtype=bool)
     if label:
-        is_true = np.array([means_true(str(value)) for value in written.tolist()], dtype=bool)
+        is_true = np.array([shape.means_true(value) for value in written.tolist()], dtype=bool)
     no_pairs = np.broadcast_to(np.array(None), count)
     return [Items(cells, np.arange(count) + chunk.first, no_pairs, is_true)]
 
@@ -193,7 +196,7 @@ def _judged(shape: Shape, record: Any, pairs: list[Pair]) -> list[Pair]:
             pair.is_last = pair.reply is None or pair is pairs[-1]
             if pair.is_last:
                 pair.wrong = pair.wrong or wrong
-                pair.is_true = not label or means_true(str(label.of(record)))
+                pair.is_true = not label or shape.means_true(label.of(record))
     for pair in pairs if weight else ():
         pair.weight = text_of(shape.roles["weight"].of(record, required=True))
     return pairs
@@ -369,7 +372,9 @@ def _threaded(shape: Shape, rows: list[_Row]) -> list[Turn]:
     orders = list(groups.values())
     if field := shape.roles.get("order"):
         try:
-            orders, *others = (_sorted(orders, ranks) for ranks in _ranks([r.order for r in rows]))
+            values = [row.order for row in rows]
+            reach = _CLOCK_REACH if all(map(_CLOCK.fullmatch, filter(None, values))) else np.inf
+            orders, *others = (_sorted(orders, ranks, reach) for ranks in _ranks(values))
             if others not in ([], [orders]):
                 raise RowError("its dates may have the day or the month first")
         except RowError as error:
@@ -386,9 +391,14 @@ def _threaded(shape: Shape, rows: list[_Row]) -> list[Turn]:
     return turns
 
 
-def _sorted(groups: list[list[int]], ranks: list[Any]) -> list[list[int]]:
-    """Equal ranks keep their order, or its reverse where the newest come first."""
+def _sorted(groups: list[list[int]], ranks: list[Any], reach: float) -> list[list[int]]:
+    """Equal ranks keep their order, or its reverse where the newest come first.
+
+    A fall of more than `reach` from one row to the next may be a clock that has started again.
+    """
     steps = [(ranks[a], ranks[b]) for group in groups for a, b in itertools.pairwise(group)]
+    if any(a - b > reach for a, b in steps):
+        raise RowError("its times have no dates, and may run past noon or midnight")
     is_backwards = any(a > b for a, b in steps) and not any(a < b for a, b in steps)
     orders = []
     for group in (group[::-1] if is_backwards else group for group in groups):
@@ -404,6 +414,8 @@ def _ranks(values: list[str]) -> list[list[Any]]:
     ways = [way for way in (True, False) if all(int(day[1 + way]) <= 12 for day in days)]
     for at in range(1, len(values)):
         values[at] = values[at] or values[at - 1]
+    if len({found and found[1] for found in map(_NUMBERED.fullmatch, filter(None, values))}) == 1:
+        values = [found[2] if (found := _NUMBERED.fullmatch(v)) else v for v in values]
     readings = []
     for day_first in (ways or [True]) if days else [False]:
         known = {value: _rank(value, day_first) for value in dict.fromkeys(values) if value}
@@ -412,8 +424,8 @@ def _ranks(values: list[str]) -> list[list[Any]]:
 
 
 def _rank(value: str, day_first: bool) -> Any:
-    if numbered := re.fullmatch(r"\D{0,20}?(-?\d{1,30})", value):  # such as turn_3
-        return int(numbered[1])
+    if re.fullmatch(r"-?\d{1,30}", value):
+        return int(value)
     if is_number(value):
         return float(value.replace(",", "." if re.fullmatch(r"\d+,\d+", value) else ""))
     moment = None

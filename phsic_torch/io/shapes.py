@@ -6,7 +6,7 @@ It is told from the first records, by the names in `names`. What fits no shape i
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -126,6 +126,10 @@ class Shape:
     messages: "Shape | None" = None  # of a chat's messages, where they must be read as rows
     as_texts: bool = False  # each turn of a chat is a text, and not a reply
     is_nested: bool = False  # the records that count lie in lists inside those of the file
+    first_labels: frozenset[str] = frozenset()  # of the sample, if the label was not named
+
+    def means_true(self, label: Any) -> bool:
+        return _means_true(str(label), self.first_labels)
 
     @functools.cached_property
     def has_many_ys(self) -> bool:
@@ -165,8 +169,18 @@ def _spelled_label(value: Any) -> str:
     return text
 
 
+def _are_classes(labels: Set[str]) -> bool:
+    """Another number is another class, while a rare "n/a" is only a gap."""
+    return {"0", "-1"} <= labels or any(map(names.is_number, labels - {*_TRUE, *_FALSE}))
+
+
 @functools.lru_cache(maxsize=64)
-def means_true(label: str) -> bool:
+def _means_true(label: str, first_labels: frozenset[str]) -> bool:
+    if first_labels and _are_classes(first_labels | {_spelled_label(label)}):
+        raise InputError(
+            f"the first records' labels seemed to mark false pairs, but a later one is "
+            f"{excerpt(label)}. If they are classes, pass `label='none'`. If not, name their field"
+        )
     return _spelled_label(label) not in _FALSE
 
 
@@ -243,6 +257,8 @@ class ShapeFinder:
             shape.wrong = [f for f in self._named("wrong") if f in rest and not f.holds_numbers]
         label = self._label(rest)
         shape.roles |= {"label": label} if label else {}
+        if label and self._choices.label is None:
+            shape.first_labels = frozenset(map(_spelled_label, label.values))
         return shape
 
     def for_texts(self) -> Shape:
@@ -486,13 +502,11 @@ class ShapeFinder:
         for one in (f for f in rest if f in self._named("label") or not self._is_named):
             values = list(map(_spelled_label, one.values))
             seen, odd = set(values), [value for value in values if value not in _TRUE + _FALSE]
-            # Another number is another class, while a rare "n/a" is only a gap.
-            has_classes = {"0", "-1"} <= seen or any(map(names.is_number, odd))
             if not self._is_named:
                 if seen == {"0", "1"} and self._count > 2:
                     flag = f"`label={self.fields.index(one) + 1}`"
                     guesses.append(f"if 0 in {one.name} marks a false pair, pass {flag}")
-            elif not has_classes and 4 * len(odd) < len(values):
+            elif not _are_classes(seen) and 4 * len(odd) < len(values):
                 return one
             elif seen & set(_FALSE):
                 name = excerpt(one.name)

@@ -309,3 +309,44 @@ def test_any_conversations_in_any_shape_are_read_back(write, small_blocks, shape
         path = write(f"a.{kind}", DUMPS[kind](WRITTEN[shape](chats, rng)))
         expected = [(turns[:at], turns[at]) for turns in chats for at in range(1, len(turns))]
         assert sorted(read_conversations(path)) == sorted(expected)
+
+
+def ordered_by(write, values):
+    rows = (f"1,{'AB'[at % 2]},t{at},{value}\n" for at, value in enumerate(values))
+    return read_pairs(write("chat.csv", "chat,speaker,text,at\n" + "".join(rows)), order="at")
+
+
+@pytest.mark.parametrize(
+    ("values", "order"),
+    [
+        (["turn-1", "turn-2", "turn-10"], [0, 1, 2]),
+        (["u-002", "u-001", "u-003"], [1, 0, 2]),
+        (["-1", "-2", "0"], [1, 0, 2]),
+        (["08:00", "15:00", "23:00"], [0, 1, 2]),
+        (["09:02", "09:01", "09:03"], [1, 0, 2]),
+        (["2024-01-02 23:59", "2024-01-02 00:01", "2024-01-03 00:01"], [1, 0, 2]),
+    ],
+)
+def test_turns_take_the_order_of_their_numbers_and_times(write, values, order):
+    first, second, third = (f"t{at}" for at in order)
+    assert list(ordered_by(write, values)) == [(first, second), (second, third)]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [["23:58", "23:59", "00:01"], ["12:59", "1:01"], ["Dec 31", "Jan 1"], ["user2", "bot1"]],
+)
+def test_an_order_that_may_start_again_is_refused(write, values):
+    with pytest.raises(InputError, match="order='none'"):
+        list(ordered_by(write, values))
+
+
+@pytest.mark.parametrize("last", [2, -1])
+def test_sorted_classes_are_not_taken_for_false_pairs(write, last):
+    rows = (f"Why {n}?,So {n}.,{label}\n" for label in (0, 1, last) for n in range(300))
+    path = write("sorted.csv", "question,answer,label\n" + "".join(rows))
+    with pytest.raises(InputError, match="label='none'"):
+        list(read_pairs(path))
+    for label, count in ("none", 900), ("label", 600 if last == 2 else 300):
+        batches = read_pairs(path, label=label).labelled_batches(1000)
+        assert sum(len(b.xs) if b.is_true is None else b.is_true.sum() for b in batches) == count

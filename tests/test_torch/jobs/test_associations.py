@@ -152,3 +152,8 @@ def test_the_command(frame, tmp_path):
         pd.DataFrame(json.loads((tmp_path / "a.json").read_text())).itertuples(index=False),
         associations(frame),
     )
+
+
+def test_a_field_of_pairs_is_not_accepted_and_ignored():
+    with pytest.raises(TypeError, match="weight="):
+        associations({"a": [1, 2, 1], "b": [1, 2, 2], "n": [5, 1, 1]}, weight="n")
