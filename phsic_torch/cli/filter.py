@@ -1,6 +1,5 @@
 """`phsic filter`."""
 
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -22,12 +21,9 @@ _SHOWN_CHARACTERS = 70
 _TRANSLATION_OPTIONS = ("encoder", "seed", "prompt_x", "prompt_y", "keep_end", "precision")
 _REJECTED = {
     "low_score": "for a low score",
-    "numbers_differ": "for a low score: numbers differ",
     "length": "for a low score: length",
-    "copy": "as a copy",
-    "other_language": "as other language",
-    "boilerplate": "as boilerplate",
-    "duplicate": "as a duplicate",
+    "numbers_differ": "as their numbers differ",
+    "refusal": "as refusal (--allow refusal keeps them)",
     "unscorable": "as unscorable: a blank side, or no known word",
 }
 
@@ -39,9 +35,12 @@ def filter_records(
     translations: bool = flag(
         "--translations", "Each y should translate its x. Needs no download."
     ),
+    languages: str | None = option("X,Y", "Their codes, such as en,de. By default the commonest."),
     keep: float | None = option("FRACTION", "Keep this share, from 0 to 1."),
     threshold: float | None = option("T", "Keep the pairs that score at least T."),
     drop_duplicates: bool = flag("--drop-duplicates", "Reject a pair that came before."),
+    drop_near_duplicates: bool = flag("--drop-near-duplicates", "Keep one pair of a template."),
+    allow: str | None = option("FAULTS", "Keep any of refusal,placeholder,echo,loop,cut_off."),
     output: list[str] | None = option(  # noqa: B008
         "KEPT",
         "For the kept records, instead of standard output. Twice for aligned files.",
@@ -60,10 +59,11 @@ def filter_records(
 ) -> None:
     """Keep the pairs that fit the rest of their corpus best.
 
-    With neither --keep nor --threshold, it estimates the share of bad pairs and cuts there.
+    With neither --keep nor --threshold, it chooses the cut. Conversations stay whole.
     """
-    from phsic_torch.io import atomic_write, check_outputs, score_text
+    from phsic_torch.io import all_or_none, atomic_write, check_outputs, score_text
 
+    translations = translations or languages is not None
     if save and (model or not translations):
         raise ValueError(
             "--save needs --translations, and no --model. For other pairs use phsic fit"
@@ -92,20 +92,21 @@ def filter_records(
             threshold=threshold,
             client=client,
             translations=translations,
-            drop_duplicates=drop_duplicates,
+            languages=languages,
+            drop_duplicates="near" if drop_near_duplicates else drop_duplicates,
+            allow=allow or (),
             **scoring,
         )
     score_lines = map(score_text, result.scores.numpy())
     reason_lines = (reason or "kept" for reason in result.reasons) if reasons else ()
-    with ExitStack() as files:
+    with all_or_none():  # the records come last, since what is printed cannot be taken back
+        if save:
+            phsic.save(result.model, save)
         for path, lines in (scores, score_lines), (reasons, reason_lines):
             if path is not None:
-                file = files.enter_context(atomic_write(path))
-                file.writelines(f"{line}\n".encode() for line in lines)
-                file.flush()
+                with atomic_write(path) as file:
+                    file.writelines(f"{line}\n".encode() for line in lines)
         result.write(kept, rejected)
-    if save:
-        phsic.save(result.model, save)
     _summarise(result)
 
 
@@ -133,13 +134,16 @@ def _scoring(
 
 def _summarise(result: "phsic.FilterResult") -> None:
     counts = result.counts
+    if isinstance(result.model, phsic.TranslationScorer):
+        say("languages: x is {}, y is {}".format(*result.model.languages))
     if result.bad_share is not None:
-        say(f"an estimated {result.bad_share:.1%} of the pairs are bad: cutting there")
-    cut = f", those scoring {result.cut:.4g} or more" if counts["kept"] else ""
-    say(f"kept {counts['kept']:,} of {len(result.kept):,} pairs{cut}")
-    for reason, words in _REJECTED.items():
-        if counts.get(reason) or reason == "low_score":
-            say(f"rejected {counts[reason]:,} {words}")
+        say(f"an estimated {result.bad_share:.1%} of the {result.unit}s are bad: cutting there")
+    kept = counts.pop("kept")
+    cut = f", those scoring {result.cut:.4g} or more" if kept else ""
+    say(f"kept {kept:,} of {len(result.kept):,} {result.unit}s{cut}")
+    for reason, count in counts.items():
+        if count or reason == "low_score":
+            say(f"rejected {count:,} {_REJECTED.get(reason, 'as ' + reason.replace('_', ' '))}")
     if result.near_cut:
         say("near the cut:")
     for example in result.near_cut:

@@ -7,12 +7,15 @@
 through `atomic`.
 """
 
+from phsic_torch.io.atomic import all_or_none as all_or_none
 from phsic_torch.io.atomic import atomic_write as atomic_write
 from phsic_torch.io.atomic import atomic_writes as atomic_writes
 from phsic_torch.io.atomic import check_outputs as check_outputs
 from phsic_torch.io.atomic import is_stream as is_stream
 from phsic_torch.io.columns import ColumnFile as ColumnFile
 from phsic_torch.io.conllu import read_conllu as read_conllu
+from phsic_torch.io.conversations import Conversations as Conversations
+from phsic_torch.io.conversations import conversations_of as conversations_of
 from phsic_torch.io.options import FileOptions as FileOptions
 from phsic_torch.io.options import PathLike as PathLike
 from phsic_torch.io.options import Paths as Paths

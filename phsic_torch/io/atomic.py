@@ -11,6 +11,7 @@ import stat
 import sys
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,6 +19,7 @@ from phsic_torch.io.options import PathLike
 from phsic_torch.io.sources import COMPRESSIONS, codec, format_suffix
 
 _DESCRIPTOR_PATH = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/[^/]+/fd/\d+")
+_renames: ContextVar[contextlib.ExitStack | None] = ContextVar("renames", default=None)
 
 
 @contextlib.contextmanager
@@ -35,10 +37,19 @@ def atomic_write(path: PathLike, *, compress: bool = True) -> Iterator[BinaryIO]
 def atomic_writes(paths: Sequence[PathLike], *, compress: bool = True) -> Iterator[list[BinaryIO]]:
     """As `atomic_write`, but no file is replaced until all of them are on the disk."""
     # The inner stack completes every file before the outer one renames any.
-    with contextlib.ExitStack() as files, contextlib.ExitStack() as streams:
+    with all_or_none() as files, contextlib.ExitStack() as streams:
         names = [os.fspath(path) for path in paths]
         opened = ((files.enter_context(_stand_in(name)), name) for name in names)
         yield [streams.enter_context(_stream(f, Path(n if compress else ""))) for f, n in opened]
+
+
+@contextlib.contextmanager
+def all_or_none() -> Iterator[contextlib.ExitStack]:
+    """No atomic write within the block replaces its file until the block ends without an error."""
+    with contextlib.ExitStack() as own:
+        token = _renames.set(files := _renames.get() or own)
+        own.callback(_renames.reset, token)
+        yield files
 
 
 def is_stream(path: PathLike) -> bool:

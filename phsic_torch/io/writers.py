@@ -18,6 +18,7 @@ import pyarrow as pa
 from phsic_kernels.checks import warn
 from phsic_torch.errors import InputError
 from phsic_torch.io.atomic import atomic_write, atomic_writes, check_outputs, is_stream
+from phsic_torch.io.conversations import conversations_of
 from phsic_torch.io.delimited import Delimited
 from phsic_torch.io.names import same_name
 from phsic_torch.io.opening import SUFFIX_FORMATS, Part, Sheet
@@ -192,40 +193,34 @@ def write_selected(
     outputs: Sequence[PathLike] | PathLike,
     rejected: Sequence[PathLike] | PathLike = (),
 ) -> None:
-    """Write the records of the pairs whose flag in `keep` is true, unchanged and in order.
+    """Write the records whose flag in `keep` is true, unchanged and in order.
 
-    A record of several pairs is kept if they all are. Where each turn has its own record, a pair
-    takes both of its records. `outputs` has one path for a table and two for aligned files. The
-    others go to `rejected`, if given. No file is replaced until all are complete.
+    There is a flag for each pair or, where the file has them, for each of its `conversations_of`.
+    `outputs` has one path for a table and two for aligned files. The others go to `rejected`, if
+    given. No file is replaced until all are complete.
     """
     keep = np.asarray(keep)
     if keep.dtype != bool or keep.ndim != 1:
         raise TypeError(f"keep must hold one bool a pair, got {keep.dtype} of shape {keep.shape}")
-    origins = pair_origins(pairs)
-    if (count := sum(len(records) for records, _ in origins)) != len(keep):
+    found: dict[Part, list[Any]] = {part: [np.zeros(0, np.intp)] for part in pairs._parts}
+    chats = conversations_of(pairs)
+    for part, items in () if chats else pairs._items():
+        found[part].append(items.records)
+    places = [np.concatenate(some) for some in found.values()]
+    if (count := chats.size if chats else sum(map(len, places))) != len(keep):
         raise InputError(
-            f"{pairs._first.table.name} holds {count:,} pairs, but {len(keep):,} were judged. "
-            "Did it change while it was being read?"
+            f"{pairs._first.table.name} holds {count:,} {chats.noun if chats else 'pair'}s, but "
+            f"{len(keep):,} were judged. Did it change while it was being read?"
         )
-    kept, others = [], []
-    ends = np.cumsum([len(records) for records, _ in origins])
-    for (replies, contexts), flags in zip(origins, np.split(keep, ends[:-1]), strict=True):
-        good, bad = (np.union1d(replies[some], contexts[some]) for some in (flags, ~flags))
-        kept.append(good if (replies != contexts).any() else np.setdiff1d(good, bad))
-        others.append(bad)
-    write_records(pairs, [(outputs, kept), *([(rejected, others)] if rejected else [])])
+    flags = np.split(keep, np.cumsum([len(some) for some in places])[:-1])
+    if chats:
+        flags = [keep[owners] for owners in chats.of_records]
+        places = [np.arange(len(some)) for some in flags]
+    kept, others = ([p[f == flag] for p, f in zip(places, flags, strict=True)] for flag in (1, 0))
+    _write_places(pairs, [(outputs, kept), *([(rejected, others)] if rejected else [])])
 
 
-def pair_origins(pairs: PairFile) -> list[tuple[Any, Any]]:
-    """For each file, the places from 0 of the record of each y, and of that of each x."""
-    found: dict[Part, list[Any]] = {part: [np.zeros((2, 0), np.intp)] for part in pairs._parts}
-    for part, items in pairs._items():
-        contexts = items.records if items.chunk else [pair.context.record for pair in items.pairs]
-        found[part].append(np.array([items.records, contexts]))
-    return [tuple(np.concatenate(parts, axis=1)) for parts in found.values()]
-
-
-def write_records(pairs: PairFile, outputs: list[tuple[Any, list[Any]]]) -> None:
+def _write_places(pairs: PairFile, outputs: list[tuple[Any, list[Any]]]) -> None:
     """Each output is a path for each side, and for each file its records' places, ascending."""
     by_side = list(zip(*(part.table.sides for part in pairs._parts), strict=True))
     groups = [[p] if isinstance(p, str | os.PathLike) else list(p) for p, _ in outputs]

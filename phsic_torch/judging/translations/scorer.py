@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from phsic_kernels.checks import positive_number, whole_number
+from phsic_kernels.checks import whole_number
 from phsic_kernels.devices import DeviceLike, in_plain_mode, on_device, resolve_device
 from phsic_kernels.encoders.base import Encoder, composed
 from phsic_kernels.restoring import Restorer
@@ -18,28 +18,36 @@ from phsic_torch.data.columns import Column, Texts
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.judging.judge import Judge
-from phsic_torch.judging.translations.lexicon import KeyCounts, Origin
-from phsic_torch.judging.translations.signals import Comparer, Signals, Templates
-from phsic_torch.judging.translations.wording import Ints, Wording, found_at
+from phsic_torch.judging.translations.languages import ColumnLanguage
+from phsic_torch.judging.translations.lexicon import Origin
+from phsic_torch.judging.translations.signals import Comparer, Signals, copied_share
+from phsic_torch.judging.translations.slips import garbled, numbers_changed
+from phsic_torch.judging.translations.wording import Flags, Floats, Ints, Wording, found_at
 from phsic_torch.results import Summarised
 from phsic_torch.scoring.folds import FOLDS, held_out_scores, shuffled_within
 from phsic_torch.scoring.form import Form
 from phsic_torch.scoring.space import Space
 
-# What is wrong with a pair, should it be rejected. The first few need no low score.
-FAULTS = ("copy", "other language", "boilerplate", "numbers differ", "length", "low score")
-OUTRIGHT_FAULTS = 3
+# What is wrong with a pair, should it be rejected. All but the last two need no low score.
+FAULTS = ("copy", "garbled", "other language", "numbers differ", "length", "low score")
 
 BATCH = 2048
-# Storey's estimate: the pairs that score below this share of the wrong ones are that share of
-# the bad ones. Higher would count good pairs too, and lower would miss the subtler faults.
-WRONG_BELOW = 0.75
-_LEAST_BAD, _MOST_BAD = 0.02, 0.7
 _KERNEL_SCALE = 5  # bits; beyond this the score counts by its logarithm
-_COPIED, _LENGTH_GAP, _DISQUALIFIED = 0.9**4, math.log(1.5), 0.01
-
+COPIED, _LENGTH_GAP, _DISQUALIFIED = 0.9, math.log(1.5), 0.01
 
 Findings = tuple[Tensor, NDArray[np.uint8]]  # the pairs' scores, and their places in FAULTS
+
+
+def screened(
+    xs: list[str], ys: list[str], x: Wording, y: Wording, languages: list[ColumnLanguage]
+) -> tuple[Flags, Floats]:
+    """A row for each fault that needs no score, and the chance that both languages are right."""
+    chances = np.ones(len(xs))
+    for language, sides in zip(languages, [(xs, ys), (ys, xs)], strict=False):
+        chances *= language.chances(*sides)
+    changed = numbers_changed(xs, ys, x, y)
+    is_copy = (copied_share(x, y) >= COPIED) & ~changed
+    return np.stack([is_copy, garbled(xs, ys), chances < 0.5, changed]), chances
 
 
 @dataclass(frozen=True)
@@ -80,10 +88,13 @@ class TranslationScorer(Summarised):
     kind: ClassVar[str] = "translations"
 
     _evidence: Evidence
-    _templates: Templates
     _judge: Judge
-    _bad_share: float  # of the corpus that it learnt from; the scores take it as given
-    _doubtful: float  # the score below which lie `WRONG_BELOW` of the wrong pairs that were made
+    _languages: list[ColumnLanguage]  # none in a file that was saved without them
+
+    @property
+    def languages(self) -> tuple[str, ...]:
+        """The codes of the main languages of x and y, with "unknown" for one that has none."""
+        return tuple(language.name for language in self._languages) or ("unknown", "unknown")
 
     @property
     def n_pairs(self) -> int:
@@ -118,17 +129,6 @@ class TranslationScorer(Summarised):
         scores, faults = zip(none, *chain(*passes.each("scoring", findings_of)), strict=True)
         return torch.cat(scores), np.concatenate(faults)
 
-    def even_odds(self, scores: Tensor) -> float:
-        """Give the score at which a pair is as likely bad as good.
-
-        It is about 0.5 for the corpus that it learnt from, and higher for a noisier one.
-
-        Args:
-            scores: Those of all the pairs of a corpus.
-        """
-        bad, usual = bad_share(scores[~scores.isnan()], self._doubtful), self._bad_share
-        return bad * (1 - usual) / (bad * (1 - usual) + (1 - bad) * usual)
-
     def shuffled_scores(self, xs: Column, ys: Column) -> Tensor:
         """Score each x with another pair's y. Neither of the two pairs vouches for the new one.
 
@@ -162,17 +162,15 @@ class TranslationScorer(Summarised):
         signals |= evidence.of_vectors(xs, ys, prints[0] % FOLDS)
         scores = self._judge.logits(stacked(signals, self._judge.names)).sigmoid()
         scores[torch.from_numpy((x.lengths == 0) | (y.lengths == 0))] = math.nan
-        has_fault = [
-            (signals["copy"] >= _COPIED) & (signals["numbers_differ"] == 0),
-            np.maximum(signals["foreign_x"], signals["foreign_y"]) > 1,
-            self._templates.match(x, y),
-            signals["numbers_differ"] > 0,
-            signals["length_gap"] > _LENGTH_GAP,
-            np.ones(len(xs), bool),
-        ]
-        # However well such a pair agrees otherwise, it is no translation into this language.
-        scores[torch.from_numpy(has_fault[0] | has_fault[1])] *= _DISQUALIFIED
-        return scores, np.argmax(has_fault, axis=0).astype(np.uint8)
+        faults, chances = screened(xs.values, ys.values, x, y, self._languages)
+        disqualified = faults.any(axis=0)
+        if not self._languages:  # such a file scores as it did: its spellings judge the language
+            faults[2] = np.maximum(signals["foreign_x"], signals["foreign_y"]) > 1
+            is_copy = (signals["copy"] >= COPIED**4) & (signals["numbers_differ"] == 0)
+            disqualified = is_copy | faults[2]
+        scores *= torch.from_numpy(chances * np.where(disqualified, _DISQUALIFIED, 1)).float()
+        others = [signals["length_gap"] > _LENGTH_GAP, np.ones(len(xs), bool)]
+        return scores, np.argmax([*faults, *others], axis=0).astype(np.uint8)
 
     def __repr__(self) -> str:
         return f"<TranslationScorer, fitted on {self.n_pairs:,} pairs>"
@@ -182,6 +180,7 @@ class TranslationScorer(Summarised):
         evidence = self._evidence
         return {
             "pairs": self.n_pairs,
+            "languages": ", ".join(self.languages),
             "word_pairs": len(evidence.comparer.lexicon.meetings.keys),
             "kernel": repr(evidence.forms[0].space.recipes["x"].main),
             "encoder": "none" if evidence.encoder is None else repr(evidence.encoder),
@@ -197,10 +196,8 @@ class TranslationScorer(Summarised):
             "forms": [form.to_state() for form in evidence.forms],
             "encoder": None if evidence.encoder is None else evidence.encoder.to_state(),
             "seed": evidence.seed,
-            "templates": self._templates.common.to_state(),
             "judge": self._judge.to_state(),
-            "bad_share": self._bad_share,
-            "doubtful": self._doubtful,
+            "languages": [language._asdict() for language in self._languages],
         }
 
     @classmethod
@@ -221,16 +218,8 @@ class TranslationScorer(Summarised):
             None if state["encoder"] is None else restorer.encoder(state["encoder"], "x"),
             whole_number("seed", state["seed"], 0, 2**32),
         )
-        templates = Templates(KeyCounts.from_state(state["templates"]))
-        share = min(positive_number("bad_share", state["bad_share"]), _MOST_BAD)
-        judge = Judge.from_state(state["judge"])
-        return cls(evidence, templates, judge, share, float(state["doubtful"]))
-
-
-def bad_share(scores: Tensor, doubtful: float) -> float:
-    """The estimated share of bad pairs, within what a judge can be learnt from."""
-    below = int((scores < doubtful).sum()) / max(len(scores), 1)
-    return min(max(below / WRONG_BELOW, _LEAST_BAD), _MOST_BAD)
+        languages = list(map(ColumnLanguage.from_state, state.get("languages", [])))
+        return cls(evidence, Judge.from_state(state["judge"]), languages)
 
 
 def as_texts(column: Column) -> Texts:

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from phsic_kernels.checks import positive_number
 from phsic_torch.judging.translations.lexicon import KeyCounts, Lexicon, Origin
-from phsic_torch.judging.translations.wording import Flags, Floats, Ints, Wording, hashed
+from phsic_torch.judging.translations.wording import Floats, Wording
 
 Signals = dict[str, Floats]
 Sides = tuple[Wording, Wording]
@@ -24,10 +24,6 @@ _NAME = 0.5  # what a capitalised word, which may be a name, says about the lang
 _FEW_TEXTS = 30  # among few texts, many usual spellings have not come up
 _DEVIATIONS, _LEAST_FOREIGN = 3.5, 0.25
 _QUARTILES_PER_DEVIATION = 1.349
-
-_BANDS, _AGREEING_BANDS = 48, 2
-_FEWEST_VARIANTS, _VARIANTS_PER_PAIR = 6, 0.001
-_STEP = 0x2545F4914F6CDD1D
 
 
 @dataclass(frozen=True)
@@ -60,7 +56,7 @@ class Comparer:
         marks = x.marks.sizes + y.marks.sizes
         odd_marks = marks - 2 * x.marks.sums(x.marks.within(y.marks))
         return found | {
-            "copy": np.minimum(_carried_share(x, y), _carried_share(y, x)) ** 4,
+            "copy": copied_share(x, y) ** 4,
             "numbers_differ": np.minimum(*unmatched),
             "numbers_one_sided": abs(unmatched[0] - unmatched[1]),
             "numbers_shared": np.log1p(x.numbers.sums(x.numbers.within(y.numbers))),
@@ -110,9 +106,11 @@ def _length_ratio(x: Wording, y: Wording) -> Floats:
     return ratio
 
 
-def _carried_share(text: Wording, other: Wording) -> Floats:
-    """1 for a text with no words."""
-    return 1 - text.stems.sums(~text.carried_to(other)) / np.maximum(text.stems.sizes, 1)
+def copied_share(x: Wording, y: Wording) -> Floats:
+    """The lesser of the two sides' shares of words that the other has too. 1 with no words."""
+    own = (a.stems.sums(~a.carried_to(b)) / a.stems.sizes.clip(1) for a, b in [(x, y), (y, x)])
+    shares: Floats = 1 - np.maximum(*own)
+    return shares
 
 
 @dataclass(frozen=True)
@@ -166,39 +164,3 @@ class Language:
 
 def _shortfall(totals: Floats, weights: Floats, usual: float) -> Floats:
     return (weights - totals / usual) / (weights + _FEW_WORDS)
-
-
-class Templates(NamedTuple):
-    """Boilerplate: the wordings that many distinct pairs share nearly whole, found by MinHash."""
-
-    common: KeyCounts
-
-    @classmethod
-    def fit(cls, batches: Sequence[tuple[Wording, Wording]]) -> "Templates":
-        bands = np.concatenate([_bands(*sides) for sides in batches])
-        least = max(_FEWEST_VARIANTS, round(_VARIANTS_PER_PAIR * len(bands)))
-        templates = cls(KeyCounts.of([bands.ravel()], least))
-        # Where most pairs follow templates, those are what the corpus is for.
-        is_rare = templates._match(bands).mean() <= 0.5
-        return templates if is_rare else cls(KeyCounts.of([bands[:0, 0]]))
-
-    def match(self, x: Wording, y: Wording) -> Flags:
-        return self._match(_bands(x, y))
-
-    def _match(self, bands: Ints) -> Flags:
-        is_common = self.common.get(bands.ravel()).reshape(bands.shape) > 0
-        matches: Flags = is_common.sum(axis=1) >= _AGREEING_BANDS
-        return matches
-
-
-def _bands(x: Wording, y: Wording) -> Ints:
-    """Two pairs agree in a band if it draws the same two phrases from each of their sides."""
-    bands = np.tile(np.arange(_BANDS), (x.phrases.texts, 1))
-    for phrases in (x.phrases, y.phrases):
-        items, rows, starts = phrases.items, phrases.rows, phrases.sizes.cumsum() - phrases.sizes
-        for band in range(_BANDS):
-            lots = hashed(items, band << 32)
-            first = np.minimum.reduceat(lots, starts)
-            second = np.minimum.reduceat(np.where(lots == first[rows], 2**31, lots), starts)
-            bands[:, band] = (bands[:, band] * _STEP + first) * _STEP + second
-    return bands & (2**63 - 1)

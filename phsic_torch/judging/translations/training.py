@@ -14,19 +14,22 @@ from phsic_kernels.encoders.hashed import HashedNgrams
 from phsic_torch.data.columns import Texts
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Passes
+from phsic_torch.errors import InputError
 from phsic_torch.judging.judge import Judge
+from phsic_torch.judging.translations.languages import ColumnLanguage, fit_languages
 from phsic_torch.judging.translations.lexicon import Lexicon, Origin
 from phsic_torch.judging.translations.scorer import (
     BATCH,
-    WRONG_BELOW,
+    COPIED,
     Evidence,
     TranslationScorer,
     as_texts,
-    bad_share,
     pair_fingerprints,
+    screened,
     stacked,
 )
-from phsic_torch.judging.translations.signals import Comparer, Signals, Templates
+from phsic_torch.judging.translations.signals import Comparer, Signals, copied_share
+from phsic_torch.judging.translations.templates import bands_of, common_bands, families
 from phsic_torch.judging.translations.wording import MOST_CHARACTERS, Flags, Floats, Ints, Wording
 from phsic_torch.results import progress_bar
 from phsic_torch.scoring.folds import FOLDS, CrossFit, shuffled_within
@@ -34,8 +37,14 @@ from phsic_torch.scoring.scorer import Scorer
 
 _FEWEST_PAIRS, _MOST_PAIRS, _MOST_MEETINGS = 20, 50_000, 2**24
 _JUDGED_BATCHES = 2
+_FEWEST_FAMILIES = 0.25  # with fewer a pair, templates are what the corpus is for
+# Storey's estimate: the pairs that score below this share of the wrong ones are that share of
+# the bad ones. Higher would count good pairs too, and lower would miss the subtler faults.
+_WRONG_BELOW = 0.75
+_LEAST_BAD, _MOST_BAD = 0.02, 0.7
 _OTHER_LANGUAGE_WEIGHT = 0.5
-_PRIOR = 0.01  # for each pair: made-up faults are not quite the real ones, however many there are
+_REFITS, _NEWTON_STEPS, _LEAST_SPREAD = 2, 7, 0.01
+_PRIOR = 0.03  # for each pair: made-up faults are not quite the real ones, however many there are
 # The judge is refitted without at least this share of the given pairs. Good ones lost cost little.
 _LEAST_DROPPED = 0.3
 _DROPPED_PER_BAD = 1.5  # for the words and the kernel, which need every good pair that they can get
@@ -43,10 +52,15 @@ _NEAR_WIDTH, _NEAR_ROWS = 1024, 512
 _SHORTEST_CUT, _LONGEST_CUT = 0.3, 0.7
 
 
-def learn_translations(pairs: Passes, kernel: Scorer, encoder: Encoder | None) -> TranslationScorer:
+def learn_translations(
+    pairs: Passes, kernel: Scorer, encoder: Encoder | None, names: tuple[str, str] | None
+) -> TranslationScorer:
     """Judge a sample once by all of its words, then again by those of the pairs that did well."""
     seed = kernel.solver.seed
-    xs, ys, batches = _sample(pairs, seed)
+    xs, ys, languages = _screened_sample(pairs, seed, names)
+    parts = (slice(at, at + BATCH) for at in range(0, len(xs), BATCH))
+    sides = [(Wording(xs.values[part]), Wording(ys.values[part])) for part in parts]
+    batches = [Origin(two, np.ones(two[0].stems.texts, bool)) for two in sides]
     prints = pair_fingerprints(xs, ys, seed)
     folds = prints % FOLDS
     with progress_bar("learning", 4, " steps") as bar:
@@ -54,7 +68,7 @@ def learn_translations(pairs: Passes, kernel: Scorer, encoder: Encoder | None) -
         bar.update()
 
         comparer = Comparer.fit(batches)
-        judge, _, bad = _fit_judge(*examples.signals(comparer, np.ones(len(xs), bool)), seed, 1)
+        judge, bad = _fit_judge(*examples.signals(comparer, np.ones(len(xs), bool)))
         signals = (stacked(comparer.signals(b.sides, [b]), judge.names) for b in batches)
         scores = torch.cat(list(map(judge.logits, signals)))
         trusted = _best(scores, max(bad, min(_DROPPED_PER_BAD * bad, _LEAST_DROPPED)))
@@ -67,32 +81,51 @@ def learn_translations(pairs: Passes, kernel: Scorer, encoder: Encoder | None) -
         evidence = Evidence(comparer, np.sort(prints[trusted]), forms, encoder, seed)
         bar.update()
 
-        judge, doubtful, bad = _fit_judge(*examples.signals(comparer, trusted, evidence), seed, 2)
-    templates = Templates.fit([batch.sides for batch in batches])
-    return TranslationScorer(evidence, templates, judge, bad, doubtful)
+        judge, _ = _fit_judge(*examples.signals(comparer, trusted, evidence))
+    return TranslationScorer(evidence, judge, languages)
 
 
-def _sample(passes: Passes, seed: int) -> tuple[Texts, Texts, list[Origin]]:
-    """Distinct pairs with no blank side, in random order: as many as a bounded count can take."""
+def _screened_sample(
+    passes: Passes, seed: int, names: tuple[str, str] | None
+) -> tuple[Texts, Texts, list[ColumnLanguage]]:
+    """Distinct pairs with no plain fault, in random order: as many as a bounded count can take.
+
+    A template lends only one pair, or a mismatched one would vouch for itself.
+    """
     xs, ys = map(as_texts, passes.first())
     xs, ys = map(as_texts, passes.sample(_MOST_PAIRS, seed)[1])
     rows = np.sort(np.unique(pair_fingerprints(xs, ys, seed), return_index=True)[1])
     rows = rows[[not (is_blank(xs.values[row]) or is_blank(ys.values[row])) for row in rows]]
-    if len(rows) < _FEWEST_PAIRS:
-        raise ValueError(
-            f"{len(rows)} distinct pairs are too few to learn translations from: give at least "
+    _require_enough(len(rows), "distinct pairs")
+    first = rows[: _JUDGED_BATCHES * BATCH]
+    first = first[copied_share(Wording(xs[first].values), Wording(ys[first].values)) < COPIED]
+    _require_enough(len(first), "pairs whose y is not a copy of x")
+    languages = fit_languages(xs[first].values, ys[first].values, names)
+    sound: list[Ints] = []
+    bands, meetings = [], 0
+    for part in np.split(rows, range(BATCH, len(rows), BATCH)):
+        texts = xs[part].values, ys[part].values
+        x, y = map(Wording, texts)
+        is_sound = ~screened(*texts, x, y, languages)[0].any(axis=0)
+        meetings += int((((x.stems.sizes + y.stems.sizes) // 2) ** 2)[is_sound].sum())
+        if sound and meetings > _MOST_MEETINGS:
+            break
+        sound.append(part[is_sound])
+        bands.append(bands_of(x, y)[is_sound])
+    rows = np.concatenate(sound)
+    _require_enough(len(rows), "ungarbled pairs with the right languages and numbers")
+    firsts = np.unique(families(np.concatenate(bands), common_bands(bands)), return_index=True)[1]
+    if len(firsts) >= max(_FEWEST_PAIRS, _FEWEST_FAMILIES * len(rows)):
+        rows = rows[np.sort(firsts)]
+    return xs[rows], ys[rows], languages
+
+
+def _require_enough(count: int, what: str) -> None:
+    if count < _FEWEST_PAIRS:
+        raise InputError(
+            f"{count} {what} are too few to learn translations from: give at least "
             f"{_FEWEST_PAIRS} (thousands are better), or filter with a saved model"
         )
-    batches: list[Origin] = []
-    meetings = 0
-    for part in np.split(rows, range(BATCH, len(rows), BATCH)):
-        x, y = Wording(xs[part].values), Wording(ys[part].values)
-        meetings += int((((x.stems.sizes + y.stems.sizes) // 2) ** 2).sum())
-        if batches and meetings > _MOST_MEETINGS:
-            break
-        batches.append(Origin((x, y), np.ones(len(part), bool)))
-    rows = rows[: len(batches) * BATCH]
-    return xs[rows], ys[rows], batches
 
 
 class _Examples:
@@ -192,28 +225,39 @@ def _cut_off(text: str, random: np.random.Generator) -> str:
     return start.rsplit(" ", 1)[0] + mark
 
 
-def _fit_judge(
-    kinds: list[Signals], weights: Floats, seed: int, refits: int
-) -> tuple[Judge, float, float]:
-    """The judge, the score below which `WRONG_BELOW` of wrong pairs lie, and the bad share."""
+def _fit_judge(kinds: list[Signals], weights: Floats) -> tuple[Judge, float]:
+    """The judge and the bad share. It learns again without the given pairs that it scored worst."""
     names = tuple(kinds[0])
-    signals = torch.stack([stacked(kind, names) for kind in kinds], dim=1)
+    signals = torch.stack([stacked(kind, names) for kind in kinds])
     # The last two kinds, copies and other languages, score as the weights say and no real pair.
-    given, wrong = signals[:, 0], signals[:, 1:-2].flatten(0, 1)
-    trusted, random = np.arange(len(signals)), np.random.default_rng(seed)
-    for _ in range(1 + refits):
-        # A pair meets wrong ones made from other pairs, since one cut must serve for them all.
-        rows = np.stack([random.permutation(trusted) for _ in kinds], axis=1)
-        groups = signals[rows, np.arange(len(kinds))]
-        each = torch.from_numpy(np.append(1, weights)).float().expand(len(rows), -1)
-        # Hidden units would learn the quirks of made-up faults, and miss real ones.
-        judge = Judge.fit(names, groups, each, units=0, seed=seed, prior=_PRIOR * len(rows))
+    given, wrong = signals[0], signals[1:-2].flatten(0, 1)
+    trusted = np.ones(len(given), bool)
+    for _ in range(1 + _REFITS):
+        judge = _linear_judge(names, signals[:, trusted], weights)
         scores = judge.logits(given)
-        bad = bad_share(scores, float(judge.logits(wrong).quantile(WRONG_BELOW)))
-        trusted = np.flatnonzero(_best(scores, max(bad, _LEAST_DROPPED)))
+        below = float((scores < judge.logits(wrong).quantile(_WRONG_BELOW)).float().mean())
+        bad = min(max(below / _WRONG_BELOW, _LEAST_BAD), _MOST_BAD)
+        trusted = _best(scores, max(bad, _LEAST_DROPPED))
     judge = judge.calibrated(given[torch.from_numpy(_best(scores, bad))], wrong)
-    judge = replace(judge, bias=judge.bias + math.log(1 / bad - 1))
-    return judge, float(judge.logits(wrong).quantile(WRONG_BELOW).sigmoid()), bad
+    return replace(judge, bias=judge.bias + math.log(1 / bad - 1)), bad
+
+
+def _linear_judge(names: tuple[str, ...], signals: Tensor, weights: Floats) -> Judge:
+    """Logistic regression of the first kind against the others, by Newton's method.
+
+    Hidden units would learn the quirks of made-up faults, and miss real ones.
+    """
+    count, rows = signals.shape[1], signals.flatten(0, 1)
+    centre, spread = rows.mean(dim=0), rows.std(dim=0).clamp(min=_LEAST_SPREAD)
+    design = np.c_[((rows - centre) / spread).numpy(), np.ones(len(rows))]
+    is_true, each = np.arange(len(rows)) < count, np.repeat([1, *weights], count) / count
+    line, prior = np.zeros(len(names) + 1), np.diag([*[_PRIOR] * len(names), 0])
+    for _ in range(_NEWTON_STEPS):
+        odds = (1 + np.tanh(design @ line / 2)) / 2
+        curvature = design.T * (each * odds * (1 - odds)) @ design + prior
+        line += np.linalg.solve(curvature, design.T @ (each * (is_true - odds)) - prior @ line)
+    learnt, none = torch.from_numpy(line).float(), rows[:0]
+    return Judge(names, centre, spread, learnt[:-1], none, none[:, 0], none[:, 0], learnt[-1])
 
 
 def _best(scores: Tensor, dropped: float) -> Flags:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from phsic_torch import InputError, read_candidates, read_conversations, read_pairs, read_texts
-from phsic_torch.io import write_scored, write_selected
+from phsic_torch.io import conversations_of, write_scored, write_selected
 
 from .samples import json_lines, parquet, spreadsheet
 
@@ -143,7 +143,8 @@ def test_an_export_is_read_rightly_and_can_be_written(write, tmp_path, name):
     content, expected = READ[name]
     pairs = read_pairs(write("export", content))
     assert list(pairs) == expected
-    write_selected(pairs, np.ones(len(expected), dtype=bool), [tmp_path / "kept"])
+    count = chats.size if (chats := conversations_of(pairs)) else len(expected)
+    write_selected(pairs, np.ones(count, dtype=bool), [tmp_path / "kept"])
     assert list(read_pairs(tmp_path / "kept")) == expected
     write_scored(pairs, lambda batch: [0.125] * len(batch.xs), tmp_path / "scored")
     assert (tmp_path / "scored").read_text().count("0.125") == len(expected)

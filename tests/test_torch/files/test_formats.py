@@ -149,7 +149,7 @@ sys.meta_path.insert(0, NoPandas)
 import numpy as np
 from phsic_torch.io import read_pairs, write_selected
 pairs = read_pairs(sys.argv[1])
-write_selected(pairs, np.array([True, True]), [sys.argv[2]])
+write_selected(pairs, np.array([True]), [sys.argv[2]])
 print(list(pairs))
 """
 
@@ -212,11 +212,11 @@ def test_a_late_field_is_not_dropped_from_a_table(write, tmp_path):
         write_scored(read_pairs(write("a.jsonl", json_lines(rows))), lengths, tmp_path / "o.csv")
 
 
-def test_a_kept_pair_of_rows_keeps_both(write, tmp_path):
+def test_interleaved_conversations_are_written_whole(write, tmp_path):
     rows = [("1", "user", "a"), ("2", "user", "b"), ("2", "bot", "c"), ("1", "bot", "d")]
     names = ("chat", "role", "text")
     pairs = read_pairs(write("a.csv", spreadsheet(rows, names)))
-    write_selected(pairs, np.array([False, True]), [tmp_path / "kept"], [tmp_path / "rest"])
+    write_selected(pairs, np.array([True, False]), [tmp_path / "kept"], [tmp_path / "rest"])
     assert (tmp_path / "kept").read_bytes().decode() == spreadsheet(rows[::3], names)
     assert (tmp_path / "rest").read_bytes().decode() == spreadsheet(rows[1:3], names)
 

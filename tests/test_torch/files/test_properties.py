@@ -9,7 +9,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from phsic_torch import InputError, read_candidates, read_conllu, read_pairs, read_texts
-from phsic_torch.io import read_conversations, read_json_lines, write_scored, write_selected
+from phsic_torch.io import (
+    conversations_of,
+    read_conversations,
+    read_json_lines,
+    write_scored,
+    write_selected,
+)
 from phsic_torch.io.delimited import Delimited
 
 from .samples import COMPRESSORS, FORMATS, PAIRS, json_lines, parquet, tsv
@@ -93,6 +99,7 @@ def use_every_way(path, output, **options):
             count = sum(1 for _ in pairs)
             assert sum(1 for shard in pairs.shards(2) for _ in shard) == count
             write_scored(pairs, lambda batch: [math.pi] * len(batch.xs), output)
+            count = chats.size if (chats := conversations_of(pairs)) else count
             write_selected(pairs, np.ones(count, dtype=bool), [output])
 
 

@@ -10,6 +10,7 @@ import pytest
 from phsic_torch import InputError, read_pairs, read_texts
 from phsic_torch.io import (
     ConversationFile,
+    conversations_of,
     read_conversations,
     read_test_file,
     spoken_turns,
@@ -108,9 +109,10 @@ def test_every_layout_of_a_chat_gives_its_turns(write, name):
 @pytest.mark.parametrize("name", FILES)
 def test_a_chat_is_scored_pair_by_pair_and_selected_whole(write, tmp_path, name):
     chats, output = read_conversations(write(name, FILES[name])), tmp_path / f"out-{name}"
-    write_selected(chats, np.array([True, True, True]), [output])
+    whole = np.ones(conversations_of(chats).size, dtype=bool)
+    write_selected(chats, whole, [output])
     assert list(read_conversations(output)) == EVERY_TURN
-    write_selected(chats, np.array([True, False, True]), [tmp_path / "kept"], [output])
+    write_selected(chats, ~whole, [tmp_path / "kept"], [output])
     assert list(read_conversations(output)) == EVERY_TURN
     assert b"Tea?" not in (tmp_path / "kept").read_bytes()
     seen = []
@@ -230,7 +232,7 @@ def test_a_long_chat_keeps_its_newest_turns(write, tmp_path):
     chats = read_conversations(write("a.jsonl", json_lines([{"turns": turns}])))
     expected = [(turns[max(n - 64, 0) : n], turns[n]) for n in range(1, 9000)]
     assert [pair for shard in chats.shards(2) for pair in shard] == expected
-    write_selected(chats, np.ones(8999, dtype=bool), [tmp_path / "out"])
+    write_selected(chats, np.array([True]), [tmp_path / "out"])
     assert (tmp_path / "out").stat().st_size < 40 * 9000
 
 

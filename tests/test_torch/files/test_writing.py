@@ -162,11 +162,11 @@ def test_aligned_files_stay_aligned(write, tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "dump"), [("jsonl", json_lines), ("parquet", parquet)])
-def test_a_chat_is_kept_only_if_all_its_pairs_are(write, tmp_path, kind, dump):
+def test_each_flag_selects_a_whole_chat(write, tmp_path, kind, dump):
     pairs = read_pairs(write(f"a.{kind}", dump(CHATS)))
-    write_selected(pairs, np.array([False, True, True]), [tmp_path / "out"], [tmp_path / "rest"])
+    write_selected(pairs, np.array([False, False, True]), [tmp_path / "out"], [tmp_path / "rest"])
     assert READERS[kind](tmp_path / "out") == CHATS[2:]
-    assert READERS[kind](tmp_path / "rest") == CHATS[:1]
+    assert READERS[kind](tmp_path / "rest") == CHATS[:2]
 
 
 @pytest.mark.parametrize("suffix", COMPRESSORS)

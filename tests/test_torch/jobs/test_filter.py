@@ -5,10 +5,10 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
-from phsic_torch import PHSIC, Delta, HashedNgrams, KernelPMI, Linear, filter_pairs
+from phsic_torch import PHSIC, Delta, HashedNgrams, InputError, KernelPMI, Linear, filter_pairs
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Passes
-from phsic_torch.filter import mismatched_share
+from phsic_torch.filter.cuts import mismatched_share
 from phsic_torch.scoring.folds import FOLDS, CrossFit
 from tests.oracles import assert_close, related_vectors, topic_texts
 
@@ -116,7 +116,7 @@ def test_any_fitted_model_needs_only_to_score():
             return torch.tensor([-abs(len(x) - len(y)) for x, y in pairs])
 
     xs, model = ["a" * n for n in range(1, 301)], SameLength()
-    ys, is_true = swapped(xs)
+    ys, is_true = swapped([x.replace("a", "b") for x in xs])
     result = filter_pairs(xs, ys, model=model)
     assert result.kept[is_true].all() and result.kept[~is_true].sum() < 30
     assert result.model is model
@@ -136,7 +136,28 @@ def test_duplicates_go_only_on_request_and_the_first_stays():
     assert usual.reasons == [None] * 4 + ["unscorable"] * 2
     assert strict.reasons == [None, None, "duplicate", None, "unscorable", "unscorable"]
     assert strict.counts == {"kept": 3, "low_score": 0, "unscorable": 2, "duplicate": 1}
-    assert list(usual.to_pandas()) == ["score", "kept"]
+
+
+def test_a_result_joins_to_the_frame_that_it_came_from():
+    pandas = pytest.importorskip("pandas")
+    xs, ys = topic_texts(60)
+    model, ys = PHSIC(HASHED).fit(xs, ys), swapped(ys)[0]
+    frame = pandas.DataFrame({"question": xs, "answer": ys}).sample(frac=1, random_state=0)
+    for given in ([frame], [frame["question"], frame["answer"]]):
+        result = filter_pairs(*given, keep=0.7, model=model)
+        joined = frame.join(result.to_pandas()).sort_index()
+        assert joined["x"].tolist() == xs and joined["y"].tolist() == ys
+        assert_close(joined["score"].tolist(), model.score(xs, ys), 1e-5)
+    assert result.texts([7, 2, 7]) == frame.iloc[[7, 2, 7]].to_numpy().T.tolist()
+    named = frame.set_axis(["x", "y"], axis=1)
+    assert named.join(filter_pairs(named, keep=0.7, model=model).to_pandas())["kept"].sum() == 42
+
+
+def test_with_nothing_to_learn_it_asks_for_a_cut():
+    xs, ys = related_vectors(400)
+    with pytest.raises(InputError, match="no better than shuffled"):
+        filter_pairs(xs, ys[::-1].copy(), model=PHSIC(Linear()))
+    assert filter_pairs(xs, ys[::-1].copy(), keep=0.5, model=PHSIC(Linear())).kept.sum() == 200
 
 
 def test_real_translations(data):

@@ -2,6 +2,7 @@ import gzip
 import unicodedata
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from sklearn.metrics import roc_auc_score
 from phsic_torch import (
     PHSIC,
     HashedNgrams,
+    InputError,
     KernelPMI,
     filter_pairs,
     load,
@@ -18,7 +20,9 @@ from phsic_torch import (
     sample_path,
     save,
 )
+from phsic_torch.judging.translations.languages import _evidence
 from phsic_torch.judging.translations.lexicon import Lexicon, Origin
+from phsic_torch.judging.translations.slips import garbled, numbers_changed
 from phsic_torch.judging.translations.wording import Wording
 from tests.oracles import assert_close
 from tests.run_cli import run_cli
@@ -46,12 +50,11 @@ def corpus(count, seed):
 def noisy(count, seed):
     """Ten pairs of each fault come first."""
     xs, ys, others = corpus(count, seed)
-    template = [side[0].rsplit(" ", 1)[0] for side in corpus(1, 99)[:2]]
     for row in range(10):
         ys[row] = xs[row]
         ys[row + 10] = others[row + 10]
-        xs[row + 20], ys[row + 20] = (f"{text} {row}" for text in template)
-        ys[row + 30] = ys[count - 1 - row]
+        xs[row + 20] += "0"
+        ys[row + 30] = ys[count - 1 - row].split()[0]
         ys[row + 40] = ys[row + 40][:12]
     return xs, ys
 
@@ -63,8 +66,10 @@ def result():
 
 
 def test_each_fault_is_rejected_with_its_reason(result):
-    reasons = ["copy", "other language", "boilerplate", "numbers differ", "length"]
-    assert result.reasons[:50] == [reason for reason in reasons for _ in range(10)]
+    reasons = ["copy", "other language", "numbers differ"]
+    assert result.reasons[:30] == [reason for reason in reasons for _ in range(10)]
+    assert set(result.reasons[30:40]) == {"low score", "length"}
+    assert result.reasons[40:50] == ["length"] * 10
     assert result.reasons[-1] == "unscorable" and result.scores[-1].isnan()
     assert result.kept[50:600].float().mean() > 0.97
     assert result.bad_share == pytest.approx(50 / 600, abs=0.03)
@@ -103,12 +108,12 @@ def test_accents_saved_as_separate_characters_change_no_score():
     assert_close(usual.model.score(apart, ys), usual.scores, 1e-5)
 
 
-def test_a_share_drops_boilerplate_first_and_a_threshold_goes_by_score_alone(result):
+def test_a_share_drops_faults_first_and_no_threshold_keeps_them(result):
     pairs, model = noisy(600, 1), result.model
     by_share = filter_pairs(*pairs, keep=0.95, model=model)
     assert by_share.kept.tolist() == [False] * 30 + [True] * 570 and by_share.bad_share is None
-    by_score = filter_pairs(*pairs, threshold=1e-3, model=model)
-    assert torch.equal(by_score.kept, by_score.scores >= 1e-3)
+    by_score = filter_pairs(*pairs, threshold=0, model=model)
+    assert torch.equal(by_score.kept, by_share.kept)
 
 
 @pytest.mark.parametrize(
@@ -124,6 +129,88 @@ def test_a_share_drops_boilerplate_first_and_a_threshold_goes_by_score_alone(res
 )
 def test_numbers_are_the_same_however_they_are_written(one, other, same):
     assert np.array_equal(Wording([one]).numbers.keys, Wording([other]).numbers.keys) == same
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "changed"),
+    [
+        ("14 people", "41 Menschen", True),
+        ("It costs 750 euros", "Es kostet 75 Euro", True),
+        ("in 1994, at 3", "1995 um 3", True),
+        ("14 people", "vierzehn Menschen", False),
+        ("at 3 pm", "um 15:00 Uhr", False),
+        ("1.5 million", "150万", False),
+        ("in the 1990s", "in den 90ern", False),
+        ("60 miles", "97 Kilometer", False),
+        ("60 metres", "97 Meter", True),
+    ],
+)
+def test_a_number_is_changed_unless_it_is_only_written_another_way(x, y, changed):
+    assert numbers_changed([x], [y], Wording([x]), Wording([y])).tolist() == [changed]
+
+
+def test_misread_encodings_are_garbled_and_accents_are_not():
+    sound = [
+        "Der Präsident",
+        "NÃO É",
+        "à Âge",
+        "Привет, мир",
+        "Příliš žluťoučký",
+        "Wer? ich",
+        "«É»",
+    ]
+    misread = [
+        text.encode().decode(codec, "ignore")
+        for text in ("Der Präsident", "Привет, мир")
+        for codec in ("cp1252", "latin-1", "cp1251")
+    ]
+    texts = [*sound, *misread, "Pr\ufffdsident", "Der Pr?sident kam"]
+    assert garbled(["x"] * len(texts), texts).tolist() == [text not in sound for text in texts]
+
+
+def test_the_batched_identifier_agrees_with_py3langid():
+    from py3langid.langid import MODEL_FILE, LanguageIdentifier
+
+    peer = LanguageIdentifier.from_model_file(MODEL_FILE)
+    texts = [
+        "the train is late today",
+        "der zug ist spät",
+        "поезд сегодня опаздывает",
+        "火车晚点了",
+    ]
+    found = [peer.nb_classes[at] for at in _evidence(texts, [""] * 4)[0].argmax(axis=1)]
+    assert found == [peer.classify(text)[0] for text in texts] == ["en", "de", "ru", "zh"]
+
+
+def test_swapped_columns_and_copies_go_at_any_share():
+    pairs = list(read_pairs(SAMPLE))
+    swapped, copies = (
+        [(y, x) for x, y in pairs],
+        [(f"{x} {n}",) * 2 for x, _ in pairs for n in "123"],
+    )
+    result = filter_pairs(pairs + swapped[:45] + copies, translations=True, model=NARROW)
+    assert result.model.languages == ("en", "de") and result.kept[:110].float().mean() > 0.85
+    assert result.reasons[110:] == ["other language"] * 45 + ["copy"] * 330
+    named = filter_pairs(pairs + swapped[:45], languages=("de", "en"), keep=0.25, model=NARROW)
+    assert named.kept[110:].sum() == 39
+    with pytest.raises(InputError, match=r"no pair is in en and ja\. Most look like en and de"):
+        filter_pairs(pairs, languages="en,ja")
+
+
+def test_templates_stay_unless_near_duplicates_are_to_go():
+    pages = [(f"Show page {n} of 9", f"Seite {n} von 9 anzeigen") for n in range(1, 9)]
+    pairs = [*read_pairs(SAMPLE), *pages]
+    result = filter_pairs(pairs, translations=True, model=NARROW, drop_duplicates=True)
+    assert result.kept[110:].all()
+    near = filter_pairs(pairs, model=result.model, drop_duplicates="near")
+    assert Counter(near.reasons[110:]) == {None: 1, "duplicate": 7}
+    assert near.reasons[:110] == result.reasons[:110]
+
+
+def test_rows_that_are_off_by_one_are_refused():
+    xs, ys, _ = corpus(100, 5)
+    with pytest.raises(InputError, match="the y 1 row up"):
+        filter_pairs(xs[:-1], ys[1:], translations=True, model=NARROW)
 
 
 def test_partners_are_dice_coefficients_without_the_pair_itself():
@@ -168,24 +255,27 @@ def test_the_command_writes_reasons_and_a_model(tmp_path, monkeypatch):
     reasons = Path("why").read_text().splitlines()
     assert reasons[0] == "copy" and reasons[-1] == "duplicate"
     assert first.out == "".join(a for a, b in zip(lines, reasons, strict=True) if b == "kept")
-    assert "an estimated" in first.err and "rejected 10 as boilerplate" in first.err
+    assert "an estimated" in first.err and "rejected 10 as copy" in first.err
     assert run_cli("filter", *options, "--model", "model").out == first.out
     assert "translations" in run_cli("info", "model").out
+    with mock.patch("phsic_torch.io.writers._write_places", side_effect=OSError("disk full")):
+        failed = run_cli("filter", *options, "--model", "model", "--scores", "why", "-o", "kept")
+    assert failed.code == 1 and Path("why").read_text().splitlines() == reasons
+    assert sorted(path.name for path in Path().iterdir()) == ["in.tsv", "model", "why"]
     for misuse in (["--save", "m"], ["--translations", "--ridge", "1"]):
         refused = run_cli("filter", "in.tsv", *misuse)
         assert refused.code == 1 and "--translations" in refused.err
 
 
-def test_workers_give_the_same_findings(result):
+def test_workers_give_the_same_findings():
     distributed = pytest.importorskip("distributed")
     settings = {"n_workers": 2, "processes": False, "protocol": "tcp", "dashboard_address": None}
     with distributed.Client(**settings, set_as_default=False, host="127.0.0.1") as client:
-        xs, ys = noisy(600, 1)
-        spread = filter_pairs(
-            [*xs, " "], [*ys, "ก"], translations=True, model=NARROW, client=client
-        )
-    assert spread.reasons == result.reasons
-    assert_close(spread.scores[:600], result.scores[:600], 1e-4)
+        options = {"translations": True, "model": NARROW, "drop_duplicates": "near"}
+        spread = filter_pairs(*noisy(100, 1), **options, client=client)
+    alone = filter_pairs(*noisy(100, 1), **options)
+    assert spread.reasons == alone.reasons
+    assert_close(spread.scores, alone.scores, 1e-4)
 
 
 def test_misuse():
@@ -205,6 +295,14 @@ def test_a_version_1_file_opens_whole():
     xs = ["The train is late.", "The train is late.", "It costs 750 euros.", "Is this seat free?"]
     ys = ["Der Zug ist spät.", "Wir backen Brot", "Es kostet 75 Euro.", "Ist dieser Platz frei?"]
     assert_close(load(FIXTURE).score(xs, ys).logit(), [8.8555, -8.4048, 4.3192, 8.4179], 1e-3)
+
+
+def test_a_file_with_languages_opens_whole():
+    """Learnt from the packaged sample, with HashedNgrams(8). It is never regenerated."""
+    model = load(FIXTURE.with_name("translations-languages.v1.phsic"))
+    ys = ["Der Zug ist spät.", "Le train est en retard."]
+    assert model.languages == ("en", "de")
+    assert_close(model.score(["The train is late."] * 2, ys).logit(), [8.3392, 1.481], 1e-3)
 
 
 def test_a_real_crawl(data):
