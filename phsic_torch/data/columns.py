@@ -13,7 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 
-from phsic_kernels.encoders.base import composed, is_blank
+from phsic_kernels.encoders.base import composed
 from phsic_kernels.features import Values
 from phsic_kernels.scaling import Fields
 from phsic_torch.data import memory
@@ -307,15 +307,13 @@ def as_turns(context: Any) -> Turns:
     if context is None or (isinstance(context, float) and np.isnan(context)):
         return ()
     turns: Any = context if isinstance(context, list | tuple) else [None]
-    if not all(isinstance(turn, str | Mapping) for turn in turns):
+    is_plain = all(issubclass(kind, str) for kind in set(map(type, turns)))
+    if not is_plain and not all(isinstance(turn, str | Mapping) for turn in turns):
         raise TypeError(
             "a context must be a text, or a list of texts or of messages with a role and content, "
             f"got {str(context)[:40]}... Only KernelPMI and PHSIC take vectors"
         )
-    is_plain = all(isinstance(turn, str) for turn in turns)
-    return tuple(
-        turn for turn in (turns if is_plain else spoken_turns(turns)) if not is_blank(turn)
-    )
+    return tuple(filter(str.strip, turns if is_plain else spoken_turns(turns)))
 
 
 def _messages_in(record: Mapping[str, Any]) -> list[Any]:
@@ -360,8 +358,9 @@ def _text_of(reply: Mapping[str, Any]) -> Any:
 
 def as_negatives(source: Any, count: int) -> list[Turns]:
     """For each of `count` pairs, its wrong replies. A bare text is one, and None is none."""
-    rows = [()] * count if source is None or isinstance(source, str) else _rows_of(source)
-    if isinstance(source, str) or len(rows) != count:
+    if source is None:
+        return [()] * count
+    if isinstance(source, str) or len(rows := _rows_of(source)) != count:
         got = "one text" if isinstance(source, str) else f"{len(rows):,}"
         raise ValueError(f"negatives must hold a list for each of the {count:,} pairs, got {got}")
     try:

@@ -2,14 +2,15 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from phsic_kernels.checks import positive_number, saved_floats, whole_number
-from phsic_kernels.features import FeatureMap
-from phsic_kernels.kernels.base import Kernel, LandmarkMap
+from phsic_kernels.blending import blended, lookalikes
+from phsic_kernels.checks import positive_number, saved_floats, warn, whole_number
+from phsic_kernels.features import FeatureMap, StackedMap
+from phsic_kernels.kernels.base import Kernel, LandmarkMap, stand_in_well, whitening_for
 from phsic_kernels.restoring import VECTOR_KERNELS
 from phsic_torch.saving import rounded, unrounded
 from phsic_torch.scoring.fitted import Fitted
@@ -47,7 +48,8 @@ class Compacted:
         """A whole fit's sample of features is where rounding is tried."""
         sample = None if isinstance(fitted, Compacted) else fitted.reference.features
         mismatched = quantiles(fitted.mismatched, min(len(fitted.mismatched), _QUANTILES))
-        state = {"count": fitted.count, "hsic": fitted.hsic, "probes": rounded(fitted.probes)}
+        probes = rounded(lookalikes(fitted.probes))
+        state = {"count": fitted.count, "hsic": fitted.hsic, "probes": probes}
         if fitted.form.gains is not None and fitted.link:
             state["link"] = vars(fitted.link)
         return state | {"mismatched": mismatched} | compact_state(fitted.form, sample)
@@ -76,16 +78,26 @@ def compact_state(form: Form, sample: dict[str, Tensor] | None) -> dict[str, Any
     state["means"], state["matrices"] = {}, {}
     for side in SIDES:
         stacked, matrix = form.space.maps[side], form.matrices[side]
+        kernels, parts = form.space.recipes[side].learnt, space[side]["map"]["parts"]
+        pairs = zip(kernels, stacked.parts, strict=False)
+        if matrix is None and any(_is_telling(p) and not _can_fold(k, p) for k, p in pairs):
+            matrix = torch.eye(len(form.means[side]), dtype=torch.float64, device=form.space.device)
         means, blocks = [], []
-        for at, kernel in enumerate(form.space.recipes[side].learnt):
-            columns = stacked.columns_of(at)
+        for at, kernel in enumerate(kernels):
+            part, columns = stacked.parts[at], stacked.columns_of(at)
             mean = form.means[side][columns].double()
             block: Any = None if matrix is None else matrix[columns].double()
-            parts = space[side]["map"]["parts"]
-            if _can_fold(kernel, stacked.parts[at]):
-                parts[at] = _folded(stacked.parts[at], block)
+            if _is_telling(part):
+                # An older compact file has folded its block already, and its mean with it.
+                was_folded = isinstance(part, LandmarkMap) and not part.is_whitened()
+                part, change = _on_safe_landmarks(part, mean.device)
+                parts[at] |= part.to_state()
+                mean = torch.linalg.pinv(change.T) @ mean if was_folded else change @ mean
+                block = change if block is None else change @ block
+            if _can_fold(kernel, part):
+                parts[at] |= _folded(part, block)
                 mean, block = mean if block is None else mean @ block, None
-            elif block is not None and sample is not None:
+            elif block is not None and sample is not None and part is stacked.parts[at]:
                 block = _rounded_if_harmless(block, sample[side][:, columns].double() - mean)
             elif block is not None and torch.equal(block.float().double(), block):
                 block = rounded(block)
@@ -107,13 +119,43 @@ def restored_matrices(blocks: dict[str, Any], space: Space) -> dict[str, Tensor 
     return matrices
 
 
+def _is_telling(part: FeatureMap) -> bool:
+    if isinstance(part, StackedMap):
+        return any(map(_is_telling, part.parts))
+    return isinstance(part, LandmarkMap) and part.is_telling
+
+
+def _on_safe_landmarks(part: Any, device: torch.device) -> tuple[FeatureMap, Tensor]:
+    """A map on means of the landmarks, and the matrix from the old features to the new.
+
+    A function of the old features becomes the nearest one in the span of the new. What it loses is
+    mostly the narrow peak that it had at each training text.
+    """
+    if not _is_telling(part):
+        return part, torch.eye(part.width, dtype=torch.float64, device=device)
+    if isinstance(part, StackedMap):
+        parts, changes = zip(*(_on_safe_landmarks(p, device) for p in part.parts), strict=True)
+        return StackedMap(part.weights, parts), cast(Any, torch).block_diag(*changes)
+    similarity_to, means = part.similarity_to, blended(part.landmarks, part.landmarks)
+    if not stand_in_well(similarity_to, part.landmarks, means):
+        warn(
+            "this kernel is so narrow that the model rests on single training rows, which a "
+            "compact file leaves out, so its scores will differ much: widen the kernel, or save "
+            "it without `compact=True`"
+        )
+    whitening = whitening_for(similarity_to, means)
+    across = similarity_to(part.landmarks.double())(means.double())
+    change = whitening.double() @ across @ part.whitening.double().T
+    return LandmarkMap(part.encoder, similarity_to, means, whitening, part.bandwidth, False), change
+
+
 def _can_fold(kernel: Kernel, part: FeatureMap) -> bool:
     # A user's kernel keeps its true whitening, by which loading tells that its code has changed.
     return type(part) is LandmarkMap and type(kernel) in VECTOR_KERNELS.values()
 
 
 def _folded(part: Any, block: Tensor | None) -> dict[str, Any]:
-    """The state of the landmark map whose features are those of `part` times `block`."""
+    """The matrices of the landmark map whose features are those of `part` times `block`."""
     landmarks, whitening = part.landmarks.double(), part.whitening.double()
     whitening = whitening if block is None else block.T @ whitening
     # Between two landmarks lies a row that is like the data, and is itself no landmark.
@@ -126,8 +168,7 @@ def _folded(part: Any, block: Tensor | None) -> dict[str, Any]:
     small: Any = rounded(whitening)
     if not _is_close(exact @ unrounded(small).double().T, exact @ whitening.T):
         small = whitening.to(part.whitening.dtype)
-    state: dict[str, Any] = part.to_state()
-    return state | {"landmarks": stored, "whitening": small}
+    return {"landmarks": stored, "whitening": small}
 
 
 def _rounded_if_harmless(block: Tensor, rows: Tensor) -> Any:

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from phsic_kernels.blending import are_embeddings
 from phsic_kernels.encoders.base import Side
 from phsic_kernels.features import Inputs, StackedMap, VectorMap, joint_mask
-from phsic_kernels.kernels.base import Kernel, replaced
+from phsic_kernels.kernels.base import Kernel, LandmarkMap, replaced
 from phsic_kernels.kernels.delta import Delta
 from phsic_kernels.kernels.stationary import near_copies_of_one
 from phsic_kernels.scaling import RULES, Scaling, text_columns
@@ -76,6 +77,8 @@ class Sample:
                 main = maps[side].parts[0]
                 assert isinstance(main, VectorMap)
                 main.scaling = scaling
+                if isinstance(main, LandmarkMap) and isinstance(self._inputs[side].values, Tensor):
+                    main.is_telling = are_embeddings(self._inputs[side].vectors(None), None)
             else:
                 maps[side] = self._fixed_map(side, len(recipe.kernels))
             recipes[side] = recipe

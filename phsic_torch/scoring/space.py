@@ -14,6 +14,7 @@ from phsic_kernels.devices import is_cpu, on_device
 from phsic_kernels.encoders.base import Encoder, Side
 from phsic_kernels.encoders.hashed import HashedNgrams
 from phsic_kernels.encoders.sentence import SentenceEncoder, default_encoder
+from phsic_kernels.encoders.static import StaticEncoder
 from phsic_kernels.features import FiniteCheck, Inputs, StackedMap, VectorMap, joint_mask
 from phsic_kernels.kernels.base import Kernel, WeightedSum
 from phsic_kernels.kernels.linear import Cosine
@@ -32,6 +33,7 @@ Rows = tuple[Any, Column, Column]  # a batch of pairs: their positions, xs and y
 SCORED_NAN, LEFT_OUT = "their scores are nan", "they were left out of the fit"
 
 LANDMARKS, BANDWIDTH_SCALE, _LEXICAL_WIDTH = 2048, 0.75, 1024
+_STATIC_WIDTH = 512  # of both kernels: with no transformer to run, they are nearly all the work
 
 
 @dataclass
@@ -287,7 +289,8 @@ def pmi_recipes(
         words = plain = None
         by_default = not isinstance(choices[side], Kernel | HashedNgrams)
         if is_text[side] and (by_default if lexical is None else lexical):
-            words = Cosine(HashedNgrams(_LEXICAL_WIDTH, chars=()))
+            width = _STATIC_WIDTH if isinstance(choices[side], StaticEncoder) else _LEXICAL_WIDTH
+            words = Cosine(HashedNgrams(width, chars=()))
         if has_cosine:
             plain = main if _is_cosine(main) else Cosine(_plain_encoder(main))
         recipes[side] = Recipe(main, words, plain)
@@ -306,7 +309,8 @@ def _main_kernel(choice: Choice, is_text: bool) -> Kernel:
         return Cosine(choice)
     if is_text and (choice is None or isinstance(choice, SentenceEncoder)):
         choice = (choice or default_encoder()).with_inner_layer(True)
-    return Gaussian(choice, bandwidth_scale=BANDWIDTH_SCALE, rank=LANDMARKS)
+    rank = _STATIC_WIDTH if isinstance(choice, StaticEncoder) else LANDMARKS
+    return Gaussian(choice, bandwidth_scale=BANDWIDTH_SCALE, rank=rank)
 
 
 def _plain_encoder(kernel: Kernel) -> Encoder | None:

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+from array import array
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -143,7 +144,7 @@ class _WordTable:
         self._on_device = functools.cache(torch.from_numpy(rows).to)
         is_bert = type(self.tokenizer.pre_tokenizer).__name__ == "BertPreTokenizer"
         self._piece = _WORD if is_bert else _PASSAGE
-        self._ids: dict[str, list[int]] = {}
+        self._ids: dict[str, bytes] = {}
         self._characters = 0
 
     @classmethod
@@ -165,24 +166,24 @@ class _WordTable:
 
     def sums(self, texts: list[str], device: torch.device) -> Tensor:
         bags = self._tokenised(texts)
-        ends = np.cumsum([0, *map(len, bags)])
-        ids = np.fromiter(itertools.chain.from_iterable(bags), np.int64, ends[-1])
+        ids = np.frombuffer(b"".join(bags), np.int32).astype(np.int64)
+        ends = np.cumsum([0, *map(len, bags)]) // 4
         tokens, offsets = (upload(torch.from_numpy(part), device) for part in (ids, ends[:-1]))
         return embedding_bag(tokens, self._on_device(device), offsets, mode="sum")
 
-    def _tokenised(self, texts: list[str]) -> list[list[int]]:
-        """Tokenising would be most of the work, so the pieces that were met lately are kept."""
+    def _tokenised(self, texts: list[str]) -> list[bytes]:
+        """Each text's ids, as int32. This would be most of the work, so recent pieces are kept."""
         split = [self._piece.findall(text.strip()) for text in composed(texts)]
         known = self._ids  # another thread may replace it, but never takes anything out
         new = list(set(itertools.chain.from_iterable(split)).difference(known))
         # A lone surrogate has no UTF-8 form, and tokenizers refuse it.
         spelt = [piece.encode(errors="replace").decode() for piece in new]
         found = self.tokenizer.encode_batch_fast(spelt, add_special_tokens=False)
-        known.update(zip(new, (each.ids for each in found), strict=True))
+        known.update(zip(new, (array("i", each.ids).tobytes() for each in found), strict=True))
         self._characters += sum(map(len, new)) + 16 * len(new)
         if self._characters > _REMEMBERED_CHARACTERS:
             self._ids, self._characters = {}, 0
-        return [[token for piece in pieces for token in known[piece]] for pieces in split]
+        return [b"".join(map(known.__getitem__, pieces)) for pieces in split]
 
 
 def _stamp(name: str) -> str:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import torch
 from torch import Tensor
 
+from phsic_kernels.blending import are_embeddings, blended
 from phsic_kernels.checks import MAX_WIDTH, one_of, positive_number, saved_floats, whole_number
 from phsic_kernels.devices import precise_products
 from phsic_kernels.encoders.base import Encoder, FunctionEncoder, hand_back, name_of
@@ -169,8 +170,14 @@ class Kernel(Pluggable):
         else:
             landmarks = _random_pivots(similarity_to, vectors, diagonal, self.rank, seed)
             landmarks = self._refined(similarity_to, landmarks, vectors)
-        whitening = _whitening_for(similarity_to, landmarks)
-        return LandmarkMap(self.encoder, similarity_to, landmarks, whitening, bandwidth)
+        is_telling = are_embeddings(vectors, self.encoder)
+        # Means would make worse features where the landmarks give the exact kernel.
+        if is_telling and self.method != "icd" and len(landmarks) == self.rank < len(vectors):
+            means = blended(landmarks, vectors)
+            if stand_in_well(similarity_to, landmarks, means):
+                landmarks, is_telling = means, False
+        whitening = whitening_for(similarity_to, landmarks)
+        return LandmarkMap(self.encoder, similarity_to, landmarks, whitening, bandwidth, is_telling)
 
     def restore_features(self, state: dict[str, Any]) -> FeatureMap:
         """Rebuild fitted features from a saved file.
@@ -182,7 +189,8 @@ class Kernel(Pluggable):
         bandwidth = positive_number("bandwidth", state["bandwidth"]) if has_bandwidth else None
         similarity_to = functools.partial(self._similarity_to, bandwidth)
         fitted = state["landmarks"], state["whitening"], bandwidth
-        restored = LandmarkMap(self.encoder, similarity_to, *fitted)
+        is_telling = bool(state.get("telling", are_embeddings(state["landmarks"], self.encoder)))
+        restored = LandmarkMap(self.encoder, similarity_to, *fitted, is_telling)
         if (complaint := self._if_changed()) and not restored.is_whitened():
             raise ValueError(complaint)
         return restored
@@ -375,7 +383,9 @@ class LandmarkMap(VectorMap):
         landmarks: Tensor,
         whitening: Tensor,
         bandwidth: float | None,
+        is_telling: bool,
     ) -> None:
+        self.is_telling = is_telling  # whether a landmark may be one training text's vector
         self.landmarks = saved_floats("landmarks", landmarks, None, None)
         self.whitening = saved_floats("whitening", whitening, None, len(landmarks))
         super().__init__(encoder, landmarks.shape[1])
@@ -418,7 +428,8 @@ class LandmarkMap(VectorMap):
 
     def to_state(self) -> dict[str, Any]:
         fitted = {"landmarks": self.landmarks, "whitening": self.whitening}
-        return super().to_state() | fitted | {"bandwidth": self.bandwidth}
+        settings = {"bandwidth": self.bandwidth, "telling": self.is_telling}
+        return super().to_state() | fitted | settings
 
 
 def _greedy_pivots(
@@ -470,7 +481,14 @@ def _random_pivots(
     return sample[torch.cat(chosen)]
 
 
-def _whitening_for(similarity_to: SimilarityTo, landmarks: Tensor) -> Tensor:
+def stand_in_well(similarity_to: SimilarityTo, landmarks: Tensor, means: Tensor) -> bool:
+    """Whether the kernel finds the means at least half as like the landmarks as those are."""
+    landmarks, means = landmarks[:_DIAGONAL_BLOCK], means[:_DIAGONAL_BLOCK]
+    similarity = similarity_to(landmarks)
+    return bool(2 * similarity(means).trace() >= similarity(landmarks).trace())
+
+
+def whitening_for(similarity_to: SimilarityTo, landmarks: Tensor) -> Tensor:
     """W with W K W^T = I for the landmarks' Gram matrix K. It has as many rows as K has rank."""
     exact = landmarks.double()
     gram = similarity_to(exact)(exact)

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, logsigmoid, normalize
 
+from phsic_kernels.blending import lookalikes
 from phsic_kernels.checks import positive_number, saved_floats, whole_number
 from phsic_kernels.devices import on_device
 from phsic_kernels.encoders.base import Encoder, Side, composed
@@ -175,6 +176,7 @@ class Signals:
     rarity: Rarity
     anchors: Tensor  # each a blend of the embeddings of a few last turns
     fluency: Fluency | None = None
+    common: Tensor | None = None  # a mean to take from embeddings, then directions to shrink
 
     @property
     def has_history(self) -> bool:
@@ -188,6 +190,9 @@ class Signals:
             inputs = Inputs(texts[at : at + BATCH_ROWS], side, space.device)
             projected = self.form.projections[side](inputs)
             embedding = normalize(inputs.vectors(encoder.with_inner_layer(False)), dim=1)
+            if self.common is not None:
+                centred, axes = embedding - self.common[0], self.common[1:]
+                embedding = normalize(centred - centred @ axes.T @ axes, dim=1)
             inner = inputs.vectors(encoder)[:, embedding.shape[1] :]
             parts.append((projected, embedding, inner, inputs.usable))
             wordings.append(Wording.of(texts[at : at + BATCH_ROWS], fluency, space.device))
@@ -440,12 +445,16 @@ class FittedReranker:
 
     def to_state(self, compact: bool = False) -> dict[str, Any]:
         """Only a compact state holds the space, since it folds the matrices into the maps."""
-        form, offset, rarity, anchors, fluency = vars(self.signals).values()
+        form, offset, rarity, anchors, fluency, common = vars(self.signals).values()
         variates = {"offset": offset, "gains": form.gains, "penalties": form.penalties}
         linear = {} if compact else {"means": form.means, "matrices": form.matrices}
         state = {name: getattr(self, name) for name in ("count", "mismatched", "probes")}
+        if compact and not fluency:  # an older fit: it kept whole turns, and every word's count
+            anchors, rarity = lookalikes(anchors), rarity.of_common_terms()
+            state["probes"] = lookalikes(self.probes)
         state |= {"variates": variates | linear, "rarity": rarity.to_state(), "anchors": anchors}
         state |= {"panel": self.judges.to_state(), "fluency": fluency and fluency.to_state()}
+        state |= {} if common is None else {"common": common}
         return state | compact_state(form, None) if compact else state
 
     @classmethod
@@ -468,8 +477,9 @@ class FittedReranker:
         offset, anchors = floats(saved, "offset", rank), floats(state, "anchors", None, None)
         rarity, fluency = Rarity.from_state(state["rarity"]), state.get("fluency")
         fluency = fluency and Fluency.from_state(fluency)
+        common = floats(state, "common", None, anchors.shape[1]) if "common" in state else None
         return cls(
-            Signals(form, offset.float(), rarity, anchors.float(), fluency),
+            Signals(form, offset.float(), rarity, anchors.float(), fluency, common),
             Judges.from_state(state["panel"]),
             whole_number("count", state["count"], 1, 2**62),
             floats(state, "mismatched", None).float(),

@@ -16,6 +16,7 @@ from phsic_kernels.checks import warn
 from phsic_kernels.devices import column_products, inner_products
 from phsic_kernels.encoders.base import Encoder, is_blank
 from phsic_kernels.encoders.sentence import default_encoder
+from phsic_kernels.encoders.static import StaticEncoder
 from phsic_kernels.features import Inputs
 from phsic_torch.data.columns import Column, Contexts, Positions, Texts, Turns
 from phsic_torch.data.pairs import as_pairs
@@ -47,6 +48,9 @@ from phsic_torch.scoring.space import LEFT_OUT, SIDES, Space, Tally, pmi_recipes
 _LEAST_PAIRS, _SAMPLE_ROWS, _HISTORY_ROWS, _ANCHORS, _QUANTILES = 10, 10_000, 3072, 256, 2048
 _FOLDS, _LEAST_HELD, _MOST_HELD, _MOST_WITH_NEGATIVES, _LONGEST_BLOCK = 5, 1000, 5000, 4000, 100
 _COMPONENTS_PER_FEATURE, _RANK, _NEGATIVES_RIDGE, _FEW_PAIRS = 320 / 3072, 192, 2.0, 100
+# Means of word vectors hold less than a transformer's, and so suit smaller sizes and more ridge.
+_STATIC_RANK, _STATIC_HELD, _STATIC_RIDGE = 128, 3000, 0.4
+_COMMON_AXES, _WHITENING_RIDGE = 32, 3.0  # that ridge is in mean variances
 _TOO_FEW = f"a Reranker needs at least {_LEAST_PAIRS} usable pairs, and a few hundred to do well"
 
 # A context's group of replies: how many of each kind it has, and where they stand.
@@ -125,9 +129,13 @@ def fit_reranker(
     encoder = encoder or default_encoder("auto", contexts.values + replies.values)
     recipes = pmi_recipes(dict.fromkeys(SIDES, encoder), (replies, replies), None, 0)
     space = Space.fit(recipes, Passes(as_pairs(contexts, replies)), device, seed)
-    history = History.fit(space, PMISolver(rank=_RANK, seed=seed), contexts[:_HISTORY_ROWS])
+    solver, most_held = PMISolver(rank=_RANK, seed=seed), _MOST_HELD
+    if is_static := isinstance(encoder, StaticEncoder):
+        ridge, most_held = _STATIC_RIDGE * math.sqrt(len(distinct)), _STATIC_HELD
+        solver = replace(solver, rank=_STATIC_RANK, ridge_pairs=ridge)
+    history = History.fit(space, solver, contexts[:_HISTORY_ROWS])
 
-    positions, held = _held_out(pairs, survey, seed)
+    positions, held = _held_out(pairs, survey, most_held, seed)
     folds = [np.flatnonzero(held.folds == fold) for fold in np.unique(held.folds)]
     shards = (Shard(as_pairs(held.contexts[rows], held.replies[rows])) for rows in folds)
     parts = [history.gathered(np.ones(len(positions), bool), shard) for shard in shards]
@@ -146,11 +154,14 @@ def fit_reranker(
     rarity = pairs.total("counting words", count_terms, operator.add).of_common_terms()
     direction, left_out = _against_negatives(history, moments, held)
     signals = Signals(*history.solve(moments, direction), rarity, direction[:0])
+    if is_static:
+        signals = replace(signals, common=_common_part(_anchors(signals, contexts)[0]))
     anchors, probes = _anchors(signals, contexts)
     signals = replace(signals, anchors=anchors, fluency=Fluency.fit(replies.values, device, seed))
     groups = []
     for rows, part in zip(folds, parts, strict=True):
-        without = Signals(*history.solve(moments - part[0], direction), rarity, anchors)
+        form, offset = history.solve(moments - part[0], direction)
+        without = replace(signals, form=form, offset=offset, fluency=None)
         groups.append(_WrongReplies(without, held, rows, seed).groups(left_out))
     values, weights, familiarity, sources = map(torch.cat, zip(*groups, strict=True))
     judges, wrong = _fit_judges(values, weights, familiarity, signals.has_history, seed)
@@ -192,6 +203,15 @@ def _anchors(signals: Signals, contexts: Contexts) -> tuple[Tensor, Tensor]:
     return blended(sample.turns.embedding), blended(signals.variates(sample))
 
 
+def _common_part(anchors: Tensor) -> Tensor:
+    """Means of word vectors are all alike, and differ most by their commonest words."""
+    mean = anchors.mean(dim=0)
+    _, sizes, axes = torch.linalg.svd(anchors - mean, full_matrices=False)
+    variances = sizes.square() / (sizes.square().mean() + 1e-12)
+    shrinkage = 1 - (1 + variances / _WHITENING_RIDGE).rsqrt()
+    return torch.vstack([mean, (axes * shrinkage.sqrt()[:, None])[:_COMMON_AXES]])
+
+
 @dataclass(frozen=True)
 class History:
     """KernelPMI with a context's history as x, and what a sample has settled about its turns."""
@@ -209,7 +229,7 @@ class History:
         centre, components = features.mean(dim=0), None
         if any(len(turns) > 1 for turns in contexts.turns):
             scale = solver.feature_weights(space, "x", features.var(dim=0, correction=0)).sqrt()
-            count = max(round(_COMPONENTS_PER_FEATURE * len(centre)), _RANK)
+            count = max(round(_COMPONENTS_PER_FEATURE * len(centre)), solver.rank or _RANK)
             axes = leading_svd((features - centre) * scale, count, solver.seed)[2]
             components = (axes[:, :count].T * scale).contiguous()
         return cls(space, solver, centre, components)
@@ -255,7 +275,7 @@ class History:
         return form, moments.means["x"].float() @ x
 
 
-def _held_out(passes: Passes, survey: Survey, seed: int) -> tuple[Positions, HeldOut]:
+def _held_out(passes: Passes, survey: Survey, most: int, seed: int) -> tuple[Positions, HeldOut]:
     """Whole blocks of rows, since neighbours often come from one conversation or one document.
 
     One fold is enough where the pairs are many. Pairs with negatives are held out first.
@@ -268,7 +288,7 @@ def _held_out(passes: Passes, survey: Survey, seed: int) -> tuple[Positions, Hel
     ranks = generator.permutation(-(-count // size))
     first = np.flatnonzero(survey.has_negatives[order])
     first = first[np.argsort(ranks[first // size], kind="stable")][:_MOST_WITH_NEGATIVES]
-    per_fold = max(1, min(len(ranks) // _FOLDS, _MOST_HELD // size))
+    per_fold = max(1, min(len(ranks) // _FOLDS, most // size))
     folds = min(math.ceil(max(_LEAST_HELD, len(first)) / (per_fold * size)), _FOLDS)
     rows = (np.flatnonzero(ranks < folds * per_fold)[:, None] * size + np.arange(size)).flatten()
     rows = np.union1d(rows[rows < count], first)

@@ -2,13 +2,29 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.functional import normalize
 
-from phsic_torch import PHSIC, Delta, Gaussian, KernelPMI, Laplacian, Linear, load, save, saving
+from phsic_torch import (
+    PHSIC,
+    CustomKernel,
+    Delta,
+    Gaussian,
+    HashedNgrams,
+    KernelPMI,
+    Laplacian,
+    Linear,
+    Reranker,
+    StaticEncoder,
+    load,
+    save,
+    saving,
+)
 from phsic_torch.scoring.scorer import Scorer
 
 from .conftest import XS, YS, order
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "compact-kernel-pmi.v1.phsic"
+SECRET = "My card PIN is 7391"
 
 
 def compacted(model, path):
@@ -18,6 +34,92 @@ def compacted(model, path):
 
 def error_of(found, exact):
     return float((found - exact).abs().max() / exact.std())
+
+
+def tensors_in(state):
+    if isinstance(state, dict | list):
+        parts = state.values() if isinstance(state, dict) else state
+        return [tensor for part in parts for tensor in tensors_in(part)]
+    return [state] if isinstance(state, torch.Tensor) else []
+
+
+def nearest_row(path, vectors):
+    """The highest cosine of any of the vectors with a row or a column of the file."""
+    matrices = [torch.atleast_2d(t).float() for t in tensors_in(saving.read_state(path)[1])]
+    rows = [m for each in matrices for m in (each, each.T) if m.shape[1] == vectors.shape[1]]
+    return float((normalize(torch.cat(rows)) @ normalize(vectors).T).abs().max())
+
+
+@pytest.mark.filterwarnings("ignore:.*pairs are few")
+@pytest.mark.parametrize("measure", [KernelPMI, Reranker])
+def test_a_pin_that_the_full_file_gives_away_is_in_no_row_of_the_compact_one(measure, tmp_path):
+    xs, ys = [*XS[:150], SECRET, "What is it?"], [*YS[:150], "Thank you.", SECRET]
+    model, encoder = measure("static").fit(xs, ys), StaticEncoder()
+    save(model, tmp_path / "full")
+    small = compacted(model, tmp_path / "small")
+    assert nearest_row(tmp_path / "full", encoder(SECRET)) > 0.9999
+    assert nearest_row(tmp_path / "small", encoder(SECRET)) < 0.8
+    assert nearest_row(tmp_path / "small", encoder(xs + ys)) < 0.96
+    found, exact = (m.score_matrix(XS[150:], YS[150:]) for m in (small, model))
+    assert (found - exact).std() < 0.25 * exact.std()
+
+
+@pytest.mark.parametrize("kind", [Gaussian, Laplacian])
+def test_a_fit_on_more_texts_than_landmarks_has_safe_ones_already(kind, tmp_path, device):
+    x, y = map(HashedNgrams(64), (XS, YS))
+    model = KernelPMI(kind(rank=48), device=device).fit(x[:150], y[:150])
+    small = compacted(model, tmp_path / "small")
+    assert nearest_row(tmp_path / "small", torch.cat([x, y])) < 0.96
+    assert error_of(small.score_matrix(x, y), model.score_matrix(x, y).cpu()) < 0.02
+
+
+@pytest.mark.parametrize("measure", [PHSIC, KernelPMI])
+def test_a_users_kernel_and_greedy_landmarks_are_made_safe_when_saved(measure, tmp_path):
+    def quadratic(a, b):
+        return (a @ b.T + 1) ** 2
+
+    encoder = HashedNgrams(64)
+    kernel = CustomKernel(quadratic, encoder) + Gaussian(encoder, rank=90, method="icd")
+    save(model := measure(kernel).fit(XS[:100], YS[:100]), tmp_path / "small", compact=True)
+    assert nearest_row(tmp_path / "small", encoder(XS + YS)) < 0.96
+    small = load(tmp_path / "small", similarity=quadratic)
+    found, exact = (m.score_matrix(XS[150:], YS[150:]) for m in (small, model))
+    assert (found - exact).std() < 0.4 * exact.std()
+
+
+def test_given_embeddings_are_made_safe_under_their_scaling_too(tmp_path):
+    x, y = (HashedNgrams(64)(texts[:30]) for texts in (XS, YS))
+    model = KernelPMI().fit(x, y)
+    full, small = (
+        m.fitted().space.maps["x"].parts[0] for m in (model, compacted(model, tmp_path / "m"))
+    )
+    rows = normalize(full.scaling(x, "x", torch.float32, None))
+    assert (normalize(full.landmarks) @ rows.T).max() > 0.9999
+    assert (normalize(small.landmarks) @ rows.T).max() < 0.9
+
+
+def test_an_older_reranker_loses_its_turns_and_rare_words_when_made_compact(tmp_path):
+    old = load(FIXTURE.with_name("reranker.v1.phsic"))
+    small = compacted(old, tmp_path / "small")
+    before, after = (m.fitted().signals for m in (old, small))
+    assert (normalize(after.anchors) @ normalize(before.anchors).T).max() < 0.96
+    counts = (signals.rarity.frequencies for signals in (before, after))
+    assert [each[each > 0].min() for each in counts] == [1, 5]
+    found, exact = (m.score_matrix(XS[:40], YS[:40]) for m in (small, old))
+    assert (found - exact).std() < 0.25 * exact.std()
+
+
+def test_the_rows_of_a_wide_table_are_no_texts_and_keep_their_scores(tmp_path):
+    x, noise = torch.randn(2, 80, 64, generator=torch.Generator().manual_seed(0))
+    model = KernelPMI(Gaussian()).fit(x[:60], (x + noise)[:60])
+    found, exact = (m.score_matrix(x, x + noise) for m in (compacted(model, tmp_path / "m"), model))
+    assert error_of(found, exact) < 0.02
+
+
+def test_a_kernel_too_narrow_to_do_without_its_texts_is_warned_of(tmp_path):
+    model = PHSIC(Gaussian(HashedNgrams(64), bandwidth=0.1)).fit(XS[:40], YS[:40])
+    with pytest.warns(UserWarning, match="scores will differ much"):
+        save(model, tmp_path / "small", compact=True)
 
 
 def test_a_compact_model_scores_ranks_and_indexes_like_the_full_one(model, tmp_path):
@@ -85,8 +187,10 @@ def test_counts_of_labels_stay_exact(tmp_path):
     )
 
 
-def test_the_first_compact_file_still_gives_its_scores():
+def test_the_first_compact_file_still_gives_its_scores(tmp_path):
     model = load(FIXTURE)
     assert isinstance(model, Scorer)
     scores = model.score("Where is the train?", ["On platform one.", "Add some salt."])
     assert scores.tolist() == pytest.approx([0.11784, 0.09612], abs=1e-4)
+    found, exact = (m.score_matrix(XS, YS) for m in (compacted(model, tmp_path / "m"), model))
+    assert (found - exact).square().mean().sqrt() < 0.4 * exact.std()
