@@ -31,9 +31,9 @@ from phsic_torch.data.columns import (
 from phsic_torch.data.pairs import Pairs, as_conversations, as_pairs
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.io import CandidateFile, ConversationFile
-from phsic_torch.judging.replies.fitted import padded_places
 from phsic_torch.judging.replies.reranker import Reranker
 from phsic_torch.judging.replies.scorer import ReplyScorer
+from phsic_torch.judging.replies.signals import padded_places
 from phsic_torch.judging.replies.terms import Bags, Rarity, overlap
 from phsic_torch.judging.replies.training import TooFewPairsError
 from phsic_torch.results import Table

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from phsic_kernels.devices import CPU, in_plain_mode
 from phsic_torch.data.columns import Contexts, Turns, as_turns
-from phsic_torch.judging.replies.fitted import padded_places, probabilities
+from phsic_torch.judging.replies.fitted import probabilities
+from phsic_torch.judging.replies.signals import padded_places
 from phsic_torch.saving import load
 from phsic_torch.scoring.index import Index
 from phsic_torch.scoring.space import Tally

@@ -14,9 +14,10 @@ from phsic_kernels.encoders.sentence import default_encoder
 from phsic_kernels.features import Inputs
 from phsic_torch.data.columns import Contexts, Texts, as_contexts, as_replies
 from phsic_torch.judging.replies.causal_model import characters_read
-from phsic_torch.judging.replies.fitted import DEPTH, Effect, FittedReranker, newest_turns
+from phsic_torch.judging.replies.fitted import Effect, FittedReranker
 from phsic_torch.judging.replies.guards import Words, penalties
 from phsic_torch.judging.replies.language_pmi import LanguageModel, picked, usable
+from phsic_torch.judging.replies.signals import DEPTH, newest_turns
 from phsic_torch.judging.replies.training import Trial
 from phsic_torch.scoring.form import NO_SCORE
 from phsic_torch.scoring.space import Tally

@@ -11,7 +11,8 @@ from phsic_kernels.devices import in_plain_mode
 from phsic_torch.data.columns import Contexts, as_contexts, as_replies, as_turns
 from phsic_torch.data.pairs import Pairs, as_conversations
 from phsic_torch.data.passes import Passes, Shard
-from phsic_torch.judging.replies.fitted import BATCH_ROWS, FittedReranker, probabilities
+from phsic_torch.judging.replies.fitted import FittedReranker, probabilities
+from phsic_torch.judging.replies.signals import BATCH_ROWS
 from phsic_torch.results import Hits
 from phsic_torch.scoring.estimator import Estimator, Fit, one_number_for_sklearn, ranked
 from phsic_torch.scoring.form import best_first, score_pairs

@@ -8,14 +8,8 @@ import torch
 from torch import Tensor
 
 from phsic_torch.data.columns import as_contexts, as_replies, column_batches
-from phsic_torch.judging.replies.fitted import (
-    BATCH_ROWS,
-    EncodedContexts,
-    EncodedTexts,
-    FittedReranker,
-    Wording,
-    probabilities,
-)
+from phsic_torch.judging.replies.fitted import FittedReranker, probabilities
+from phsic_torch.judging.replies.signals import BATCH_ROWS, EncodedContexts, EncodedTexts, Phrasing
 from phsic_torch.judging.replies.terms import Postings
 from phsic_torch.results import progress_bar
 from phsic_torch.scoring.form import Batches
@@ -40,8 +34,8 @@ class RerankerIndex(Index):
         inner = fitted.space.maps["y"].parts[0].input_width - embedding
         self._widths = [1, len(signals.offset) + 1, embedding, inner, 1]
         super().__init__(fitted, "reranker", method, self._queries(fitted.probes, signals.anchors))
-        wording = Wording.of([], None, fitted.space.device)
-        self._words = wording, Postings(wording.bags, signals.rarity)
+        phrasing = Phrasing.of([], None, fitted.space.device)
+        self._words = phrasing, Postings(phrasing.bags, signals.rarity)
 
     def _response_vectors(self, responses: Any, tally: Tally) -> Batches:
         total = len(responses) if isinstance(responses, list) else None
@@ -79,7 +73,7 @@ class RerankerIndex(Index):
         """Each context's best rows and their scores. NaN pads a list that is short."""
         if not len(vectors := self.responses.vectors):
             return [([], [])] * len(contexts.slots)
-        (wording, postings), last = self._current_words(), contexts.turns[contexts.slots[:, 0]]
+        (phrasing, postings), last = self._current_words(), contexts.turns[contexts.slots[:, 0]]
         size = min(math.ceil(2 * k * effort), len(vectors))
         queries = self._queries(self._signals.variates(contexts), last.embedding)
         by_vector = self.responses.shortlists(queries, size, effort)
@@ -88,19 +82,19 @@ class RerankerIndex(Index):
         is_spare = (rows < 0) | (rows.diff(dim=1, prepend=rows[:, :1] - 1) == 0)
         used, places = torch.unique(rows.clamp(min=0), return_inverse=True)
         _, projected, embedding, inner, length = torch.split(vectors[used], self._widths, dim=1)
-        replies = EncodedTexts(projected, embedding, inner, length[:, 0], used >= 0, wording[used])
+        replies = EncodedTexts(projected, embedding, inner, length[:, 0], used >= 0, phrasing[used])
         logits = self.scorer.judged(contexts, replies, places).masked_fill(is_spare, math.nan)
         order = logits.nan_to_num(-math.inf).argsort(dim=1, descending=True, stable=True)[:, :k]
         scores = probabilities(logits.gather(1, order))
         return zip(rows.gather(1, order).tolist(), scores.tolist(), strict=True)
 
-    def _current_words(self) -> tuple[Wording, Postings]:
+    def _current_words(self) -> tuple[Phrasing, Postings]:
         """Made from the texts at the first search after an `add` or a `load`."""
         parts, fluency, device = [self._words[0]], self._signals.fluency, self.scorer.space.device
         if added := [text or "" for text in self.responses.texts[len(parts[0].form) :]]:
             batches = (added[at : at + BATCH_ROWS] for at in range(0, len(added), BATCH_ROWS))
-            wording = Wording.joined(parts + [Wording.of(b, fluency, device) for b in batches])
-            self._words = wording, Postings(wording.bags, self._signals.rarity)
+            phrasing = Phrasing.joined(parts + [Phrasing.of(b, fluency, device) for b in batches])
+            self._words = phrasing, Postings(phrasing.bags, self._signals.rarity)
         return self._words
 
     def _scorer_state(self) -> dict[str, Any]:

@@ -22,23 +22,20 @@ from phsic_torch.data.columns import Column, Contexts, Positions, Texts, Turns
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.judging.judge import Groups, Judge, calibration
-from phsic_torch.judging.replies.fitted import (
+from phsic_torch.judging.replies.fitted import Fallback, FittedReranker, Judges, plain_cosine
+from phsic_torch.judging.replies.fluency import Fluency
+from phsic_torch.judging.replies.signals import (
     BATCH_ROWS,
     MIXED_TURNS,
     NAMES,
     NEAREST,
     UNLIKE_NEGATIVES,
     EncodedContexts,
-    Fallback,
-    FittedReranker,
-    Judges,
     Signals,
     mixed,
     newest_turns,
     padded_places,
-    plain_cosine,
 )
-from phsic_torch.judging.replies.fluency import Fluency
 from phsic_torch.judging.replies.terms import LEAST_TEXTS, Bags, Postings, Rarity
 from phsic_torch.scoring.form import Form, quantiles
 from phsic_torch.scoring.moments import Moments, added

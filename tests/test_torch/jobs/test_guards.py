@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from phsic_torch.data.columns import Contexts
-from phsic_torch.judging.replies.fitted import newest_turns
 from phsic_torch.judging.replies.guards import Words, echoes, loops
+from phsic_torch.judging.replies.signals import newest_turns
 
 TRAIN = ["I must get home tonight.", "When is the last train?"]
 PARIS = ["I went to Paris with my sister."]

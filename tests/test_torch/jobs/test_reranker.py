@@ -28,7 +28,7 @@ from phsic_torch import (
 )
 from phsic_torch.data.pairs import as_conversations
 from phsic_torch.evaluation import drawn_questions
-from phsic_torch.judging.replies import fitted
+from phsic_torch.judging.replies import signals
 from phsic_torch.judging.replies.guards import hashed_words
 from tests.oracles import assert_close
 from tests.run_cli import run_cli
@@ -121,13 +121,13 @@ def test_on_unlike_text_it_goes_by_cosine_though_that_told_nothing_in_the_fit(mo
 
 
 def test_one_context_is_compared_once_for_all_its_replies(model, monkeypatch):
-    shapes, whole = [], fitted.overlap
+    shapes, whole = [], signals.overlap
 
     def overlap(turns, slots, *others):
         shapes.append(tuple(slots.shape))
         return whole(turns, slots, *others)
 
-    monkeypatch.setattr(fitted, "overlap", overlap)
+    monkeypatch.setattr(signals, "overlap", overlap)
     model.score([SHIFTED[:32]], REPLIES)
     assert shapes == [(1, 32)]
 
@@ -178,7 +178,7 @@ def test_every_way_of_asking_gives_the_same_scores(model, device):
 
 def test_large_matrices_are_measured_in_pieces_to_the_same_result(model, monkeypatch):
     whole = model.score_matrix(CONTEXTS[:9], REPLIES[:20])
-    monkeypatch.setattr("phsic_torch.judging.replies.fitted._SIGNALS_AT_ONCE", 7)
+    monkeypatch.setattr("phsic_torch.judging.replies.signals._SIGNALS_AT_ONCE", 7)
     monkeypatch.setattr("phsic_torch.judging.replies.fitted._PAIRS_AT_ONCE", 50)
     assert_close(model.score_matrix(CONTEXTS[:9], REPLIES[:20]), whole, 1e-4)
 

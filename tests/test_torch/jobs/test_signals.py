@@ -12,7 +12,7 @@ from phsic_torch.data.columns import Contexts, Texts
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.judging.judge import Judge
-from phsic_torch.judging.replies.fitted import Signals
+from phsic_torch.judging.replies.signals import Signals
 from phsic_torch.judging.replies.terms import WORDS, Bags, Postings, Rarity, overlap
 from phsic_torch.judging.replies.training import History
 from phsic_torch.scoring.solver import PMISolver
