@@ -15,6 +15,7 @@ from phsic_torch.scoring.form import best_first
 _LEVELS = np.geomspace(0.02, 0.9, 24)
 _STANDARD_ERRORS = 3  # wide, or the least of many levels would be one that is low by chance
 _LOWEST_CUT, _PLAINLY_BAD, _SURE = -3.0, -2.0, 2.5  # log-odds
+_STRONG = 0.01
 _LEAST_WINS = 0.56  # ROC-AUC against shuffled pairs
 _SHIFTS, _SHIFTED_ROWS, _SHIFTED_GAIN = (1, -1, 2, -2, 3, -3), 20_000, 0.4
 
@@ -63,7 +64,8 @@ def mismatched_share(scores: Tensor, shuffled: Tensor) -> float:
     """Storey's estimate: if 6% of the pairs score below 20% of shuffled ones, 30% are mismatched.
 
     Good pairs down there make that too high, the more so at a higher level; at a lower one few
-    pairs are counted. So it takes the level at which the estimate's upper bound is least.
+    pairs are counted. So it takes the level at which the estimate's upper bound is least or, for a
+    strong scorer, the highest level that agrees with that one.
     """
     scores, shuffled = scores[~scores.isnan()], shuffled[~shuffled.isnan()]
     if not len(scores) or not len(shuffled):
@@ -73,7 +75,15 @@ def mismatched_share(scores: Tensor, shuffled: Tensor) -> float:
     shares = counts / len(scores) / _LEVELS
     own = (counts + _STANDARD_ERRORS) / (len(scores) * _LEVELS) ** 2
     errors = np.sqrt(own + shares**2 * (1 - _LEVELS) / (_LEVELS * len(shuffled)))
-    return min(1.0, float(shares[np.argmin(shares + _STANDARD_ERRORS * errors)]))
+    level = np.argmin(shares + _STANDARD_ERRORS * errors)
+    if _overlap(scores, shuffled) < _STRONG:
+        level = np.flatnonzero(shares <= shares[level] + 2 * errors[level])[-1]
+    return min(1.0, float(shares[level]))
+
+
+def _overlap(scores: Tensor, shuffled: Tensor) -> float:
+    """The share of shuffled pairs that outscore the median pair."""
+    return float((shuffled > scores.median()).float().mean())
 
 
 def translation_threshold(scores: Tensor) -> float:
@@ -96,8 +106,8 @@ def turn_threshold(scores: Tensor, shuffled: Tensor, conversations: int) -> floa
     """
     if not len(scores := scores[~scores.isnan()].sort().values):
         return -math.inf
-    share, overlap = mismatched_share(scores, shuffled), (shuffled > scores.median()).float().mean()
-    dropped = max((share - float(overlap)) * len(scores), share * min(conversations, len(scores)))
+    share, overlap = mismatched_share(scores, shuffled), _overlap(scores, shuffled)
+    dropped = max((share - overlap) * len(scores), share * min(conversations, len(scores)))
     return float(scores[min(round(dropped), len(scores) - 1)])
 
 

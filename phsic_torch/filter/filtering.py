@@ -18,7 +18,7 @@ from phsic_kernels.kernels.base import EncoderLike, as_encoder
 from phsic_torch.data.columns import Texts
 from phsic_torch.data.pairs import Pairs, as_pairs
 from phsic_torch.data.passes import Passes, Shard
-from phsic_torch.filter.answers import ANSWER_FAULTS, answer_faults
+from phsic_torch.filter.answers import ANSWER_FAULTS, Endings, answer_faults
 from phsic_torch.filter.cuts import (
     Cut,
     best,
@@ -39,7 +39,6 @@ from phsic_torch.filter.result import (
     FilterResult,
 )
 from phsic_torch.io import Conversations, conversations_of
-from phsic_torch.judging.replies.fluency import Fluency
 from phsic_torch.judging.translations.languages import language_codes
 from phsic_torch.judging.translations.scorer import BATCH, TranslationScorer
 from phsic_torch.judging.translations.templates import near_fingerprints
@@ -58,7 +57,7 @@ _UNLEARNT = list(
 _FEWEST_SOUND = 20
 _TRANSLATION_FEATURES = 128
 _EXAMPLES, _SHUFFLED, _SHUFFLED_TO_ESTIMATE = 3, 1000, 5000
-_FEWEST_ANSWERS, _MOST_ANSWERS = 200, 10_000  # to learn how a whole one ends
+_MOST_ANSWERS = 10_000  # to learn how a whole one ends
 # The refit drops what would be rejected, within these shares: enough to shed the noise under a
 # lenient cut, and not so much that a strict one starves the model.
 _LEAST_DROPPED, _MOST_DROPPED = 0.1, 0.5
@@ -127,7 +126,7 @@ def filter_pairs(
     if device is not None:
         model = copy.copy(model).to(device)
     pairs = as_pairs(xs, ys).rereadable()
-    are_texts, learns = all(isinstance(s, Texts) for s in pairs.first()), not model.n_pairs
+    are_texts, learns = all(isinstance(s, Texts) for s in pairs.first()), _learns(model)
     passes, chats = Passes(pairs, client), conversations_of(pairs.file) if pairs.file else None
     if cut.is_open and learns and are_texts:
         require_aligned(pairs)
@@ -171,7 +170,7 @@ def filter_pairs(
         _near(passes, source, sound, kept),
         shuffled[:: -(-len(shuffled) // _SHUFFLED) or 1],
         (1 - count / judged if judged else 0.0) if is_open else None,
-        model if model.n_pairs else None,
+        None if _learns(model) else model,
         np.where(kept.numpy(), KEPT, codes).astype(np.uint8),
         source,
     )
@@ -180,6 +179,11 @@ def filter_pairs(
 def translation_kernel(device: DeviceLike = None, seed: int = 0) -> KernelPMI:
     """Narrow, since it is one signal of many."""
     return KernelPMI(HashedNgrams(_TRANSLATION_FEATURES), device=device, seed=seed)
+
+
+def _learns(model: Any) -> bool:
+    """Any other model is used as it is: one that is fitted, or that needs no fit."""
+    return isinstance(model, Scorer) and not model.n_pairs
 
 
 def _checked_faults(allow: Collection[str]) -> list[str]:
@@ -197,19 +201,17 @@ def _checked_model(
     if model is None:
         model = translation_kernel() if translations else KernelPMI()
     kind = type(model).__name__
-    if not all(hasattr(model, name) for name in ("score", "n_pairs")):
+    if not hasattr(model, "score"):
         raise TypeError(f"model must be a KernelPMI, a PHSIC or a fitted model, got {kind}")
-    if not model.n_pairs and not isinstance(model, Scorer):
-        raise ValueError(f"a {kind} must be fitted before it can filter: call its fit first")
-    if translations and model.n_pairs and not isinstance(model, TranslationScorer):
+    if translations and not _learns(model) and not isinstance(model, TranslationScorer):
         raise ValueError(
             f"a fitted {kind} knows no translations: leave out `translations=True` or `model=`"
         )
-    if languages and model.n_pairs:
+    if languages and not _learns(model):
         raise ValueError("a fitted `model=` brings its own languages: leave out `languages=`")
     if encoder is None:
         return model, None
-    if not translations or model.n_pairs:
+    if not (translations and _learns(model)):
         raise ValueError(
             "`encoder=` applies only where `translations=True` learns a new model. "
             "For other pairs, give model=KernelPMI(encoder)"
@@ -227,13 +229,11 @@ def _judged_translations(model: TranslationScorer, passes: Passes) -> tuple[Tens
 
 
 def _answer_codes(passes: Passes, allowed: list[str], model: Any) -> Codes:
-    device, fluency = resolve_device(getattr(model, "device", None)), None
     answers: Any = passes.sample(_MOST_ANSWERS, 0)[1][1].values
-    if len(set(answers)) >= _FEWEST_ANSWERS and "cut off" not in allowed:
-        fluency = Fluency.fit(answers, device, 0)
+    device, endings = resolve_device(getattr(model, "device", None)), Endings(answers)
 
     def faults_of(shard: Shard) -> list[Any]:
-        return [answer_faults(x, y, fluency, allowed, device) for _, x, y in shard.batches(BATCH)]
+        return [answer_faults(x, y, endings, allowed, device) for _, x, y in shard.batches(BATCH)]
 
     faults = np.concatenate(list(chain(*passes.each("checking", faults_of))), axis=1)
     return np.where(faults.any(axis=0), faults.argmax(axis=0), LOW_SCORE).astype(np.uint8)
@@ -244,7 +244,7 @@ def _scored(
 ) -> tuple[Tensor, Tensor]:
     """The scores of the pairs and of some shuffled ones. Only sound pairs are learnt from."""
     size = _SHUFFLED_TO_ESTIMATE if cut.is_open else _SHUFFLED
-    if model.n_pairs:
+    if not _learns(model):
         scores = as_float32(model.score(pairs, client=client)).cpu()
         if not len(rows := _drawn(scores, size)):
             return scores, scores[:0]

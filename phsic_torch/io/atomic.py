@@ -36,20 +36,21 @@ def atomic_write(path: PathLike, *, compress: bool = True) -> Iterator[BinaryIO]
 @contextlib.contextmanager
 def atomic_writes(paths: Sequence[PathLike], *, compress: bool = True) -> Iterator[list[BinaryIO]]:
     """As `atomic_write`, but no file is replaced until all of them are on the disk."""
-    # The inner stack completes every file before the outer one renames any.
-    with all_or_none() as files, contextlib.ExitStack() as streams:
+    with contextlib.ExitStack() as files, contextlib.ExitStack() as streams:
         names = [os.fspath(path) for path in paths]
         opened = ((files.enter_context(_stand_in(name)), name) for name in names)
         yield [streams.enter_context(_stream(f, Path(n if compress else ""))) for f, n in opened]
+        streams.close()  # every file is complete before any is renamed
+        if (put_off := _renames.get()) is not None:
+            put_off.push(files.pop_all())
 
 
 @contextlib.contextmanager
-def all_or_none() -> Iterator[contextlib.ExitStack]:
+def all_or_none() -> Iterator[None]:
     """No atomic write within the block replaces its file until the block ends without an error."""
-    with contextlib.ExitStack() as own:
-        token = _renames.set(files := _renames.get() or own)
-        own.callback(_renames.reset, token)
-        yield files
+    with contextlib.ExitStack() as renames:
+        renames.callback(_renames.reset, _renames.set(renames))
+        yield
 
 
 def is_stream(path: PathLike) -> bool:

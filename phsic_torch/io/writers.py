@@ -29,7 +29,7 @@ from phsic_torch.io.shapes import Shape
 from phsic_torch.io.sources import Pipe, format_suffix
 from phsic_torch.io.tables import Chunk, by_name, cell_text, compose, joined, take
 from phsic_torch.io.turns import Number, as_list, utf8
-from phsic_torch.results import visible
+from phsic_torch.results import on_one_line, visible
 
 Sink = Callable[[Any], object]  # takes some records
 Scored = Iterator[tuple[Part, Items, list[float]]]
@@ -356,7 +356,9 @@ def _row_sink(
             return separator.join(csv_cell(text, separator) for text in row) + "\n"
         if score:
             gap = f" {separator.strip()} " if format == "split" and separator.strip() else "\t"
-            return gap.join(text if text.isprintable() else visible(text) for text in row) + "\n"
+            return (
+                gap.join(text if text.isprintable() else on_one_line(text) for text in row) + "\n"
+            )
         csv.writer(quoted := io.StringIO(), "excel-tab").writerow(row)
         return quoted.getvalue().removesuffix("\r\n") + "\n"
 

@@ -16,6 +16,7 @@ import pytest
 
 from phsic_torch import InputError, read_pairs
 from phsic_torch.io import (
+    all_or_none,
     atomic_write,
     atomic_writes,
     check_outputs,
@@ -84,6 +85,11 @@ def test_composed_tsv_shows_control_characters_as_text(write, capsys):
     assert capsys.readouterr().out == (
         "a\\tb\t\\x1b[2J\t-1.5\n\tz\\u2028\tnan\nab\tc\\nd\t-1\nef\t\\x1b[2J\t-1\ngh\ti\t-1\n"
     )
+
+
+def test_scored_tsv_keeps_marks_of_direction(write, tmp_path):
+    write_scored(read_pairs(write("a.tsv", "a\u200f b\tc\n")), lengths, tmp_path / "o.tsv")
+    assert (tmp_path / "o.tsv").read_text("utf-8").startswith("a\u200f b\tc\t")
 
 
 def test_kept_records_cannot_steer_a_terminal(write):
@@ -218,6 +224,18 @@ def test_an_error_leaves_every_earlier_file_and_no_litter(write, tmp_path):
 
 
 @pytest.mark.skipif(not os.access("/dev/full", os.W_OK), reason="needs /dev/full")
+def test_a_write_that_fails_among_others_replaces_nothing(write):
+    first, second = write("a", "old"), write("b", "old")
+    with all_or_none():
+        with pytest.raises(KeyError), atomic_write(first) as file:
+            file.write(b"half")
+            raise KeyError
+        with atomic_write(second) as file:
+            file.write(b"new")
+        assert second.read_text() == "old"
+    assert (first.read_text(), second.read_text()) == ("old", "new")
+
+
 def test_a_full_second_output_keeps_the_first_as_it_was(write):
     first = write("a", "earlier")
     with pytest.raises(OSError, match="No space"), atomic_writes([first, "/dev/full"]) as streams:

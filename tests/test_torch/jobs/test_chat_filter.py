@@ -6,7 +6,7 @@ import torch
 
 from phsic_torch import PHSIC, HashedNgrams, filter_pairs, read_pairs, save
 from phsic_torch.data.columns import Texts
-from phsic_torch.filter.answers import ANSWER_FAULTS, answer_faults
+from phsic_torch.filter.answers import ANSWER_FAULTS, Endings, answer_faults
 from phsic_torch.filter.cuts import turn_threshold
 from tests.oracles import topic_texts
 from tests.run_cli import run_cli
@@ -20,6 +20,10 @@ ANSWERS = [
     ("Name a fruit.", "N/A", "placeholder"),
     ("Give the year, or N/A.", "N/A", None),
     ("Name a fruit.", REFUSAL, "refusal"),
+    ("Are you free?", "Sorry, I can't help with the move on Friday, but Saturday works.", None),
+    ("Name a fruit.", "nan", "placeholder"),
+    ("Which bread goes with curry?", "Nan.", None),
+    ("What does find() return for no match?", "undefined", None),
     ("How was it?", "I can't believe how good it was.", None),
     ("Is it open?", "I'm sorry, it closed at six.", None),
     ("Write a poem about rain.", "Write a poem about rain.", "echo"),
@@ -36,15 +40,20 @@ ANSWERS = [
 
 def test_each_fault_of_an_answer_and_the_nearest_sound_one(device):
     xs, ys, expected = map(list, zip(*ANSWERS, strict=True))
-    faults = answer_faults(Texts(xs), Texts(ys), None, (), torch.device(device))
+    faults = answer_faults(Texts(xs), Texts(ys), Endings(ys), (), torch.device(device))
     assert [ANSWER_FAULTS[f.argmax()] if f.any() else None for f in faults.T] == expected
 
 
-def test_a_paragraph_that_breaks_off_is_cut_off_and_a_short_reply_with_no_stop_is_not():
-    ys = [f"{' '.join(YS[n : n + 4])}. {' '.join(YS[n + 4 : n + 8])}." for n in range(230)]
-    ys[:2] = ys[0][:-70], YS[0][:20]
-    result = filter_pairs(XS[:230], ys, threshold=-1e9, model=MODEL, allow=["loop"])
-    assert result.reasons == ["cut off"] + [None] * 229
+def test_a_missing_stop_is_a_cut_only_where_the_last_word_seldom_ends_an_answer():
+    whole = [
+        f"We will take {y} to the {place}"
+        for y, place in zip(YS, ["inn", "bay"] * 120, strict=True)
+    ]
+    cut = [text.rsplit(" ", 1 + n % 4)[0] for n, text in enumerate(whole[:20])]
+    for stop in (".", ""):
+        texts = cut + [text + stop for text in whole[20:]]
+        found = list(map(Endings(texts).breaks_off, texts))
+        assert sum(found[:20]) >= (18 if stop else 10) and not any(found[20:])
 
 
 def test_echoes_are_not_learnt_from_and_a_refusal_can_be_kept():

@@ -5,7 +5,16 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
-from phsic_torch import PHSIC, Delta, HashedNgrams, InputError, KernelPMI, Linear, filter_pairs
+from phsic_torch import (
+    PHSIC,
+    Delta,
+    HashedNgrams,
+    InputError,
+    KernelPMI,
+    Linear,
+    Reranker,
+    filter_pairs,
+)
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Passes
 from phsic_torch.filter.cuts import mismatched_share
@@ -106,10 +115,8 @@ def test_the_share_of_a_known_mixture_is_found(share, distance):
     assert mismatched_share(scores, shuffled) == pytest.approx(share, abs=0.04)
 
 
-def test_any_fitted_model_needs_only_to_score():
+def test_any_other_model_needs_only_to_score():
     class SameLength:
-        n_pairs = 5
-
         def score(self, xs, ys=None, *, client=None):
             batches = as_pairs(xs, ys).batches(100)
             pairs = (pair for x, y in batches for pair in zip(x.values, y.values, strict=True))
@@ -120,9 +127,8 @@ def test_any_fitted_model_needs_only_to_score():
     result = filter_pairs(xs, ys, model=model)
     assert result.kept[is_true].all() and result.kept[~is_true].sum() < 30
     assert result.model is model
-    model.n_pairs = 0
-    with pytest.raises(ValueError, match="must be fitted"):
-        filter_pairs(xs, ys, model=model)
+    with pytest.raises(ValueError, match="fit"):
+        filter_pairs(xs, ys, model=Reranker("hashed"))
 
 
 def test_duplicates_go_only_on_request_and_the_first_stays():
