@@ -22,8 +22,8 @@ from phsic_torch.data.columns import (
     Column,
     Contexts,
     Positions,
+    Records,
     Texts,
-    Vectors,
     as_contexts,
     joined,
     whole_column,
@@ -113,8 +113,9 @@ def evaluate(
     questions = with_turns = _questions(test, whole_number("candidates", candidates, 2), seed)
     if isinstance(test, CandidateFile) and not isinstance(train, ConversationFile):
         questions = given_questions(test)  # the turns joined, as read_pairs gives them for a fit
-    is_text = [not isinstance(side, Vectors) for side in questions[:2]]
-    models_share_it = models is None or encoder is not None
+    is_text = [isinstance(side.values, list) for side in questions[:2]]
+    has_tables = any(isinstance(side, Records) for side in questions[:2])
+    models_share_it = (models is None or encoder is not None) and not has_tables
     if models is None:
         models = {
             "phsic": PHSIC(shared, device=resolved, seed=seed),
@@ -140,10 +141,11 @@ def evaluate(
         beats_echo = float((scores[:, 0] > scores[:, -1]).double().mean()) if all(is_text) else None
         rows.append(_row(name, metrics(scores[:, :width], questions.present), seconds, beats_echo))
 
-    contexts = _unit_vectors(asked.contexts, shared, "x", resolved)
-    responses = _unit_vectors(asked.responses, shared, "y", resolved)
-    if contexts.shape[1] == responses.shape[1]:
-        add_row("cosine", _products(contexts, responses, asked.candidates))
+    if not has_tables:
+        contexts = _unit_vectors(asked.contexts, shared, "x", resolved)
+        responses = _unit_vectors(asked.responses, shared, "y", resolved)
+        if contexts.shape[1] == responses.shape[1]:
+            add_row("cosine", _products(contexts, responses, asked.candidates))
     for name, model in models.items():
         start = time.perf_counter()
         try:
@@ -218,7 +220,7 @@ def _questions(test: Any, candidates: int, seed: int) -> Questions:
 
 def _warn_of_leak(pairs: Pairs, questions: Questions) -> None:
     contexts, responses = questions.contexts.values, questions.responses.values
-    if isinstance(contexts, Tensor) or isinstance(responses, Tensor):
+    if not (isinstance(contexts, list) and isinstance(responses, list)):
         return
     rights = (responses[row] for row in questions.candidates[:, 0].tolist())
     unseen = Counter(zip(contexts, rights, strict=True))

@@ -88,12 +88,8 @@ class Scaling:
         return torch.cat([block.to(dtype) for block in blocks], dim=1)
 
     def _matched(self, values: Any, side: str) -> Any:
-        """A table's columns are found by name, and those of vectors by place."""
+        """Vectors or a table, with the names of the columns that were fitted."""
         width = len(self.knots) + len(self.categories) + len(self.texts)
-        if isinstance(values, Fields) and self.names:
-            if absent := [name for name in self.names if name not in values.columns]:
-                raise ValueError(f"{side} lacks columns that the model was fitted on: {absent}")
-            return Fields({name: values.columns[name] for name in self.names})
         if isinstance(values, list):
             raise ValueError(f"{side} is text, but the model was fitted on vectors or a table")
         given = len(values.columns) if isinstance(values, Fields) else values.shape[1]
@@ -102,9 +98,10 @@ class Scaling:
                 f"{side} has vectors of width {given}, but the model was fitted on width {width}: "
                 "pass the kind of input that it was fitted on"
             )
-        if isinstance(values, Tensor) and width > len(self.knots):
-            return Fields(dict(zip(self.names, values.double().numpy(force=True).T, strict=True)))
-        return values
+        if width == len(self.knots):
+            return values
+        columns = values.columns.values() if isinstance(values, Fields) else values.cpu().numpy().T
+        return Fields(dict(zip(self.names, columns, strict=True)))
 
     def to_state(self) -> dict[str, Any]:
         return vars(self) | {"categories": [list(item) for item in self.categories.items()]}

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Number
 from typing import Any, Self
@@ -31,6 +31,7 @@ class Column(ABC):
     """Rows of one kind. A column never changes once it is made."""
 
     values: Values  # what kernels read
+    names: tuple[str, ...] = ()  # of its columns, if it was a data frame
 
     def __len__(self) -> int:
         return len(self.values)
@@ -95,9 +96,11 @@ class Texts(Column):
 @dataclass(frozen=True, eq=False)
 class Vectors(Column):
     values: Tensor  # (n, d)
+    names: tuple[str, ...] = ()
 
     def __getitem__(self, rows: slice | Positions) -> Self:
-        return type(self)(self.values[rows if isinstance(rows, slice) else torch.from_numpy(rows)])
+        at = rows if isinstance(rows, slice) else torch.from_numpy(rows)
+        return replace(self, values=self.values[at])
 
     def listed(self) -> list[Any]:
         return self.values.squeeze(1).tolist()
@@ -106,17 +109,17 @@ class Vectors(Column):
         if not self.values.isfinite().all():  # left as it is, so that the error names the right row
             return self, torch.arange(len(self), dtype=torch.long, device="cpu")
         unique, places = torch.unique(self.values.detach(), dim=0, return_inverse=True)
-        return type(self)(unique), places.cpu()
+        return replace(self, values=unique), places.cpu()
 
     def portable(self) -> Self:
         # A slice of a tensor would travel with all of its storage.
-        return type(self)(self.values.detach().cpu().clone())
+        return replace(self, values=self.values.detach().cpu().clone())
 
     @classmethod
     def _joined(cls, columns: Sequence[Self]) -> Self:
         if len({column.values.shape[1] for column in columns}) > 1:
             raise ValueError(_MIXED)
-        return cls(torch.cat([column.values for column in columns]))
+        return cls(torch.cat([column.values for column in columns]), columns[0].names)
 
     def _contents(self) -> Iterable[Any]:
         return self.values.detach().double().cpu().contiguous().numpy()
@@ -127,6 +130,15 @@ class Records(Column):
     """The rows of a table that has strings or gaps."""
 
     values: Fields
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "names", tuple(self.values.columns))
+
+    @classmethod
+    def of(cls, columns: Mapping[str, Any]) -> Self:
+        """From lists or arrays, each of strings or of numbers."""
+        kinds = {name: object if isinstance(c[0], str) else float for name, c in columns.items()}
+        return cls(Fields({name: np.array(c, kinds[name]) for name, c in columns.items()}))
 
     def __getitem__(self, rows: slice | Positions) -> Self:
         return type(self)(Fields({name: each[rows] for name, each in self.values.columns.items()}))
@@ -155,12 +167,21 @@ def from_frame(source: Any) -> Any:
         return source
     columns = _frame_columns(source) if all(shape) else {}
     if columns and all(c.dtype != object and np.isfinite(c).all() for c in columns.values()):
-        return as_column(np.column_stack(list(columns.values())))
-    if len(columns) < 2:  # of texts, or of whole vectors
-        return source
-    return Records(
-        Fields({n: c if c.dtype == object else c.astype(float) for n, c in columns.items()})
-    )
+        names = () if all(map(str.isdigit, columns)) else tuple(columns)  # or else mere places
+        return Vectors(as_vectors(np.column_stack(list(columns.values()))), names)
+    return Records.of(columns) if len(columns) > 1 else source  # of texts, or of whole vectors
+
+
+def in_order(column: Column, names: tuple[str, ...]) -> Column:
+    """A frame's columns of these names. One that has none of the names is taken as it comes."""
+    if column.names == names or len(names) < 2 or set(names).isdisjoint(column.names):
+        return column
+    if absent := [name for name in names if name not in column.names]:
+        raise ValueError(f"the data frame lacks columns that the model was fitted on: {absent}")
+    if isinstance(column, Records):
+        return Records(Fields({name: column.values.columns[name] for name in names}))
+    assert isinstance(column, Vectors)
+    return Vectors(column.values[:, list(map(column.names.index, names))], names)
 
 
 def _frame_columns(frame: Any) -> dict[str, NDArray[Any]]:
@@ -244,6 +265,15 @@ def joined(columns: Sequence[Column]) -> Column:
     """The columns end to end."""
     if len(columns) < 2:
         return columns[0] if columns else Texts([])
+    columns = [in_order(column, columns[0].names) for column in columns]
+    if any(isinstance(column, Records) for column in columns):  # where only some batches have gaps
+        columns = [
+            Records.of(dict(zip(c.names, c.values.T.tolist(), strict=True)))
+            if isinstance(c, Vectors) and c.names
+            else c
+            for c in columns
+            if len(c)
+        ] or columns[:1]
     if len(set(map(type, columns))) > 1:
         raise ValueError(_MIXED)
     return columns[0]._joined(columns)
@@ -274,6 +304,10 @@ def as_column(batch: Any) -> Column:
                 f"{type(odd).__name__}: convert it, for instance with str()"
             )
         batch = np.asarray(batch)
+    return Vectors(as_vectors(batch))
+
+
+def as_vectors(batch: Any) -> Tensor:
     if isinstance(batch, np.ndarray):
         if batch.dtype.kind not in "fiub":
             raise TypeError(f"vectors must hold real numbers, got dtype {batch.dtype}")
@@ -283,7 +317,7 @@ def as_column(batch: Any) -> Column:
     vectors: Tensor = batch[:, None] if batch.ndim == 1 else batch
     if vectors.ndim != 2 or vectors.shape[1] == 0 or vectors.is_complex():
         raise ValueError(f"vectors must be real and of shape (n, d), got {tuple(batch.shape)}")
-    return Vectors(vectors)
+    return vectors
 
 
 def as_one_row_if_flat(column: Any, width: int) -> Any:

@@ -234,20 +234,22 @@ class _Spooled(Pairs):
     def batches(self, size: int) -> Iterator[Batch]:
         return _cut(((self._read(*x), self._read(*y)) for x, y in self._spans), size)
 
-    def _write(self, column: Column) -> tuple[int, int]:
+    def _write(self, column: Column) -> tuple[int, int, tuple[str, ...]]:
         start, values = self._file.tell(), column.values
         if isinstance(values, Tensor):
             exact = values.float() if values.element_size() == 2 else values
             np.save(self._file, exact.numpy(force=True), allow_pickle=False)
         else:
             self._file.write(json.dumps({type(column).__name__: column.listed()}).encode())
-        return start, self._file.tell() - start
+        return start, self._file.tell() - start, column.names
 
-    def _read(self, start: int, size: int) -> Column:
+    def _read(self, start: int, size: int, names: tuple[str, ...]) -> Column:
         self._file.seek(start)
         if not (data := self._file.read(size)).startswith(b"{"):
-            return as_column(np.load(io.BytesIO(data)))
+            return columns.Vectors(columns.as_vectors(np.load(io.BytesIO(data))), names)
         ((kind, rows),) = json.loads(data).items()
+        if kind == "Records":
+            return columns.Records.of({name: [row[name] for row in rows] for name in names})
         return Contexts.of(rows) if kind == "Contexts" else Texts(rows)
 
 
@@ -288,7 +290,7 @@ def _is_batch(pair: tuple[Any, Any]) -> bool:
     if isinstance(x, list | tuple):
         return not x or isinstance(x[0], str | list | tuple) or np.ndim(x[0]) > 0
     is_text_array = getattr(getattr(x, "dtype", None), "kind", "f") in "OUT"
-    return getattr(x, "ndim", 0) > (0 if is_text_array else 1)
+    return len(getattr(x, "shape", ())) > (0 if is_text_array else 1)
 
 
 def _cut(batches: Iterable[Batch], size: int) -> Iterator[Batch]:

@@ -59,6 +59,11 @@ class Passes:
     def allow_rereading(self) -> None:
         self._shards = [replace(shard, pairs=shard.pairs.rereadable()) for shard in self._shards]
 
+    @property
+    def is_counted(self) -> bool:
+        """If so, the pairs can be read again."""
+        return self._count is not None
+
     def count(self) -> int:
         if self._count is None:
             self.allow_rereading()

@@ -14,13 +14,21 @@ from phsic_kernels.encoders.base import Side
 from phsic_kernels.kernels.linear import Linear
 from phsic_kernels.kernels.stationary import Gaussian
 from phsic_kernels.scaling import RULES
+from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.scoring.fitted import Fitted
 from phsic_torch.scoring.form import Form
-from phsic_torch.scoring.held_out import Calibration, Fold, calibrated, held_out_moments
+from phsic_torch.scoring.held_out import (
+    LEAST_PAIRS,
+    Calibration,
+    Fold,
+    calibrated,
+    folds_of,
+    held_out_moments,
+)
 from phsic_torch.scoring.moments import Moments
 from phsic_torch.scoring.sample import Sample
 from phsic_torch.scoring.solver import SHAPES, PMISolver, Sided, shaped
-from phsic_torch.scoring.space import BANDWIDTH_SCALE, LANDMARKS, SIDES, Space
+from phsic_torch.scoring.space import BANDWIDTH_SCALE, LANDMARKS, SIDES, Space, Tally
 
 Option = TypeVar("Option")
 Held = tuple[Fold, Sided, Moments]  # a fold, its features, and the moments of the other pairs
@@ -33,6 +41,7 @@ _BANDWIDTHS = (0.03, 0.1, 0.3, BANDWIDTH_SCALE, 2)  # in median distances
 _TRIAL_LANDMARKS = 256
 _WIDE = 64  # columns, beyond which few landmarks say little of what many would do
 _ENOUGH_JUDGED, _RIVALS = 800, 40
+_HELD_BY_HASH = 1024  # pairs, at least, unless that is over a quarter
 _MARGIN = 0.01  # of merit, by which an option must beat a plainer one
 _CLEARLY = 4  # standard errors above chance, since hundreds of settings have a try
 
@@ -56,8 +65,7 @@ class Contest:
 
     def __init__(self, sample: Sample, given: PMISolver) -> None:
         self._sample, self._given = sample, given
-        # A row of zeros has no cosine, and would be left out of the fit.
-        self._cosine = bool(given.cosine_weight or not sample.has_zero_rows)
+        self._cosine = bool(given.cosine_weight or sample.has_cosines)
         # The rules for texts were chosen on held-out texts, whose features make each trial slow.
         few = Entry(sample.labels, landmarks=1)  # enough to tell which pairs are usable
         self._folds, self._is_apart = (
@@ -154,7 +162,33 @@ class Contest:
             solver = judge.best([judge.ridge * 2.2**power for power in range(-3, 4)]).solver
         forms = (solver.solve(space, rest) for rest in rests)
         found = calibrated(forms, folds[:count], features, fitted.count)
-        return replace(fitted, solver=solver, first_link=found.link), found
+        return replace(fitted, solver=solver), found
+
+
+def calibrated_without_copies(fitted: Fitted, passes: Passes) -> Calibration | None:
+    """Where many pairs repeat, the reference sample has copies in the fit, which flatter it.
+
+    This holds out the pairs whose hashes are low, and so all their copies. None if few repeat.
+    """
+    if not passes.is_counted or fitted.count <= len(fitted.reference.lots):
+        return None
+    low = 2**64 // max(4, fitted.count // _HELD_BY_HASH)
+
+    def with_low_hashes(shard: Shard) -> Any:
+        found = [np.zeros((0, 2), np.int64)]
+        for rows, xs, ys in shard.batches(8192):
+            hashes = ys.fingerprints(xs.fingerprints(fitted.solver.seed))
+            found.append(np.c_[rows, hashes.astype(np.int64)][hashes < low])
+        return np.concatenate(found)
+
+    rows, hashes = np.concatenate(passes.each("reading", with_low_hashes)).T
+    _, groups, sizes = np.unique(hashes, return_inverse=True, return_counts=True)
+    if not LEAST_PAIRS <= len(sizes) < 0.9 * len(rows) or len(rows) > 8 * _HELD_BY_HASH:
+        return None
+    features, usable = fitted.space.features((rows, *passes.rows_at(rows)), Tally())
+    folds = folds_of(groups[usable.numpy(force=True)], 1)
+    forms = (fitted.solver.solve(fitted.space, fitted.moments - f.moments(features)) for f in folds)
+    return calibrated(forms, folds, features, fitted.count) if folds else None
 
 
 def _held(folds: list[Fold], features: Sided, rests: list[Moments]) -> list[Held]:

@@ -78,7 +78,8 @@ def dependence(
     """
     passes = Passes(as_pairs(xs, ys).true_ones())
     passes.allow_rereading()
-    fitted, tally, found = KernelPMI(kernel, kernel_y, device, seed=seed).checked_fit(passes)
+    passes.count()  # so that the fit may look for copies
+    fitted, tally, found = KernelPMI(kernel, kernel_y, device, seed=seed).first_fit(passes)
     if not (found := found or fitted.calibrated()):
         raise ValueError(
             f"dependence needs at least {LEAST_PAIRS} usable pairs that are unlike each other, and "

@@ -37,7 +37,7 @@ class CrossFit:
     @classmethod
     def of(cls, model: Scorer, passes: Passes, folds: Any = None) -> "CrossFit":
         """With the settings of `model`. By default, copies of a pair share a fold."""
-        space, solver = model.fit_space(passes), model.solver
+        space, solver, _ = model.choose(passes)
         require_room(space.widths, solver.comoments, space.device, FOLDS + 1)
         folds = fingerprints(passes, solver.seed, FOLDS) if folds is None else folds
         return cls(passes, space, solver, folds)
@@ -45,13 +45,14 @@ class CrossFit:
     def forms(self, trusted: Any = True) -> list[Form]:
         """For each fold, the fit on the other folds' `trusted` pairs."""
         space, folds = self.space, np.where(trusted, self.folds, _LEFT_OUT)
-        # A given ridge may be too small for the float32 of a Gram matrix.
-        if isinstance(self.solver, PMISolver) and self.solver.ridge is None and self._few[0]:
+        # A given or chosen ridge may be too small for the float32 of a Gram matrix.
+        solver = self.solver
+        if isinstance(solver, PMISolver) and solver.has_usual_ridge and self._few[0]:
             pairs, kept = self._few[0], folds[self._few[1]]
             fits = [np.flatnonzero((kept != f) & (kept != _LEFT_OUT)) for f in range(FOLDS)]
             if min(map(len, fits)) >= 2:
                 places = (torch.from_numpy(at).to(space.device) for at in fits)
-                return [self.solver.solve(space, pairs[at]) for at in places]
+                return [solver.solve(space, pairs[at]) for at in places]
         work = functools.partial(_moments_of, space, self.solver, folds)
         moments = self.passes.total("fitting", work, added)
         total = functools.reduce(operator.add, moments)

@@ -142,7 +142,7 @@ class Form:
         with progress_bar("encoding", len(column) if isinstance(column, list) else None) as bar:
             for batch in column_batches(column, self.space.batch_rows()):
                 rows = range(start, start + len(batch))
-                inputs = Inputs(batch.values, side, self.space.device, rows, tally.check)
+                inputs = self.space.side_inputs(side, batch, rows, tally.check)
                 vectors = self.vectors(inputs)
                 tally.note(inputs)
                 yield batch, vectors, inputs.usable

@@ -58,9 +58,10 @@ class Sample:
         self.numbers, self.texts = set(left_open) - texts, texts - self.labels
 
     @functools.cached_property
-    def has_zero_rows(self) -> bool:
+    def has_cosines(self) -> bool:
+        """A row of zeros has none, and would be left out of the fit. Nor has a row with a gap."""
         sides = (self._inputs[side].values for side in self.numbers)
-        return any(isinstance(rows, Tensor) and not rows.any(dim=1).all() for rows in sides)
+        return all(isinstance(rows, Tensor) and rows.any(dim=1).all() for rows in sides)
 
     def space(self, kernel: Kernel, rule: str, labels: Collection[Side], cosine: bool) -> Space:
         """With `kernel` on the numbers, scaled by `rule`, and perhaps with the plain cosine."""

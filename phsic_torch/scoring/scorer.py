@@ -24,7 +24,7 @@ from phsic_torch.data.columns import Column
 from phsic_torch.data.pairs import Batch, Pairs, as_pairs
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.results import Hits, progress_bar
-from phsic_torch.scoring.choosing import Contest
+from phsic_torch.scoring.choosing import Contest, calibrated_without_copies
 from phsic_torch.scoring.compact import Compacted
 from phsic_torch.scoring.diagnostics import Explanation, explain
 from phsic_torch.scoring.estimator import Estimator, one_number_for_sklearn, percentiles, ranked
@@ -45,6 +45,7 @@ from phsic_torch.scoring.space import (
     pmi_recipes,
 )
 
+Chosen = tuple[Space, Solver, Contest | None]
 KernelLike = Kernel | EncoderLike | None
 
 
@@ -62,40 +63,60 @@ class Scorer(Estimator[Fitted | Compacted]):
     def _recipes(self, choices: dict[Side, Choice], first: Batch) -> dict[Side, Recipe]:
         """The kernels for data that starts with this pair."""
 
+    @abstractmethod
+    def _choose_from(self, sample: Sample, count: int) -> Chosen:
+        """The features and settings for a sample's sides, out of so many pairs."""
+
     @torch.no_grad()
-    def fit_space(self, passes: Passes) -> Space:
-        """Fit this model's kernels alone, for the library's other jobs. The model is unchanged.
+    def choose(self, passes: Passes) -> Chosen:
+        """Choose features and settings, for the library's other jobs. The model is unchanged.
 
         Args:
             passes: The pairs.
         """
-        recipes = self._recipes(self._sided_choices, passes.first())
-        return Space.fit(recipes, passes, self._device, self.solver.seed).covering(passes)
+        first = passes.first()
+        recipes = self._recipes(self._sided_choices, first)
+        if left_open := self._left_open(first):
+            sample = Sample(passes, recipes, left_open, self._device, self.solver.seed)
+            space, solver, contest = self._choose_from(sample, passes.count())
+        else:
+            space = Space.fit(recipes, passes, self._device, self.solver.seed)
+            solver, contest = self.solver, None
+        names = {side: column.names for side, column in zip(SIDES, first, strict=True)}
+        return replace(space, names=names).covering(passes), solver, contest
+
+    @torch.no_grad()
+    def first_fit(self, passes: Passes) -> tuple[Fitted, Tally, Calibration | None]:
+        """Fit for the library's other jobs, with any held-out bits. The model is unchanged.
+
+        Args:
+            passes: The pairs.
+        """
+        space, solver, contest = self.choose(passes)
+        fitted, tally = fit_pairs(passes, space, solver, 0)
+        fitted, found = contest.settled(fitted) if contest else (fitted, None)
+        is_named = all(isinstance(choice, Kernel) for choice in self._sided_choices.values())
+        if isinstance(solver, PMISolver) and not (found or is_named):
+            found = calibrated_without_copies(fitted, passes)
+        return replace(fitted, first_link=found.link if found else None), tally, found
 
     @property
     def _sided_choices(self) -> dict[Side, Choice]:
         return {side: self._choices[side] or self._choices["x"] for side in SIDES}
 
-    def _sample(self, passes: Passes, scales_vectors: bool) -> Sample | None:
-        """None unless what some side holds is to decide its kernel."""
-        choices, first, left_open = self._sided_choices, passes.first(), []
+    def _left_open(self, first: Batch) -> list[Side]:
+        """The sides whose values are to decide their kernels."""
+        left_open = []
         for side, column in zip(SIDES, first, strict=True):
-            choice, values = choices[side], column.values
+            choice, values = self._sided_choices[side], column.values
             if isinstance(values, Tensor):
-                is_open = choice is None and (scales_vectors or values.shape[1] == 1)
+                is_open = choice is None and (isinstance(self, KernelPMI) or values.shape[1] == 1)
             elif isinstance(values, list):
                 is_open = choice is None and is_word(values[0])
             else:
                 is_open = not isinstance(choice, Kernel)
             left_open += [side] * is_open
-        if not left_open:
-            return None
-        recipes = self._recipes(choices, first)
-        return Sample(passes, recipes, left_open, self._device, self.solver.seed)
-
-    @abstractmethod
-    def _first_fit(self, passes: Passes) -> tuple[Fitted, Tally]:
-        """The fit that fixes the features and the settings."""
+        return left_open
 
     @in_plain_mode
     def fit(self, xs: Any, ys: Any = None, *, client: Any = None) -> Self:
@@ -112,7 +133,7 @@ class Scorer(Estimator[Fitted | Compacted]):
             This model.
         """
         passes = Passes(as_pairs(xs, ys).true_ones(), client)
-        fitted, tally = self._first_fit(passes)
+        fitted, tally, _ = self.first_fit(passes)
         if fitted.count < 2:
             raise ValueError(
                 f"fitting needs at least 2 usable pairs, got {fitted.count} among {tally.rows}"
@@ -145,7 +166,7 @@ class Scorer(Estimator[Fitted | Compacted]):
                 space = before.space.covering(passes)
                 new, tally = fit_pairs(passes, space, before.solver, before.count)
             else:
-                new, tally = self._first_fit(passes)
+                new, tally, _ = self.first_fit(passes)
                 new.warn_of_poor_start()
             tally.warn(LEFT_OUT)
             self._fitted = before + new if before else new
@@ -521,12 +542,9 @@ class PHSIC(Scorer):
             recipes[side] = Recipe(kernel.for_text() if is_text else kernel)
         return recipes
 
-    @torch.no_grad()
-    def _first_fit(self, passes: Passes) -> tuple[Fitted, Tally]:
-        if not (sample := self._sample(passes, scales_vectors=False)):
-            return fit_pairs(passes, self.fit_space(passes), self.solver, 0)
-        space = sample.space(Gaussian(), "normal scores", sample.maybe_labels, cosine=False)
-        return fit_pairs(passes, space.covering(passes), self.solver, 0)
+    def _choose_from(self, sample: Sample, count: int) -> Chosen:
+        space = sample.space(Gaussian(), "normal scores", sample.labels, cosine=False)
+        return space, self.solver, None
 
 
 class KernelPMI(Scorer):
@@ -580,24 +598,10 @@ class KernelPMI(Scorer):
         settings = self._settings()
         return pmi_recipes(choices, first, settings["lexical_weight"], settings["cosine_weight"])
 
-    def _first_fit(self, passes: Passes) -> tuple[Fitted, Tally]:
-        return self.checked_fit(passes)[:2]
-
-    @torch.no_grad()
-    def checked_fit(self, passes: Passes) -> tuple[Fitted, Tally, Calibration | None]:
-        """Fit for the library's other jobs, with any held-out bits. The model is unchanged.
-
-        Args:
-            passes: The pairs.
-        """
+    def _choose_from(self, sample: Sample, count: int) -> Chosen:
         assert isinstance(self.solver, PMISolver)
-        if not (sample := self._sample(passes, scales_vectors=True)):
-            return *fit_pairs(passes, self.fit_space(passes), self.solver, 0), None
         contest = Contest(sample, self.solver)
-        space, solver = contest.winner(passes.count())
-        fitted, tally = fit_pairs(passes, space.covering(passes), solver, 0)
-        fitted, found = contest.settled(fitted)
-        return fitted, tally, found
+        return *contest.winner(count), contest
 
     @in_plain_mode
     def pmi(self, xs: Any, ys: Any = None) -> Tensor:

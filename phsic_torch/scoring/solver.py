@@ -76,6 +76,10 @@ class PMISolver:
     shape: str = SHAPES[0]
     comoments: ClassVar[Names] = ("xy", "xx", "yy")
 
+    @property
+    def has_usual_ridge(self) -> bool:
+        return self.ridge is None and self.ridge_pairs is None
+
     def solve(
         self, space: Space, pairs: "Moments | FewPairs", dtype: torch.dtype = torch.float64
     ) -> Form:

@@ -20,7 +20,7 @@ from phsic_kernels.kernels.base import Kernel, WeightedSum
 from phsic_kernels.kernels.linear import Cosine
 from phsic_kernels.kernels.stationary import Gaussian
 from phsic_kernels.restoring import Restorer
-from phsic_torch.data.columns import Column
+from phsic_torch.data.columns import Column, in_order
 from phsic_torch.data.pairs import Batch
 from phsic_torch.data.passes import Passes, Shard
 
@@ -155,6 +155,7 @@ class Space:
     recipes: dict[Side, Recipe]
     maps: dict[Side, StackedMap]
     device: torch.device
+    names: dict[Side, tuple[str, ...]] = field(default_factory=dict)  # of data frames' columns
 
     def __post_init__(self) -> None:
         for side, width in self.widths.items():
@@ -206,8 +207,13 @@ class Space:
 
     def inputs(self, batch: Rows, check: FiniteCheck | None = None) -> tuple[Inputs, Inputs]:
         rows, xs, ys = batch
-        x = Inputs(xs.values, "x", self.device, rows, check)
-        return x, Inputs(ys.values, "y", self.device, rows, check)
+        return self.side_inputs("x", xs, rows, check), self.side_inputs("y", ys, rows, check)
+
+    def side_inputs(
+        self, side: Side, column: Column, rows: Any, check: FiniteCheck | None
+    ) -> Inputs:
+        values = in_order(column, self.names.get(side, ())).values
+        return Inputs(values, side, self.device, rows, check)
 
     def features(self, batch: Rows, tally: Tally) -> tuple[dict[str, Tensor], Tensor]:
         """The features of the usable pairs, and which pairs those are."""
@@ -234,6 +240,9 @@ class Space:
                     f"cannot merge models whose kernels for {side} differ: {mine.sum!r} and "
                     f"{theirs.sum!r}{hint if repr(mine.sum) == repr(theirs.sum) else ''}"
                 )
+            names = [each.names.get(side, ()) for each in (self, other)]
+            if names[0] != names[1] and not set(names[0]).isdisjoint(names[1]):
+                raise ValueError(f"cannot merge models whose columns of {side} differ: {names}")
             try:
                 maps[side] = self.maps[side].union(other.maps[side])
             except ValueError as error:
@@ -244,11 +253,13 @@ class Space:
         """The same kernels and encoders, with their fitted maps on `device`."""
         states = {side: on_device(self.maps[side].to_state(), device) for side in SIDES}
         maps = {side: self.recipes[side].sum.restore_features(states[side]) for side in SIDES}
-        return Space(self.recipes, maps, device)
+        return replace(self, maps=maps, device=device)
 
     def to_state(self) -> dict[str, Any]:
         state = {s: self.recipes[s].to_state() | {"map": self.maps[s].to_state()} for s in SIDES}
-        for each in state.values():
+        for side, each in state.items():
+            if self.names.get(side):
+                each["columns"] = list(self.names[side])
             if "scaling" in each["map"]["parts"][0]:  # which an older release would overlook
                 each["scaled_kernels"] = each.pop("kernels")
         return state
@@ -257,7 +268,7 @@ class Space:
     def from_state(cls, state: dict[str, Any], restorer: Restorer, device: torch.device) -> "Space":
         recipes = {side: Recipe.from_state(state[side], side, restorer) for side in SIDES}
         maps = {side: recipes[side].sum.restore_features(state[side]["map"]) for side in SIDES}
-        return cls(recipes, maps, device)
+        return cls(recipes, maps, device, {s: tuple(state[s].get("columns", ())) for s in SIDES})
 
 
 def _covering(shard: Shard, space: Space) -> Space:

@@ -96,7 +96,8 @@ def levels_of(sample: Any, rows: int) -> Levels | None:
         numbers = _numbers(cells, notation)
         values, counts = np.unique(numbers[~np.isnan(numbers)], return_counts=True)
         are_serial = len(values) == len(sample) and values[-1] - values[0] < 1.1 * rows
-        if are_serial and (values.round() == values).all():
+        are_years = values[0] > 1500 and values[-1] < 2200
+        if are_serial and not are_years and (values.round() == values).all():
             return None
         ranges = (counts.cumsum() - counts / 2) * _RANGES // counts.sum()
         starts = np.diff(ranges) > 0 if len(values) > _RANGES else slice(None)

@@ -107,6 +107,11 @@ def test_words_among_numbers_are_gaps_unless_the_numbers_are_few():
         assert associations(table)[0].n == 95
 
 
+def test_years_are_no_serial_numbers():
+    years = np.arange(1900, 2020)
+    assert associations({"year": years, "output": np.exp(years / 50)})[0].p_value < 0.01
+
+
 def test_ids_and_constants_are_left_out_by_name_but_not_their_neighbours():
     order = np.random.default_rng(0).permutation(9000)
     ids = {"id": order, "name": [f"n{row}" for row in order], "list": [[1]] * 9000}

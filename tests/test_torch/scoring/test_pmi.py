@@ -8,7 +8,17 @@ import pytest
 import torch
 
 from benchmarks.known_pmi import TASKS, gaussian
-from phsic_torch import PHSIC, HashedNgrams, KernelPMI, Linear, dependence, load, save
+from phsic_torch import (
+    PHSIC,
+    HashedNgrams,
+    KernelPMI,
+    Linear,
+    dependence,
+    evaluate,
+    filter_pairs,
+    load,
+    save,
+)
 from tests.oracles import assert_close, topic_texts
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -158,6 +168,50 @@ def test_a_table_is_read_by_its_columns_names(scorer, device):
         model.score(table.rename(columns={"income": "wage"}), labels)
     with pytest.raises(ValueError, match="no kernel named"):
         scorer(Linear()).fit(table, labels)
+
+
+@pytest.mark.parametrize("kernel", [None, Linear()])
+def test_a_frame_of_numbers_alone_is_read_by_name_too(kernel, tmp_path):
+    xs, ys, _ = drawn(gaussian(2, 1, 0.9), 100)
+    table = pd.DataFrame(xs, columns=["age", "income"])
+    model, swapped = KernelPMI(kernel).fit(table, ys), table[["income", "age"]]
+    save(model, tmp_path / "model")
+    scores = model.score(xs, ys)
+    assert_close(load(tmp_path / "model").score(swapped, ys), scores)
+    assert_close(model.score_matrix(swapped, ys).diagonal(), scores)
+    assert_close(model.score(table.add_prefix("other "), ys), scores)
+    assert_close(model.empty_copy().partial_fit(swapped, ys).score(xs, ys), scores)
+    with pytest.raises(ValueError, match="cannot merge"):
+        model.merge(KernelPMI(kernel).fit(swapped, ys))
+
+
+@pytest.mark.parametrize("names", [["colour", "income"], ["age", "income"]])
+def test_a_stream_of_tables_fits_as_the_whole_table(names):
+    table, labels = shops(100)
+    table = table.assign(age=labels * 10.0).sort_values("income")[names]  # so gaps come last
+    batches = ((table[at : at + 25], labels[at : at + 25]) for at in range(0, 100, 25))
+    expected = KernelPMI().fit(table, labels).score(table, labels)
+    assert_close(KernelPMI().fit(batches).score(table, labels), expected, 1e-4)
+
+
+def test_a_table_is_evaluated_and_filtered_whatever_its_units():
+    xs, ys, _ = drawn(gaussian(1, 1, 0.99), 300)
+    table = shops(300)[0].assign(age=xs[:, 0])
+    rows = evaluate((table[:200], ys[:200]), (table[200:], ys[200:]), candidates=2)
+    assert rows[-1]["recall_at_1"] > 0.85
+    ys[:60] *= -1
+    assert filter_pairs(table, ys, keep=0.8).kept[:60].sum() < 25
+
+
+def test_phsic_takes_many_whole_numbers_for_amounts():
+    amounts = np.arange(300) % 100
+    assert "Gaussian" in PHSIC().fit(amounts, amounts % 3).summary()["kernel_x"]
+
+
+def test_copies_of_texts_do_not_flatter_their_bits():
+    words = np.random.default_rng(0).integers(10**6, size=(2, 200, 5))
+    xs, ys = ([" ".join(map(str, row)) for row in side] for side in words)
+    assert dependence(xs * 8, ys * 8, kernel=HashedNgrams(128)).bits < 0.2
 
 
 def test_a_tables_texts_go_through_the_encoder():
