@@ -132,8 +132,8 @@ def _largest(vectors: Tensor, side: Side, rows: Sequence[int]) -> float:
     """The largest absolute value, which is finite only if they all are."""
     largest = float(torch.stack(torch.aminmax(vectors.detach())).abs().max())
     if not math.isfinite(largest):
-        bad = (~vectors.isfinite().all(dim=1)).nonzero()
-        raise _not_finite(side, rows[int(bad[0])])
+        bad = (~vectors.isfinite().all(dim=1)).nonzero()[:, 0]
+        raise _not_finite(side, min(rows[at] for at in bad.tolist()))  # a sample is shuffled
     return largest
 
 

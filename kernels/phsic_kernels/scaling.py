@@ -91,7 +91,9 @@ class Scaling:
         """Vectors or a table, with the names of the columns that were fitted."""
         width = len(self.knots) + len(self.categories) + len(self.texts)
         if isinstance(values, list):
-            raise ValueError(f"{side} is text, but the model was fitted on vectors or a table")
+            raise ValueError(
+                f"{side} is text, but the model was fitted on {self.names or 'vectors'}"
+            )
         given = len(values.columns) if isinstance(values, Fields) else values.shape[1]
         if given != width:
             raise ValueError(

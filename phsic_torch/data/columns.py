@@ -169,15 +169,20 @@ def from_frame(source: Any) -> Any:
     if columns and all(c.dtype != object and np.isfinite(c).all() for c in columns.values()):
         names = () if all(map(str.isdigit, columns)) else tuple(columns)  # or else mere places
         return Vectors(as_vectors(np.column_stack(list(columns.values()))), names)
-    return Records.of(columns) if len(columns) > 1 else source  # of texts, or of whole vectors
+    if len(columns) < 2 and all(c.dtype == object for c in columns.values()):
+        return source  # of texts, or of whole vectors
+    return Records.of(columns)
 
 
 def in_order(column: Column, names: tuple[str, ...]) -> Column:
-    """A frame's columns of these names. One that has none of the names is taken as it comes."""
-    if column.names == names or len(names) < 2 or set(names).isdisjoint(column.names):
+    """A frame's columns of these names. Where either has no names, places count."""
+    if column.names == names or not (names and column.names):
         return column
     if absent := [name for name in names if name not in column.names]:
-        raise ValueError(f"the data frame lacks columns that the model was fitted on: {absent}")
+        raise ValueError(
+            f"the data frame lacks columns that the model was fitted on: {absent}. Add or rename "
+            "them, or pass `to_numpy()` to go by place"
+        )
     if isinstance(column, Records):
         return Records(Fields({name: column.values.columns[name] for name in names}))
     assert isinstance(column, Vectors)

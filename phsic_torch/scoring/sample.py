@@ -13,7 +13,7 @@ from phsic_kernels.blending import are_embeddings
 from phsic_kernels.encoders.base import Side
 from phsic_kernels.features import Inputs, StackedMap, VectorMap, joint_mask
 from phsic_kernels.kernels.base import Kernel, LandmarkMap, replaced
-from phsic_kernels.kernels.delta import Delta
+from phsic_kernels.kernels.delta import CategoryMap, Delta
 from phsic_kernels.kernels.stationary import near_copies_of_one
 from phsic_kernels.scaling import RULES, Scaling, text_columns
 from phsic_torch.data.columns import Column
@@ -70,7 +70,8 @@ class Sample:
             recipe = recipe if cosine else replace(recipe, cosine=None)
             if side in labels:
                 recipe, inputs = Recipe(Delta()), self._inputs[side]
-                maps[side] = recipe.sum.fit_features(inputs, self._seed).covering(inputs)
+                none = torch.zeros(0, dtype=torch.long, device=self._device)
+                maps[side] = StackedMap([1.0], [CategoryMap(none, is_closed=True).covering(inputs)])
             elif side in self.numbers:
                 recipe = replace(recipe, main=replaced(kernel, encoder=self._encoder(side)))
                 scaling, rows = self._scaled(side, rule)

@@ -241,7 +241,7 @@ class Space:
                     f"{theirs.sum!r}{hint if repr(mine.sum) == repr(theirs.sum) else ''}"
                 )
             names = [each.names.get(side, ()) for each in (self, other)]
-            if names[0] != names[1] and not set(names[0]).isdisjoint(names[1]):
+            if all(names) and names[0] != names[1]:
                 raise ValueError(f"cannot merge models whose columns of {side} differ: {names}")
             try:
                 maps[side] = self.maps[side].union(other.maps[side])

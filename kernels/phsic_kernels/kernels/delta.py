@@ -60,13 +60,16 @@ class Delta(Kernel):
         return CategoryMap(torch.zeros(0, dtype=torch.long, device=sample.device))
 
     def restore_features(self, state: dict[str, Any]) -> "CategoryMap":
-        return CategoryMap(state["keys"])
+        return CategoryMap(state["keys"], bool(state.get("is_closed")))
 
 
 class CategoryMap(FeatureMap):
-    """One-hot features over the sorted 64-bit hashes of the values seen in training."""
+    """One-hot features over the sorted 64-bit hashes of the values seen in training.
 
-    def __init__(self, keys: Tensor) -> None:
+    Any other value has features of zero or, if the map `is_closed`, is unscorable.
+    """
+
+    def __init__(self, keys: Tensor, is_closed: bool = False) -> None:
         if keys.dtype != torch.long or keys.ndim != 1 or (keys[1:] <= keys[:-1]).any():
             raise ValueError("the categories are not sorted 64-bit keys")
         if len(keys) > MAX_CATEGORIES:
@@ -74,13 +77,16 @@ class CategoryMap(FeatureMap):
                 f"Delta keeps a column per distinct value, and there are over {MAX_CATEGORIES:,}: "
                 "count such pairs with StreamingPMI (phsic pmi --pairs)"
             )
-        self.keys, self.width = keys, len(keys)
+        self.keys, self.width, self.is_closed = keys, len(keys), is_closed
 
     def __call__(self, inputs: Inputs) -> Tensor:
-        return (_keys_of(inputs)[:, None] == self.keys).to(inputs.dtype)
+        matches = _keys_of(inputs)[:, None] == self.keys
+        if self.is_closed:
+            inputs.leave_out(~matches.any(dim=1))
+        return matches.to(inputs.dtype)
 
     def to_state(self) -> dict[str, Any]:
-        return {"keys": self.keys}
+        return {"keys": self.keys} | ({"is_closed": True} if self.is_closed else {})
 
     def covering(self, inputs: Inputs) -> Self:
         return self._with(_keys_of(inputs)[inputs.usable])
@@ -92,7 +98,7 @@ class CategoryMap(FeatureMap):
         return torch.searchsorted(union.keys.to(device), self.keys.to(device))
 
     def _with(self, keys: Tensor) -> Self:
-        return type(self)(torch.unique(torch.cat([self.keys, keys])))
+        return type(self)(torch.unique(torch.cat([self.keys, keys])), self.is_closed)
 
 
 def _keys_of(inputs: Inputs) -> Tensor:

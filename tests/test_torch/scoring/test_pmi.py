@@ -148,6 +148,20 @@ def test_labels_that_name_each_other_share_all_their_bits(names, device):
     assert len(names) > 20 or found.cka == pytest.approx(1)
 
 
+def test_a_label_has_no_pmi_until_it_is_fitted(device, tmp_path):
+    labels = np.arange(100) % 2
+    save(KernelPMI().fit(labels, labels), tmp_path / "model")
+    model = load(tmp_path / "model", device=device)
+    with pytest.warns(UserWarning, match="nan"):
+        assert model.pmi([1, 1], [1, 2]).isnan().tolist() == [False, True]
+    assert model.partial_fit([2] * 50, [2] * 50).pmi([2], [2]) > 0
+
+
+def test_a_frame_of_one_column_may_have_gaps():
+    table, labels = shops(100)
+    assert PHSIC().fit(table[["income"]], labels).n_pairs == 100
+
+
 def test_phsic_takes_zero_for_a_label():
     labels = np.arange(200) % 2
     model = PHSIC().fit(drawn("independent", 200)[0] + labels[:, None], labels)
@@ -179,8 +193,9 @@ def test_a_frame_of_numbers_alone_is_read_by_name_too(kernel, tmp_path):
     scores = model.score(xs, ys)
     assert_close(load(tmp_path / "model").score(swapped, ys), scores)
     assert_close(model.score_matrix(swapped, ys).diagonal(), scores)
-    assert_close(model.score(table.add_prefix("other "), ys), scores)
     assert_close(model.empty_copy().partial_fit(swapped, ys).score(xs, ys), scores)
+    with pytest.raises(ValueError, match="lacks columns"):
+        model.score(table.add_prefix("other "), ys)
     with pytest.raises(ValueError, match="cannot merge"):
         model.merge(KernelPMI(kernel).fit(swapped, ys))
 
