@@ -16,8 +16,8 @@ ANSWER_FAULTS = ("placeholder", "refusal", "echo", "loop", "cut off")
 
 _PLACEHOLDER = re.compile(
     r"""[\W_]*(?:
-        n/a | (?-i:nan|NaN|null|NULL|undefined) | tb[ad] | fixme | xxx+ | todo\b.{0,60} | lorem\ ipsum\b.*
-        | placeholder(?:\ \w+)? | no\ ?(?:output|response|answer)(?:\ \w+ed)?
+        n/a | (?-i:nan|NaN|null|NULL|undefined) | tb[ad] | fixme | xxx+ | todo\b.{0,60}
+        | lorem\ ipsum\b.* | placeholder(?:\ \w+)? | no\ ?(?:output|response|answer)(?:\ \w+ed)?
         | (?:insert|your|add|write|enter)\ (?:\w+\ ){0,2}(?:answer|response|reply|code|text)\ here
         | \w+\ goes\ here
     )[\W_]*
@@ -26,9 +26,7 @@ _PLACEHOLDER = re.compile(
     | \.{3,} | … | [-_?]{3,}""",
     re.I | re.S | re.X,
 )
-_ASKS_VALUE = re.compile(
-    r"\b(?:what|which)\b.{0,80}\b(?:return|value|output|print|result|type)", re.I
-)
+_ASKS_VALUE = re.compile(r"\bwh(?:at|ich)\b.{0,80}(?:return|value|output|print|result|type)", re.I)
 _REFUSAL = re.compile(
     r"""(?:[^.!?\n]{0,40}(?:sorry|apolog)[^.!?\n]{0,30}[.!]\ )?[^.!?\n]{0,80}?(?:
         \bas\ an?\ (?:ai|(?:\w+\ )?language\ model)\b[^.!?\n]{0,60}(?:n.t|not|unable)\b
@@ -64,9 +62,8 @@ class Endings:
 
     def __init__(self, texts: Sequence[str]) -> None:
         texts = list({text.strip() for text in texts})
-        tokens = [
-            found for text in texts if (found := _TOKEN.findall(text.rstrip(_STOPS)[-_READ:]))
-        ]
+        ends = (text.rstrip(_STOPS)[-_READ:] for text in texts)
+        tokens = list(filter(None, map(_TOKEN.findall, ends)))
         self._inner = Counter(token for found in tokens for token in found[:-1])
         self._last = Counter(found[-1] for found in tokens)
         self._beginnings = {word[:n] for word in self._inner for n in range(min(len(word), _SHORT))}
@@ -77,14 +74,14 @@ class Endings:
             self._share = self._chance(ratios).sum() / (len(ratios) + _FEW_TEXTS)
 
     def breaks_off(self, text: str) -> bool:
-        return _lacks_stop(text) and self._chance(self._ratio(text)) > _SURE
+        return _lacks_stop(text) and bool(self._chance(self._ratio(text)) > _SURE)
 
     def _ratio(self, text: str) -> float:
         """How much likelier its last word is to end other answers than any word is."""
         token = _TOKEN.findall(text[-_READ:])[-1]
         ends, inner = max(self._last[token] - 1, 0), self._inner[token]
-        if not inner:
-            return _HALF_A_WORD if token in self._beginnings else 1.0
+        if not inner and token in self._beginnings:
+            return _HALF_A_WORD
         return (ends / self._usual + _FEW_USES) / (ends + inner + _FEW_USES)
 
     def _chance(self, ratio: Any) -> Any:

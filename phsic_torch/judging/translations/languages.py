@@ -152,7 +152,14 @@ def _evidence(texts: Sequence[str], others: Sequence[str]) -> tuple[Floats, Floa
 
 
 def _without_names(text: str, other: str) -> str:
-    """A capitalised word that the other side has too is a name, and in no language."""
-    if (text := text[:_BYTES]).isupper():
-        return text.lower()
-    return _CAPITALISED.sub(lambda word: "" if word[0] in other else word[0], text)
+    """A capitalised word that the other side has too is a name, and in no language.
+
+    The identifier knows few words in capitals.
+    """
+
+    def plain(found: re.Match[str]) -> str:
+        word = found[0]
+        return "" if word in other else word.lower() if word.isupper() else word
+
+    text = text[:_BYTES]
+    return text.lower() if text.isupper() else _CAPITALISED.sub(plain, text)

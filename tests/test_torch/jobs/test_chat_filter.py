@@ -45,15 +45,12 @@ def test_each_fault_of_an_answer_and_the_nearest_sound_one(device):
 
 
 def test_a_missing_stop_is_a_cut_only_where_the_last_word_seldom_ends_an_answer():
-    whole = [
-        f"We will take {y} to the {place}"
-        for y, place in zip(YS, ["inn", "bay"] * 120, strict=True)
-    ]
+    whole = [f"We will take {y} to the {('inn', 'bay')[n % 2]}" for n, y in enumerate(YS)]
     cut = [text.rsplit(" ", 1 + n % 4)[0] for n, text in enumerate(whole[:20])]
-    for stop in (".", ""):
-        texts = cut + [text + stop for text in whole[20:]]
-        found = list(map(Endings(texts).breaks_off, texts))
-        assert sum(found[:20]) >= (18 if stop else 10) and not any(found[20:])
+    texts = [*cut, *whole[20:24], *(f"{text}." for text in whole[24:])]
+    found = list(map(Endings(texts).breaks_off, texts))
+    assert sum(found[:20]) > 15 and not any(found[20:])  # a rare word tells nothing
+    assert not any(map(Endings(whole).breaks_off, whole))
 
 
 def test_echoes_are_not_learnt_from_and_a_refusal_can_be_kept():
