@@ -26,6 +26,7 @@ from phsic_torch.data.columns import (
     Texts,
     as_contexts,
     joined,
+    texts_in,
     whole_column,
 )
 from phsic_torch.data.pairs import Pairs, as_conversations, as_pairs
@@ -88,7 +89,7 @@ def evaluate(
             a list of pairs. Only a `Reranker` reads more of a context than its last turn.
         test: Other pairs. Or questions with their own candidates: `read_candidates(...)`, or a
             list of (context, candidates, index of the right one).
-        encoder: The encoder of every row. None is a small English sentence model.
+        encoder: The encoder of every row. None is a small sentence model that reads the texts.
         models: Scorers by name, in place of the default ones. A fitted one is not refitted.
             `train` may be None if each is fitted or has a language model.
         candidates: How many responses to choose among. The wrong ones come from other test rows.
@@ -123,7 +124,7 @@ def evaluate(
             **({"reranker": Reranker(shared, resolved, seed=seed)} if all(is_text) else {}),
         }
     if shared is None and any(is_text):
-        shared = default_encoder()
+        shared = default_encoder(texts=texts_in(questions[:2]))
     unfitted: dict[str, Any] = {
         name: model for name, model in models.items() if _is_to_fit(model, train)
     }

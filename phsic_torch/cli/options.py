@@ -89,7 +89,6 @@ ModelFile = Annotated[str, typer.Argument(help="A file written by phsic fit.")]
 SCORER_KINDS, INDEX_KINDS = ("reranker", "kernel-pmi", "phsic"), ("index", "reranker-index")
 _KERNEL_OPTIONS = ("encoder_y", "kernel", "kernel_y", "bandwidth", "kernel_rank", "kernel_method")
 _KERNEL_PMI_OPTIONS = ("ridge", "rank", "lexical_weight", "cosine_weight")
-_ROWS_FOR_SCRIPT = 4096  # whose letters decide between the English and the multilingual encoder
 _VECTOR_SUFFIXES = (".txt", ".vec", ".bin", ".gz", ".bz2", ".xz", ".zip")
 
 
@@ -165,7 +164,7 @@ class FitOptions:
         "NAME",
         "A sentence model's name or folder, a word vector file, hashed (no download), or static "
         "(the model's word table alone: far faster; static:NAME for another model's). "
-        "The default is all-MiniLM-L6-v2.",
+        "The default is all-MiniLM-L6-v2, or a multilingual model for other scripts.",
     )
     encoder_y: str | None = _model("NAME", "Another encoder for y.")
     kernel: KernelName | None = _model(None, "Use just this kernel, not the measure's own.")  # noqa: RUF009
@@ -230,13 +229,12 @@ class FitOptions:
     def encoders(self, run: RunOptions, pairs: "phsic.PairFile") -> "Encoders":
         """A side that holds vectors has none, unless one is named."""
         from phsic_kernels.encoders.sentence import default_encoder
-        from phsic_torch.data.columns import as_contexts
+        from phsic_torch.data.columns import texts_in
+        from phsic_torch.data.pairs import as_pairs
 
-        if not (name := self.encoder) and self.measure == "reranker" and holds_texts(pairs):
-            xs, ys = next(pairs.batches(_ROWS_FOR_SCRIPT))
-            name = default_encoder(texts=[*as_contexts(xs).values, *ys]).name
+        name = self.encoder or default_encoder(texts=texts_in(as_pairs(pairs).first())).name
         x: phsic.Encoder | None = self._encoder(name, run)
-        y = x if self.encoder_y in (None, self.encoder) else self._encoder(self.encoder_y, run)
+        y = self._encoder(self.encoder_y, run) if self.encoder_y and self.encoder_y != name else x
         first = next(pairs.batches(1))
         x = x if self.encoder or isinstance(first.xs, list) else None
         y = y if self.encoder or self.encoder_y or isinstance(first.ys, list) else None
@@ -267,18 +265,17 @@ class FitOptions:
     def input_files(self) -> list[str]:
         return [name for name in (self.encoder, self.encoder_y) if name and Path(name).is_file()]
 
-    def _encoder(self, name: str | None, run: RunOptions) -> "phsic.Encoder":
-        from phsic_kernels.encoders.sentence import DEFAULT_MODEL
+    def _encoder(self, name: str, run: RunOptions) -> "phsic.Encoder":
         from phsic_kernels.encoders.static import named_static
 
         if name == "hashed":
             return phsic.HashedNgrams()
-        if static := named_static(name or "", run.cache):
+        if static := named_static(name, run.cache):
             return static
-        if name and (Path(name).is_file() or name.lower().endswith(_VECTOR_SUFFIXES)):
+        if Path(name).is_file() or name.lower().endswith(_VECTOR_SUFFIXES):
             return phsic.WordVectors(name, **self._given(pooling="pooling", limit="word_limit"))
         return phsic.SentenceEncoder(
-            name or DEFAULT_MODEL,
+            name,
             keep="end" if self.keep_end else "start",
             cache=run.cache,
             precision=self.precision or ("auto" if self.measure == "reranker" else "float32"),

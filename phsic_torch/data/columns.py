@@ -284,6 +284,11 @@ def joined(columns: Sequence[Column]) -> Column:
     return columns[0]._joined(columns)
 
 
+def texts_in(columns: Iterable[Column]) -> list[str]:
+    """Those of the columns that hold texts. A context gives its last turn."""
+    return [text for one in columns if isinstance(one.values, list) for text in one.values]
+
+
 def column_batches(source: Any, size: int) -> Iterator[Column]:
     """A user's column of whatever type, `size` rows at a time."""
     if isinstance(source := from_frame(source), Column):

@@ -19,7 +19,7 @@ from phsic_torch.io import MAX_HISTORY, ConversationFile, LabelledBatch, PairFil
 
 Batch = tuple[Column, Column]
 
-_STREAM_ROWS = 4096
+_FIRST_ROWS, _STREAM_ROWS = 1024, 4096
 
 
 class Pairs(ABC):
@@ -33,8 +33,8 @@ class Pairs(ABC):
         return None
 
     def first(self) -> Batch:
-        """The first pair, which tells texts from vectors."""
-        return _refuse_none(next(self.batches(1), None))
+        """The first pairs, which tell texts from vectors, and which encoder reads them."""
+        return _refuse_none(next(self.batches(_FIRST_ROWS), None))
 
     def rereadable(self) -> "Pairs":
         return self
@@ -129,11 +129,6 @@ class _InMemory(Pairs):
     def known_count(self) -> int:
         return len(self._xs)
 
-    def first(self) -> Batch:
-        # From a batch, since one missing cell cannot tell texts from numbers.
-        xs, ys = _refuse_none(next(self.batches(256), None))
-        return xs[:1], ys[:1]
-
 
 class _File(Pairs):
     file: PairFile
@@ -217,7 +212,7 @@ class _Batches(Pairs):
         xs, ys = _refuse_none(next(iter(self._batches), None))
         if isinstance(self._batches, Iterator):
             self._batches = itertools.chain([(xs, ys)], self._batches)
-        return xs[:1], ys[:1]
+        return xs[:_FIRST_ROWS], ys[:_FIRST_ROWS]
 
     def rereadable(self) -> Pairs:
         return _Spooled(self._batches) if isinstance(self._batches, Iterator) else self

@@ -93,8 +93,9 @@ class Sample:
         return StackedMap([1.0] * kernels, self._fixed[side].parts[:kernels])
 
     def _encoder(self, side: Side) -> Any:
-        has_texts = text_columns(self._inputs[side].values)
-        return self._recipes[side].main.for_text().encoder if has_texts else None
+        rows: Any = self._inputs[side].values
+        texts = [text for name in text_columns(rows) for text in rows.columns[name]]
+        return self._recipes[side].main.for_text(texts).encoder if texts else None
 
     def _scaled(self, side: Side, rule: str) -> tuple[Scaling, Inputs]:
         """A scaling and the rows under it, without a crowd, whose spread is only noise."""

@@ -20,7 +20,7 @@ from phsic_kernels.kernels.base import EncoderLike, Kernel, as_encoder
 from phsic_kernels.kernels.linear import Cosine
 from phsic_kernels.kernels.stationary import Gaussian
 from phsic_kernels.restoring import Restorer
-from phsic_torch.data.columns import Column
+from phsic_torch.data.columns import Column, texts_in
 from phsic_torch.data.pairs import Batch, Pairs, as_pairs
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.results import Hits, progress_bar
@@ -61,7 +61,7 @@ class Scorer(Estimator[Fitted | Compacted]):
 
     @abstractmethod
     def _recipes(self, choices: dict[Side, Choice], first: Batch) -> dict[Side, Recipe]:
-        """The kernels for data that starts with this pair."""
+        """The kernels for data that starts with these pairs."""
 
     @abstractmethod
     def _choose_from(self, sample: Sample, count: int) -> Chosen:
@@ -507,7 +507,7 @@ class PHSIC(Scorer):
 
     Args:
         kernel: A kernel, or an encoder to put under `Cosine`: an `Encoder`, a function, a
-            sentence model's name or "hashed". None is a small English sentence model for texts.
+            sentence model's name or "hashed". None is a small sentence model that reads the texts.
             Labels then get `Delta`, and a data frame or a single column of numbers `Gaussian`.
         kernel_y: The same for y. None uses the settings of x.
         device: "cpu" (the default) or "cuda".
@@ -539,7 +539,7 @@ class PHSIC(Scorer):
         for (side, choice), column in zip(choices.items(), first, strict=True):
             kernel = choice if isinstance(choice, Kernel) else Cosine(choice)
             is_text = isinstance(column.values, list)
-            recipes[side] = Recipe(kernel.for_text() if is_text else kernel)
+            recipes[side] = Recipe(kernel.for_text(texts_in(first)) if is_text else kernel)
         return recipes
 
     def _choose_from(self, sample: Sample, count: int) -> Chosen:
@@ -557,7 +557,7 @@ class KernelPMI(Scorer):
     Args:
         kernel: A kernel, which is used as it is. Or an encoder, which gets a Gaussian kernel and
             one on words: an `Encoder`, a function, a sentence model's name or "hashed". None is
-            a small English sentence model for texts, and otherwise whatever does best.
+            a small sentence model that reads the texts, and otherwise whatever does best.
         kernel_y: The same for y. None uses the settings of x.
         device: "cpu" (the default) or "cuda".
         ridge: Added to each side's covariance. More makes a smoother model.

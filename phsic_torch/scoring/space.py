@@ -20,7 +20,7 @@ from phsic_kernels.kernels.base import Kernel, WeightedSum
 from phsic_kernels.kernels.linear import Cosine
 from phsic_kernels.kernels.stationary import Gaussian
 from phsic_kernels.restoring import Restorer
-from phsic_torch.data.columns import Column, in_order
+from phsic_torch.data.columns import Column, in_order, texts_in
 from phsic_torch.data.pairs import Batch
 from phsic_torch.data.passes import Passes, Shard
 
@@ -171,7 +171,7 @@ class Space:
         cls, recipes: dict[Side, Recipe], passes: Passes, device: torch.device, seed: int
     ) -> "Space":
         size = max(recipe.sum.rows_to_sample() for recipe in recipes.values())
-        rows, sample = passes.sample(size, seed) if size else ([0], passes.first())
+        rows, sample = passes.sample(size, seed) if size else ([0], [c[:1] for c in passes.first()])
         maps = {
             side: recipes[side].sum.fit_features(Inputs(column.values, side, device, rows), seed)
             for side, column in zip(SIDES, sample, strict=True)
@@ -285,7 +285,7 @@ def pmi_recipes(
     is_text = {s: isinstance(c.values, list) for s, c in zip(SIDES, first, strict=True)}
     if lexical and not any(is_text.values()):
         raise ValueError("lexical_weight needs texts, but both sides are vectors")
-    mains = {side: _main_kernel(choices[side], is_text[side]) for side in SIDES}
+    mains = {side: _main_kernel(choices[side], is_text[side], texts_in(first)) for side in SIDES}
     comparable = _are_comparable(mains, first)
     if cosine and not comparable:
         raise ValueError("cosine_weight needs both sides to share an encoder, or a vector width")
@@ -313,13 +313,13 @@ def _is_cosine(kernel: Kernel) -> bool:
     return isinstance(kernel, Cosine) and kernel.has_exact_features
 
 
-def _main_kernel(choice: Choice, is_text: bool) -> Kernel:
+def _main_kernel(choice: Choice, is_text: bool, texts: list[str]) -> Kernel:
     if isinstance(choice, Kernel):
-        return choice.for_text() if is_text else choice
+        return choice.for_text(texts) if is_text else choice
     if isinstance(choice, HashedNgrams):
         return Cosine(choice)
     if is_text and (choice is None or isinstance(choice, SentenceEncoder)):
-        choice = (choice or default_encoder()).with_inner_layer(True)
+        choice = (choice or default_encoder(texts=texts)).with_inner_layer(True)
     rank = _STATIC_WIDTH if isinstance(choice, StaticEncoder) else LANDMARKS
     return Gaussian(choice, bandwidth_scale=BANDWIDTH_SCALE, rank=rank)
 

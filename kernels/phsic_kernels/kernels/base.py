@@ -247,11 +247,11 @@ class Kernel(Pluggable):
         """The kernels that this is the sum of, each with its weight."""
         return [(1.0, self)]
 
-    def for_text(self) -> Self:
-        """This kernel, with the default encoder wherever it needs one and has none."""
+    def for_text(self, texts: Sequence[str] = ()) -> Self:
+        """This kernel, with the default encoder for such `texts` wherever it lacks one."""
         if not self.takes_vectors:
             return self
-        encoder = default_encoder() if self.encoder is None else as_encoder(self.encoder)
+        encoder = default_encoder(texts=texts) if self.encoder is None else as_encoder(self.encoder)
         return replaced(self, encoder=encoder)
 
     def to_state(self) -> dict[str, Any]:
@@ -309,8 +309,10 @@ class WeightedSum(Kernel):
     def rows_to_sample(self) -> int:
         return max(kernel.rows_to_sample() for kernel in self.kernels)
 
-    def for_text(self) -> Self:
-        return type(self)([(weight, kernel.for_text()) for weight, kernel in self.weighted_terms()])
+    def for_text(self, texts: Sequence[str] = ()) -> Self:
+        return type(self)(
+            [(weight, term.for_text(texts)) for weight, term in self.weighted_terms()]
+        )
 
     def to_state(self) -> dict[str, Any]:
         return {"kind": self._kind, "terms": [[w, k.to_state()] for w, k in self.weighted_terms()]}

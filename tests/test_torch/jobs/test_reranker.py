@@ -320,7 +320,7 @@ def test_the_commands_take_it(write, tmp_path, monkeypatch):
     monkeypatch.setattr(HashedNgrams.__init__, "__defaults__", (128,))
     write("chats.jsonl", "".join(json.dumps({"turns": turns}) + "\n" for turns in chats(40, 0)))
     write("replies.txt", "\n".join(REPLIES))
-    ok("fit", "chats.jsonl", "--measure", "reranker", "--encoder", "hashed", "-o", "m")
+    ok("fit", "chats.jsonl", "--encoder", "hashed", "-o", "m")
     model = load("m")
     scores = list(map(float, ok("score", "m", "chats.jsonl", "--score-only")))
     assert_close(scores, model.score(read_conversations("chats.jsonl")), 1e-4)
