@@ -26,7 +26,8 @@ _COMMON = 0.01  # the share of texts in which the coarse view's words occur
 _FOLDS, _SPOILT_PER_FOLD, _ROUNDS, _LONGEST = 4, 750, 5, 1000
 _SLOPPY = 0.15  # the share of examples that lose their capitals, and again their last stop
 _LEAST_PIECES, _PRIOR, _STEPS = 3, 10.0, 150
-_LENIENCE, _STRICTNESS = 1.0, 2.0
+_LENIENCE = 1.0
+_JUMBLED, _CUT_OFF = 1.0, 0.5  # how much each counts. Real chat often lacks its last stop
 
 _OF_A_VIEW = ("mean", "losses", "least", "first", "last", "last but one", "rare", "repeated")
 _NAMES = (*(f"{v}: {what}" for v in ("words", "coarse") for what in _OF_A_VIEW), "length")
@@ -191,7 +192,8 @@ class Fluency:
 
     def penalties(self, texts: Sequence[str]) -> Tensor:
         """What each text's form adds to a reply's log-odds: next to nothing if it is sound."""
-        return _STRICTNESS * logsigmoid(self.logits(texts) + _LENIENCE).sum(dim=1)
+        jumbled, cut_off = logsigmoid(self.logits(texts) + _LENIENCE).T
+        return _JUMBLED * jumbled + _CUT_OFF * cut_off
 
     def to_state(self) -> dict[str, Any]:
         return {name: [dict(vars(one)) for one in parts] for name, parts in vars(self).items()}

@@ -1,7 +1,7 @@
 """Rules that need no fit: a reply must add something to its context, and must not go in circles.
 
-Words are compared without case or punctuation. The lists only refine the rules, which hold in
-any language.
+Words are compared without case or punctuation. The rules hold in any language, but their
+exceptions, such as a greeting that is returned, need the lists.
 """
 
 import functools
@@ -21,13 +21,16 @@ PENALTY = 30.0  # what an echo or a loop takes from a reply's log-odds
 
 _FILLERS = "so well oh ah um uh hmm er erm really just actually basically anyway"
 _GREETINGS = """hi hello hey there bye goodbye good morning afternoon evening night cheers
-    hallo tschüss bonjour salut hola adiós ciao olá привет 你 您 好 再 见"""
+    merry christmas happy new year holidays nice to meet see you later soon tomorrow take care
+    hallo tschüss guten morgen tag abend bonjour bonsoir salut hola adiós buenos días ciao olá
+    привет 你 您 好 再 见 こんにちは こんばんは おはよう さようなら 안녕하세요"""
 _STANCES = """yes yeah yep no nope not never dont doesnt didnt isnt wasnt cant wont too also
     ja nein nicht oui non pas sí sim não да нет не 不 没 也 对"""
 _CONFIRMATIONS = f"{_STANCES} ok okay sure right correct please thanks thank you"
 # What changes when a statement is asked back.
 _PERSONS = """i im ive id ill me my mine we our you youre youve youd youll your yours
     am is are was were do does did have has can will would said say mean"""
+_CHOICES, _DIGITS = "or oder ou или", "0 1 2 3 4 5 6 7 8 9"
 _QUESTION_MARKS = ("?", "？", "؟")
 _OPENS_QUESTION = regex.compile(r"(?i)\W*(?:wh(?:at|en|ere|o|ich|y)|how)\b[^,.!]*.?$")
 _PUNCTUATION = regex.compile(r"\p{P}+|(\p{S})(?=\1)")  # and all but one of a row of emoji
@@ -137,6 +140,8 @@ def echoes(turns: Words, slots: Tensor, replies: Words, rows: Tensor) -> Tensor:
     said, size = turns.sizes[slots][:, None], replies.sizes[rows][..., None]
     is_last = torch.arange(slots.shape[1], device=slots.device) == 0
     greets, confirms = (replies.only(w)[rows][..., None] for w in (_GREETINGS, _CONFIRMATIONS))
+    was_returned = (turns.only(_GREETINGS)[slots] & (slots >= 0))[:, 1:2].any(dim=1)
+    greets = greets & ~was_returned[:, None, None]
     possible = (slots >= 0)[:, None] & ~greets.where(is_last, confirms) & (size <= 1.25 * said + 1)
     possible &= (size >= _LEAST_COPIED * said) | replies.asks[rows][..., None]
     context, reply, age = possible.nonzero().T
@@ -174,7 +179,9 @@ def _repeats(turns: Words, turn: Tensor, replies: Words, reply: Tensor, is_last:
     rewords = is_last & match.is_most & (match.copied > _SHORT) & ~match.informs
     rewords &= match.new <= 1 + _MOST_NEW * match.copied
     rewords &= ~(may_answer & (closed | ~match.opens_alike))
-    return match.is_ordered & (copies | rewords)
+    # "Tea or coffee first?" is answered by "Tea first."
+    offers, keeps = (words.count(words.among(_CHOICES)) > 0 for words in (turns, replies))
+    return match.is_ordered & (copies | rewords) & ~(may_answer & offers[turn] & ~keeps[reply])
 
 
 def _matched(turns: Words, turn: Tensor, replies: Words, reply: Tensor) -> _Match:
@@ -213,5 +220,5 @@ def loops(texts: Words) -> Tensor:
         stop = (2 * start - before).minimum(stops[start])
         is_copy = (totals[stop] - totals[start] == totals[start] - totals[before]).long()
         edges.index_add_(0, start, is_copy).index_add_(0, stop, -is_copy)
-    looped = texts.count(edges.cumsum(0)[:-1] > 0)
+    looped = texts.count((edges.cumsum(0)[:-1] > 0) & ~texts.among(_DIGITS))
     return looped >= (_LEAST_LOOPED_SHARE * texts.sizes).clamp(min=_LEAST_LOOPED)

@@ -23,7 +23,10 @@ ECHOES = [
     (["My favourite film is Alien."], "Is your favourite film Alien?"),
     (["Yes."], "Yes."),
     (["Hi.", "Seen any films?"], "Hi."),
+    (["Hi.", "Hello."], "Hello."),
     (["Really?"], "Really?"),
+    (["The checking or savings account?"], "the checking or savings account"),
+    (["See you at the station."], "See you at the station."),
     (["末班车是几点？"], "末班车是几点"),
 ]
 REPLIES = [
@@ -37,7 +40,9 @@ REPLIES = [
     (["The film was great."], "No, the film was not great."),
     (["The red one or the blue one?"], "The blue one."),
     (["Hi, how are you?"], "Great, how are you?"),
+    (["The checking or savings account?"], "The checking account."),
     (["Good morning!"], "Good morning."),
+    *(([text], text) for text in ("Merry Christmas!", "See you tomorrow!", "こんにちは")),
     (["Tea?", "Yes, please.", "With milk?"], "Yes, please."),
     (["末班车是几点？"], "末班车是十点。"),
     ([""], ""),
@@ -79,7 +84,7 @@ def test_words_of_one_turn_are_an_echo_if_they_are_most_of_it_and_in_order(monke
             ["No, no, no!", "I know, I know.", "Bus 1 is red, bus 2 is red, bus 3 is red.", ""],
             False,
         ),
-        (["It is at ten.", "It is at ten."], False),
+        (["It is at ten.", "It is at ten.", "It is 0 0 0 0 0 7."], False),
     ],
 )
 def test_a_loop_says_a_phrase_again_at_once(texts, expected, device):
