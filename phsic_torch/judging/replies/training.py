@@ -84,7 +84,7 @@ class Trial(NamedTuple):
     logits: Tensor  # from a fit that left them out, before the guards; NaN for an empty place
 
 
-class Survey(NamedTuple):
+class RowFacts(NamedTuple):
     """What one pass tells of every row."""
 
     is_new: Any  # whether no earlier row is the same
@@ -93,7 +93,7 @@ class Survey(NamedTuple):
     has_negatives: Any
 
     @classmethod
-    def of(cls, pairs: Passes) -> "Survey":
+    def of(cls, pairs: Passes) -> "RowFacts":
         pairs.allow_rereading()
         rows, replies, has_negatives = np.hstack(pairs.each("reading", _fingerprints))
         is_new, has_new_reply = np.zeros((2, len(rows)), bool)
@@ -118,8 +118,8 @@ def fit_reranker(
     pairs: Passes, encoder: Encoder | None, device: torch.device, seed: int
 ) -> tuple[FittedReranker, Trial]:
     """A row that is repeated counts once, or the judges would meet pairs that the kernel knows."""
-    survey = Survey.of(pairs)
-    if len(distinct := np.flatnonzero(survey.is_new)) < _LEAST_PAIRS:
+    facts = RowFacts.of(pairs)
+    if len(distinct := np.flatnonzero(facts.is_new)) < _LEAST_PAIRS:
         raise TooFewPairsError(f"{_TOO_FEW}: got {len(distinct)} that differ")
     drawn = np.random.default_rng(seed).permutation(distinct)[:_SAMPLE_ROWS]
     contexts, replies = cast(tuple[Contexts, Texts], pairs.rows_at(drawn))
@@ -132,11 +132,11 @@ def fit_reranker(
         solver = replace(solver, rank=_STATIC_RANK, ridge_pairs=ridge)
     history = History.fit(space, solver, contexts[:_HISTORY_ROWS])
 
-    positions, held = _held_out(pairs, survey, most_held, seed)
+    positions, held = _held_out(pairs, facts, most_held, seed)
     folds = [np.flatnonzero(held.folds == fold) for fold in np.unique(held.folds)]
     shards = (Shard(as_pairs(held.contexts[rows], held.replies[rows])) for rows in folds)
     parts = [history.gathered(np.ones(len(positions), bool), shard) for shard in shards]
-    others = survey.is_new.copy()
+    others = facts.is_new.copy()
     others[positions] = False
     rest = pairs.total("fitting", functools.partial(history.gathered, others), added)
     moments, tally = functools.reduce(added, parts, rest)
@@ -147,7 +147,7 @@ def fit_reranker(
     if moments.count < _FEW_PAIRS:
         warn(f"{moments.count} pairs are few for a Reranker: trust its scores from a few hundred")
 
-    count_terms = functools.partial(_rarity, survey.has_new_reply, device)
+    count_terms = functools.partial(_rarity, facts.has_new_reply, device)
     rarity = pairs.total("counting words", count_terms, operator.add).of_common_terms()
     direction, left_out = _against_negatives(history, moments, held)
     signals = Signals(*history.solve(moments, direction), rarity, direction[:0])
@@ -163,7 +163,7 @@ def fit_reranker(
     values, weights, familiarity, sources = map(torch.cat, zip(*groups, strict=True))
     judges, wrong = _fit_judges(values, weights, familiarity, signals.has_history, seed)
     mismatched = quantiles(judges.logits(wrong).sort().values, _QUANTILES)
-    count = moments.count + len(survey.is_new) - len(distinct)
+    count = moments.count + len(facts.is_new) - len(distinct)
     trial = _trial(held, sources, judges, values, weights)
     return FittedReranker(signals, judges, count, mismatched, probes), trial
 
@@ -272,18 +272,18 @@ class History:
         return form, moments.means["x"].float() @ x
 
 
-def _held_out(passes: Passes, survey: Survey, most: int, seed: int) -> tuple[Positions, HeldOut]:
+def _held_out(passes: Passes, facts: RowFacts, most: int, seed: int) -> tuple[Positions, HeldOut]:
     """Whole blocks of rows, since neighbours often come from one conversation or one document.
 
     One fold is enough where the pairs are many. Pairs with negatives are held out first.
     """
-    generator, order = np.random.default_rng(seed), np.flatnonzero(survey.is_new)
+    generator, order = np.random.default_rng(seed), np.flatnonzero(facts.is_new)
     # A reply that many rows share will be known in use, so no block may take all its rows away.
-    is_shared, count = survey.has_shared_reply[order], len(order)
+    is_shared, count = facts.has_shared_reply[order], len(order)
     order[is_shared] = generator.permutation(order[is_shared])
     size = min(max(count // (4 * _FOLDS), 1), _LONGEST_BLOCK)
     ranks = generator.permutation(-(-count // size))
-    first = np.flatnonzero(survey.has_negatives[order])
+    first = np.flatnonzero(facts.has_negatives[order])
     first = first[np.argsort(ranks[first // size], kind="stable")][:_MOST_WITH_NEGATIVES]
     per_fold = max(1, min(len(ranks) // _FOLDS, most // size))
     folds = min(math.ceil(max(_LEAST_HELD, len(first)) / (per_fold * size)), _FOLDS)
