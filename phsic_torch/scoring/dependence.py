@@ -10,7 +10,7 @@ from phsic_kernels.features import VectorMap, joint_mask
 from phsic_kernels.scaling import Fields
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Passes
-from phsic_torch.scoring.held_out import LEAST_PAIRS, moments_of
+from phsic_torch.scoring.held_out import LEAST_PAIRS
 from phsic_torch.scoring.independence import debiased_cka
 from phsic_torch.scoring.scorer import KernelLike, KernelPMI
 from phsic_torch.scoring.space import LEFT_OUT, Space
@@ -112,4 +112,4 @@ def _cka(space: Space, passes: Passes, seed: int) -> float:
         each = each / (each.abs().max() or 1)
         # Where there are more columns than rows, fewer have the same inner products.
         features[side] = torch.linalg.qr(each.T, "r").R.T if each.shape[1] > len(each) else each
-    return debiased_cka(moments_of(features), dict(features))
+    return debiased_cka(*features.values())

@@ -22,7 +22,7 @@ from phsic_torch.scoring.space import SCORED_NAN, SIDES, Rows, Space, Tally
 Batches = Iterator[tuple[Column, Tensor, Tensor]]  # rows, their vectors, and which are usable
 
 TOO_LARGE = "the vectors are too large to multiply: scale them down, or use float64"
-NO_SCORE = "the pair has a blank text or no known word, so it has no score"
+NO_SCORE = "the pair has a blank text or no known word or label, so it has no score"
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,11 @@ class Fold:
         return [form.vectors_of_features(self.features(features)[side], side) for side in SIDES]
 
     def moments(self, features: Sided) -> Moments:
-        return moments_of(_rows_of(features, self.rows))
+        own = _rows_of(features, self.rows)
+        widths = {side: rows.shape[1] for side, rows in own.items()}
+        moments = Moments.empty(widths, PMISolver.comoments, own["x"].device)
+        moments.absorb(own, torch.promote_types(own["x"].dtype, own["y"].dtype))
+        return moments
 
 
 class Calibration(NamedTuple):
@@ -57,13 +61,6 @@ class Calibration(NamedTuple):
     link: Link
     bits: float
     error: float
-
-
-def moments_of(features: Sided) -> Moments:
-    widths = {side: rows.shape[1] for side, rows in features.items()}
-    moments = Moments.empty(widths, PMISolver.comoments, features["x"].device)
-    moments.absorb(features, torch.promote_types(features["x"].dtype, features["y"].dtype))
-    return moments
 
 
 def _rows_of(features: Sided, rows: Any) -> Sided:

@@ -78,30 +78,19 @@ def shuffled_tail(
     return tail.where(variance > 0, 1)
 
 
-def debiased_cka(moments: Moments, sample: dict[str, Tensor]) -> float:
-    """The centred kernel alignment: about 0 for unrelated sides of any width, and 1 for twins.
+def debiased_cka(x: Tensor, y: Tensor) -> float:
+    """The linear centred kernel alignment: about 0 if unrelated, at any width, and 1 for twins."""
+    n, x, y = len(x), x - x.mean(dim=0), y - y.mean(dim=0)
 
-    It takes the arguments of `p_value`, but the moments must hold "xx" and "yy".
-    """
-    n, lengths, traces = moments.count, {}, {}
-    if n < 4:
-        return math.nan
-    for side, rows in sample.items():
-        width = rows.shape[1]
-        squares = (rows.double() - moments.means[side][:width]).square().sum(dim=1)
-        lengths[side], traces[side] = (
-            squares - squares.mean(),
-            moments.variances(side)[:width].sum(),
-        )
-
-    def unbiased(a: str, b: str) -> float:
+    def unbiased(a: Tensor, b: Tensor) -> float:
         """HSIC, less its mean over shuffles and less each row's product with itself."""
-        covariance = moments.covariance(a + b)[: sample[a].shape[1], : sample[b].shape[1]]
-        own = (lengths[a] * lengths[b]).mean() / (n - 2)
-        return float(covariance.square().sum() - traces[a] * traces[b] / (n - 1) - own)
+        of_a, of_b = a.square().sum(dim=1), b.square().sum(dim=1)
+        usual = of_a.mean() * of_b.mean()
+        own = ((of_a * of_b).mean() - usual) / (n - 2)
+        return float((a.T @ b / n).square().sum() - usual / (n - 1) - own)
 
-    x, y = unbiased("x", "x"), unbiased("y", "y")
-    return min(1.0, unbiased("x", "y") / math.sqrt(x) / math.sqrt(y)) if min(x, y) > 0 else 0.0
+    xx, yy = unbiased(x, x), unbiased(y, y)
+    return min(1.0, unbiased(x, y) / math.sqrt(xx) / math.sqrt(yy)) if min(xx, yy) > 0 else 0.0
 
 
 def off_diagonal(gram: Tensor) -> Tensor:

@@ -87,7 +87,7 @@ class Tally:
         if self.unscorable and consequence:
             warn(
                 f"{self.unscorable:,} of {self.rows:,} rows have a blank text, no known word or "
-                f"a zero vector: {consequence}"
+                f"label, or a zero vector: {consequence}"
             )
         if self.truncated:
             warn(

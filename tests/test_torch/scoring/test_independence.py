@@ -108,8 +108,7 @@ def test_unbiased_hsic_and_cka_are_their_definitions(slope, device):
     xy, xx, yy = unbiased_hsic(x, y), unbiased_hsic(x, x), unbiased_hsic(y, y)
     loss = hsic(torch.from_numpy(x).to(device), y, Linear(), unbiased=True)
     assert loss.item() == pytest.approx(xy)
-    fitted = KernelPMI(Linear(), device=device).fit(x, y).fitted()
-    cka = debiased_cka(fitted.moments, fitted.reference.features)
+    cka = debiased_cka(*(torch.from_numpy(side).to(device) for side in (x, y)))
     assert cka == pytest.approx(xy / np.sqrt(xx * yy))
     assert cka == pytest.approx(slope / 2, abs=0.05)
 
