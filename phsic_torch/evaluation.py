@@ -182,7 +182,8 @@ def _pairs(data: Any) -> Pairs:
 
 def _with_echoes(questions: Questions) -> Questions:
     """With one more candidate for each context: its own last turn."""
-    texts = Texts([*questions.responses.values, *questions.contexts.values])
+    last_turns: Any = questions.contexts.values
+    texts = Texts([*questions.responses.listed(), *last_turns])
     responses, places = texts.distinct()
     candidates = torch.column_stack([questions.candidates, places[len(questions.responses) :]])
     return questions._replace(responses=responses, candidates=candidates)
@@ -202,7 +203,8 @@ def _scores(model: Scorer | ReplyScorer[Any], questions: Questions) -> Tensor:
 
 def _bm25(questions: Questions, corpus_size: int, device: torch.device) -> Tensor:
     """Of the last turn, with the word statistics of the first responses, which are no echoes."""
-    queries, replies = (Bags.of(list(side.values), device) for side in questions[:2])
+    sides: list[Any] = [side.values for side in questions[:2]]
+    queries, replies = (Bags.of(texts, device) for texts in sides)
     rarity = Rarity.of(replies[torch.arange(corpus_size, device=device)])
     blocks = torch.split(torch.arange(len(queries.sizes), device=device), _BATCH_ROWS // 8)
     candidates = questions.candidates.to(device)
@@ -226,7 +228,8 @@ def _warn_of_leak(pairs: Pairs, questions: Questions) -> None:
     rights = (responses[row] for row in questions.candidates[:, 0].tolist())
     unseen = Counter(zip(contexts, rights, strict=True))
     for xs, ys in pairs.batches(_BATCH_ROWS):
-        for pair in unseen.keys() & zip(xs.values, ys.values, strict=True):
+        sides: list[Any] = [xs.values, ys.values]
+        for pair in unseen.keys() & zip(*sides, strict=True):
             del unseen[pair]
     leaked = len(contexts) - unseen.total()
     if leaked > _HARMLESS_LEAK * len(contexts):

@@ -202,7 +202,8 @@ class Estimator(Summarised, ABC, Generic[Fit]):
 def ranked(scores: Tensor, order: Tensor, top_k: int | None, documents: Column | None) -> Hits:
     """The first hits in this order, with their texts if the `documents` are given."""
     order = order[: None if top_k is None else whole_number("top_k", top_k, 0)]
-    text = None if documents is None else documents.values.__getitem__
+    rows: Any = documents and (documents.listed() if documents.names else documents.values)
+    text = rows.__getitem__ if documents else None
     return as_hits(order.tolist(), scores[order].tolist(), text)
 
 

@@ -221,7 +221,7 @@ class Fitted:
 
     def to_state(self) -> dict[str, Any]:
         statistics = {"moments": self.moments.to_state(), "reference": vars(self.reference)}
-        state = {
+        state: dict[str, Any] = {
             "statistics": statistics,
             "form": self.form.to_state() if self.count >= 2 else None,
         }

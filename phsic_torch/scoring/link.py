@@ -83,7 +83,7 @@ def _knots(values: Floats, true: int, bends: int) -> Floats:
     shares = 1 / (1 + np.exp(-np.linspace(-1, 1, bends + 2)[1:-1] * (2 + bends / 4)))
     inner, low, high = np.quantile(values[:true], shares), values.min(), values.max()
     gaps = np.minimum(np.diff(inner, prepend=low), high - inner)
-    return np.r_[low, inner[gaps > 1e-6 * (high - low)], high if high > low else low + 1]
+    return np.hstack([low, inner[gaps > 1e-6 * (high - low)], high if high > low else low + 1])
 
 
 def _rising_logits(

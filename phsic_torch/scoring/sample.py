@@ -102,6 +102,7 @@ class Sample:
         if (side, rule) not in self._scalings:
             usual = np.flatnonzero(~self._crowd | (self._crowd.cumsum() <= _CROWD_KEPT))
             inputs = Inputs(self._columns[side][usual].values, side, self._device)
+            assert not isinstance(inputs.values, list)
             scaling = Scaling.fit(inputs.values, rule, self._device)
             rows = inputs.scaled(scaling, self._encoder(side)).float()
             self._scalings[side, rule] = scaling, Inputs(rows, side, self._device)
@@ -135,7 +136,7 @@ class Sample:
             sides[side] = self._inputs[side].scaled(scaling, self._encoder(side))[usable]
         groups = np.full(len(sides["x"]), -1)
         others = ~self._crowd[usable.numpy(force=True)]
-        by_nature = all(self._repeats_by_nature(side, rows) for side, rows in sides.items())
+        by_nature = all(self._repeats_by_nature(side, sides[side]) for side in SIDES)
         sides = {side: rows.cpu()[torch.from_numpy(others)] for side, rows in sides.items()}
         groups[others] = copy_groups(sides, by_nature, self._seed)
         return folds_of(groups), self._is_whole or len(set(groups)) > 0.98 * len(groups)

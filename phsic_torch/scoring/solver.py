@@ -274,7 +274,7 @@ def shaped(form: Form, shape: str) -> Form:
     """
     if shape == "gaussian":
         return form
-    s, matrices = form.correlations, {}
+    s, matrices = form.correlations, dict(form.matrices)
     if shape == "ratio":
         return replace(form, gains=s, penalties=s * 0, cosine_weight=0.0, constant=1.0)
     for side, matrix in form.matrices.items():

@@ -256,8 +256,9 @@ class Space:
         return replace(self, maps=maps, device=device)
 
     def to_state(self) -> dict[str, Any]:
-        state = {s: self.recipes[s].to_state() | {"map": self.maps[s].to_state()} for s in SIDES}
-        for side, each in state.items():
+        state: dict[str, Any] = {}
+        for side in SIDES:
+            each = state[side] = self.recipes[side].to_state() | {"map": self.maps[side].to_state()}
             if self.names.get(side):
                 each["columns"] = list(self.names[side])
             if "scaling" in each["map"]["parts"][0]:  # which an older release would overlook

@@ -178,6 +178,9 @@ def test_a_table_is_read_by_its_columns_names(scorer, device):
     scores = model.score(table, labels)
     assert_close(model.score(table[["income", "colour"]], labels), scores)
     assert_close(model.score(table[:1], labels[:1]), scores[:1], 1e-4)
+    backwards = scorer(device=device).fit(labels, table)
+    assert backwards.rank(0, table, return_documents=True)[0]["text"]["colour"] == "red"
+    assert backwards.index(table).search([0], top_k=1)
     with pytest.raises(ValueError, match=r"lacks columns.*income"):
         model.score(table.rename(columns={"income": "wage"}), labels)
     with pytest.raises(ValueError, match="no kernel named"):
