@@ -159,7 +159,8 @@ class Gaussian(StationaryKernel):
             a sentence model. By default a small English one. Given vectors bypass it.
         bandwidth: The distance over which similarity fades: a positive number, or a rule that
             finds one from the training data. "median" is the median distance between rows;
-            "scott" and "silverman" are the rules of density estimation.
+            "scott" is s m^(-1/(d+4)), for m sampled rows of width d whose deviations have the
+            norm s; "silverman" has m (d+2) / 4 in place of m.
         bandwidth_scale: A positive factor on the bandwidth.
         rank: The most features, from 1 to 16,384. More is closer to the exact kernel, and slower.
         method: How the features are made: "landmarks" (from rows drawn as far as they are
@@ -230,7 +231,8 @@ class Laplacian(StationaryKernel):
             a sentence model. By default a small English one. Given vectors bypass it.
         bandwidth: The distance over which similarity fades: a positive number, or a rule that
             finds one from the training data. "median" is the median distance between rows;
-            "scott" and "silverman" are the rules of density estimation.
+            "scott" is s m^(-1/(d+4)), for m sampled rows of width d whose deviations have the
+            norm s; "silverman" has m (d+2) / 4 in place of m.
         bandwidth_scale: A positive factor on the bandwidth.
         rank: The most features, from 1 to 16,384. More is closer to the exact kernel, and slower.
         method: How the features are made: "landmarks" (from rows drawn as far as they are
