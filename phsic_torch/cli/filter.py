@@ -135,9 +135,9 @@ def _scoring(
 def _summarise(result: "phsic.FilterResult") -> None:
     counts = result.counts
     if isinstance(result.model, phsic.TranslationScorer):
-        say("languages: x is {}, y is {}".format(*result.model.languages))
+        say("languages: x should be {}, and y {}".format(*result.model.languages))
     if result.bad_share is not None:
-        say(f"an estimated {result.bad_share:.1%} of the {result.unit}s are bad: cutting there")
+        say(f"an estimated {result.bad_share:.1%} of the {result.unit}s are bad")
     kept = counts.pop("kept")
     cut = f", those scoring {result.cut:.4g} or more" if kept else ""
     say(f"kept {kept:,} of {len(result.kept):,} {result.unit}s{cut}")

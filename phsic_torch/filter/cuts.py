@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from phsic_torch.scoring.form import best_first
 _LEVELS = np.geomspace(0.02, 0.9, 24)
 _STANDARD_ERRORS = 3  # wide, or the least of many levels would be one that is low by chance
 _LOWEST_CUT, _PLAINLY_BAD, _SURE = -3.0, -2.0, 2.5  # log-odds
-_STRONG = 0.01
+_FEWEST_BELOW, _FEW_PAIRS, _STRONG = 60, 400, 0.01
 _LEAST_WINS = 0.56  # ROC-AUC against shuffled pairs
 _SHIFTS, _SHIFTED_ROWS, _SHIFTED_GAIN = (1, -1, 2, -2, 3, -3), 20_000, 0.4
 
@@ -40,18 +41,11 @@ class Cut:
     def is_open(self) -> bool:
         return self.keep is None and self.threshold is None
 
-    def count(self, scores: Tensor, shuffled: Tensor | None = None) -> int:
-        """How many to keep. NaN marks those that cannot be kept.
-
-        An open cut drops the share that seems mismatched, by the scores of `shuffled` pairs.
-        """
-        usable, least = scores[~scores.isnan()].double(), float(self.threshold or 0)
+    def count(self, scores: Tensor) -> int:
+        """How many to keep, under a cut that is not open. NaN marks those that cannot be kept."""
         if self.keep is not None:
-            return min(round(self.keep * len(scores)), len(usable))
-        if self.is_open and shuffled is not None:
-            dropped = round(mismatched_share(usable, shuffled) * len(usable))
-            least = float(usable.sort().values[dropped]) if dropped < len(usable) else math.inf
-        return int((usable >= least).sum())
+            return min(round(self.keep * len(scores)), int((~scores.isnan()).sum()))
+        return int((scores.double() >= float(self.threshold or 0)).sum())
 
 
 def best(scores: Tensor, count: int) -> Tensor:
@@ -65,25 +59,47 @@ def mismatched_share(scores: Tensor, shuffled: Tensor) -> float:
 
     Good pairs down there make that too high, the more so at a higher level; at a lower one few
     pairs are counted. So it takes the level at which the estimate's upper bound is least or, for a
-    strong scorer, the highest level that agrees with that one.
+    strong scorer, the highest that agrees with it. Few pairs allow no low level, and then the
+    scorer's weakness is taken off.
     """
-    scores, shuffled = scores[~scores.isnan()], shuffled[~shuffled.isnan()]
-    if not len(scores) or not len(shuffled):
+    ranked, wrong = _ascending(scores), _ascending(shuffled)
+    if not len(ranked) or not len(wrong):
         return 0.0
-    marks = np.quantile(shuffled.double().numpy(), _LEVELS)
-    counts = np.searchsorted(np.sort(scores.double().numpy()), marks)
-    shares = counts / len(scores) / _LEVELS
-    own = (counts + _STANDARD_ERRORS) / (len(scores) * _LEVELS) ** 2
-    errors = np.sqrt(own + shares**2 * (1 - _LEVELS) / (_LEVELS * len(shuffled)))
+    levels = _LEVELS[min(_FEWEST_BELOW / len(wrong), 0.5) <= _LEVELS]
+    counts = np.searchsorted(ranked, np.quantile(wrong, levels))
+    shares = counts / len(ranked) / levels
+    own = (counts + _STANDARD_ERRORS) / (len(ranked) * levels) ** 2
+    errors = np.sqrt(own + shares**2 * (1 - levels) / (levels * len(wrong)))
     level = np.argmin(shares + _STANDARD_ERRORS * errors)
-    if _overlap(scores, shuffled) < _STRONG:
+    # About the share of good pairs that look mismatched.
+    weakness = 3 * (wrong > np.quantile(ranked, 0.8)).mean()
+    if weakness < _STRONG:
         level = np.flatnonzero(shares <= shares[level] + 2 * errors[level])[-1]
-    return min(1.0, float(shares[level]))
+    return float(np.clip(shares[level] - weakness * min(1, _FEW_PAIRS / len(ranked)), 0, 1))
 
 
-def _overlap(scores: Tensor, shuffled: Tensor) -> float:
-    """The share of shuffled pairs that outscore the median pair."""
-    return float((shuffled > scores.median()).float().mean())
+def mismatch_threshold(scores: Tensor, shuffled: Tensor, conversations: int | None = None) -> float:
+    """The cut with the fewest mistakes, if mismatched pairs score as shuffled ones do.
+
+    A weak scorer finds mismatches among good pairs about as often as it scores a shuffled pair
+    above the median. Where a turn rejects its conversation, that is charged once a conversation.
+    """
+    ranked, wrong = _ascending(scores), _ascending(shuffled)
+    if not len(ranked) or not len(wrong):
+        return -math.inf
+    # Dropping those below a pair finds this part of the mismatched ones. The rest were good.
+    dropped, share = np.searchsorted(ranked, ranked), mismatched_share(scores, shuffled)
+    found = np.append(0, np.searchsorted(wrong, ranked, "right"))[dropped] / len(wrong)
+    count = int(np.argmax(2 * share * found - dropped / len(ranked)))
+    if conversations:
+        share -= float((wrong > np.median(ranked)).mean())
+        sure = int(np.argmax(2 * share * found - dropped / len(ranked)))
+        count = max(sure, count * min(conversations, len(ranked)) // len(ranked))
+    return float(ranked[count])
+
+
+def _ascending(scores: Tensor) -> Any:
+    return np.sort(scores[~scores.isnan()].double().numpy())
 
 
 def translation_threshold(scores: Tensor) -> float:
@@ -98,24 +114,10 @@ def translation_threshold(scores: Tensor) -> float:
     return 1 / (1 + math.exp(-_LOWEST_CUT - (_SURE - _LOWEST_CUT) * share))
 
 
-def turn_threshold(scores: Tensor, shuffled: Tensor, conversations: int) -> float:
-    """The score below which one turn rejects its conversation. NaN marks a turn that is not judged.
-
-    A weak scorer finds mismatches even among good pairs, about as often as it scores a shuffled
-    pair above the median. That share is charged once a conversation, and not for each turn.
-    """
-    if not len(scores := scores[~scores.isnan()].sort().values):
-        return -math.inf
-    share, overlap = mismatched_share(scores, shuffled), _overlap(scores, shuffled)
-    dropped = max((share - overlap) * len(scores), share * min(conversations, len(scores)))
-    return float(scores[min(round(dropped), len(scores) - 1)])
-
-
 def require_better_than_shuffled(scores: Tensor, shuffled: Tensor) -> None:
     """Refuse a corpus whose sides do not belong together, as the cut would be arbitrary."""
-    scores, shuffled = (each[~each.isnan()].sort().values for each in (scores, shuffled))
-    wins = torch.searchsorted(shuffled, scores).sum()
-    if wins < _LEAST_WINS * len(scores) * len(shuffled):
+    ranked, wrong = _ascending(scores), _ascending(shuffled)
+    if np.searchsorted(wrong, ranked).sum() < _LEAST_WINS * len(ranked) * len(wrong):
         _refuse(
             "they score no better than shuffled ones. Perhaps one side was sorted or has slipped, "
             "the wrong fields were read, or the pairs are too few"

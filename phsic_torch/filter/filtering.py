@@ -22,10 +22,11 @@ from phsic_torch.filter.answers import ANSWER_FAULTS, Endings, answer_faults
 from phsic_torch.filter.cuts import (
     Cut,
     best,
+    mismatch_threshold,
+    mismatched_share,
     require_aligned,
     require_better_than_shuffled,
     translation_threshold,
-    turn_threshold,
 )
 from phsic_torch.filter.result import (
     DUPLICATE,
@@ -148,7 +149,9 @@ def filter_pairs(
             cut = Cut(threshold=translation_threshold(sound))
         elif chats:
             answers = _without(sound, chats.by_user)
-            cut = Cut(threshold=turn_threshold(answers, shuffled, chats.size))
+            cut = Cut(threshold=mismatch_threshold(answers, shuffled, chats.size))
+        else:
+            cut = Cut(threshold=mismatch_threshold(sound, shuffled))
     deciding = None
     if chats:
         scores, codes, deciding = _by_conversation(chats, scores, codes)
@@ -159,20 +162,23 @@ def filter_pairs(
 
     ranks = _ranks(scores, codes)
     sound = _without(scores, (codes < LENGTH) | (codes >= DUPLICATE))
-    count = cut.count(sound if keep is None else ranks, shuffled)
+    count = cut.count(sound if keep is None else ranks)
     kept, judged = best(ranks, count), int((~ranks.isnan()).sum())
+    good = float(count)
+    if is_open and not (chats or isinstance(model, TranslationScorer)):
+        good = int((~sound.isnan()).sum()) * (1 - mismatched_share(sound, shuffled))
     frame = (xs.index, list(getattr(xs, "columns", ()))) if hasattr(xs, "iloc") else None
-    source = Corpus(pairs, chats, deciding, frame)
+    corpus = Corpus(pairs, chats, deciding, frame)
     return FilterResult(
         scores,
         kept,
         float(scores[kept].min()) if count else math.inf,
-        _near(passes, source, sound, kept),
+        _near(passes, corpus, sound, kept),
         shuffled[:: -(-len(shuffled) // _SHUFFLED) or 1],
-        (1 - count / judged if judged else 0.0) if is_open else None,
         None if _learns(model) else model,
         np.where(kept.numpy(), KEPT, codes).astype(np.uint8),
-        source,
+        corpus,
+        (1 - good / judged if judged else 0.0) if is_open else None,
     )
 
 
@@ -263,10 +269,14 @@ def _trusted(cross_fit: CrossFit, cut: Cut, is_sound: Any) -> Any:
     scores, tally = cross_fit.scores(forms)
     tally.warn(None)
     scores = _without(scores, ~is_sound)
-    shuffled = _shuffled(cross_fit, forms, _drawn(scores, _SHUFFLED)) if cut.is_open else None
     usable = int((~scores.isnan()).sum())
+    if cut.is_open:
+        shuffled = _shuffled(cross_fit, forms, _drawn(scores, _SHUFFLED))
+        count = round(usable * (1 - mismatched_share(scores, shuffled)))
+    else:
+        count = cut.count(scores)
     least, most = (math.ceil(usable * (1 - share)) for share in (_MOST_DROPPED, _LEAST_DROPPED))
-    return best(scores, min(max(cut.count(scores, shuffled), least), most)).numpy()
+    return best(scores, min(max(count, least), most)).numpy()
 
 
 def _drawn(scores: Tensor, size: int) -> Any:
@@ -321,11 +331,11 @@ def _duplicates(passes: Passes, chats: Conversations | None, ranks: Tensor | Non
     return np.delete(order, np.unique(keys[order], return_index=True)[1])
 
 
-def _near(passes: Passes, source: Corpus, scores: Tensor, kept: Tensor) -> Table[FilteredPair]:
+def _near(passes: Passes, corpus: Corpus, scores: Tensor, kept: Tensor) -> Table[FilteredPair]:
     """The pairs on either side of the cut, of those that their score decided."""
     count = int((kept & ~scores.isnan()).sum())
     rows = best_first(scores)[max(count - _EXAMPLES, 0) : count + _EXAMPLES]
     rows = rows[~scores[rows].isnan()]
-    xs, ys = source.sides(rows.numpy(), passes)
+    xs, ys = corpus.sides(rows.numpy(), passes)
     found = zip(rows.tolist(), xs, ys, scores[rows].tolist(), kept[rows].tolist(), strict=True)
     return Table((FilteredPair(*fields) for fields in found), FilteredPair._fields)

@@ -74,15 +74,15 @@ class FilterResult:
     cut: float
     near_cut: Table[FilteredPair]
     mismatched: Tensor
-    bad_share: float | None
     model: Any
     _codes: NDArray[np.uint8]  # places in REASONS, or KEPT
-    _source: Corpus
+    _corpus: Corpus
+    bad_share: float | None = None
 
     @property
     def unit(self) -> str:
         """What is counted: "pair", "conversation", or "record" where one holds several pairs."""
-        return self._source.conversations.noun if self._source.conversations else "pair"
+        return self._corpus.conversations.noun if self._corpus.conversations else "pair"
 
     @property
     def counts(self) -> dict[str, int]:
@@ -98,7 +98,7 @@ class FilterResult:
     def reasons(self) -> list[str | None]:
         """Why each was rejected, such as "garbled" or "echo in turn 4", or None if it was kept."""
         reasons: list[Any] = np.array([*REASONS, None])[self._codes].tolist()
-        _, chats, deciding, _ = self._source
+        _, chats, deciding, _ = self._corpus
         if chats:
             part = "turn" if chats.noun == "conversation" else "pair"
             for row in np.flatnonzero((self._codes < DUPLICATE) & (deciding >= 0)):
@@ -112,7 +112,7 @@ class FilterResult:
             kept: The path for the kept records, or two paths for aligned files.
             rejected: Likewise for the others. By default they are not written.
         """
-        if (file := self._source.pairs.file) is None:
+        if (file := self._corpus.pairs.file) is None:
             raise ValueError("only a read_pairs file can be written: select rows by kept.numpy()")
         write_selected(file, self.kept.numpy(), kept, rejected)
 
@@ -122,7 +122,7 @@ class FilterResult:
         Args:
             rows: The places. A conversation gives the turn that decided it, and the one before.
         """
-        return self._source.sides(np.asarray(rows, np.intp), Passes(self._source.pairs))
+        return self._corpus.sides(np.asarray(rows, np.intp), Passes(self._corpus.pairs))
 
     def to_pandas(self) -> Any:
         """Each one's `score`, `kept`, `reason` and, as `x` and `y`, its `texts`.
@@ -130,7 +130,7 @@ class FilterResult:
         After a data frame or series it has that one's rows and index, and no text column whose
         name is taken, so that `frame.join` takes it.
         """
-        pairs, chats, _, frame = self._source
+        pairs, chats, _, frame = self._corpus
         columns = {"score": self.scores.numpy(), "kept": self.kept.numpy(), "reason": self.reasons}
         if all(isinstance(side, Texts) for side in pairs.first()):
             texts = zip("xy", self.texts(range(len(self.kept))), strict=True)

@@ -7,7 +7,7 @@ import torch
 from phsic_torch import PHSIC, HashedNgrams, filter_pairs, read_pairs, save
 from phsic_torch.data.columns import Texts
 from phsic_torch.filter.answers import ANSWER_FAULTS, Endings, answer_faults
-from phsic_torch.filter.cuts import turn_threshold
+from phsic_torch.filter.cuts import mismatch_threshold
 from tests.oracles import topic_texts
 from tests.run_cli import run_cli
 
@@ -123,7 +123,7 @@ def test_long_conversations_are_not_lost_to_a_weak_scorer(distance, bad, found):
     noise, shuffled = torch.randn(2, 20_000, generator=generator)
     is_bad = torch.rand(20_000, generator=generator) < bad
     scores = noise + distance * ~is_bad
-    goes = (scores < turn_threshold(scores, shuffled, 1000)).view(1000, 20).any(dim=1)
+    goes = (scores < mismatch_threshold(scores, shuffled, 1000)).view(1000, 20).any(dim=1)
     is_spoilt = is_bad.view(1000, 20).any(dim=1)
     assert goes[~is_spoilt].float().mean() < 0.1
     assert goes[is_spoilt].sum() >= found * is_spoilt.sum()

@@ -17,7 +17,7 @@ from phsic_torch import (
 )
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Passes
-from phsic_torch.filter.cuts import mismatched_share
+from phsic_torch.filter.cuts import mismatch_threshold, mismatched_share
 from phsic_torch.scoring.folds import FOLDS, CrossFit
 from tests.oracles import assert_close, related_vectors, topic_texts
 
@@ -97,12 +97,13 @@ def test_misuse(options, message):
 
 
 @pytest.mark.parametrize("share", [0, 0.15, 0.4])
-def test_with_no_cut_it_drops_the_share_that_was_swapped(share):
+def test_with_no_cut_it_finds_the_share_that_was_swapped(share):
     xs, ys = related_vectors(4000)
     order, is_true = swapped(range(4000), share)
     result = filter_pairs(xs, ys[order], model=KernelPMI(Linear()))
     assert result.bad_share == pytest.approx(share, abs=0.06)
-    assert result.counts["low_score"] == round(result.bad_share * 4000)
+    fewest = min(((result.scores >= cut).numpy() != is_true).mean() for cut in range(-60, 5))
+    assert (result.kept.numpy() != is_true).mean() < fewest + 0.02
     assert result.kept[is_true].float().mean() > 0.97 - share / 2
     assert len(result.mismatched) <= 1000 and result.model is None
 
@@ -157,6 +158,17 @@ def test_a_result_joins_to_the_frame_that_it_came_from():
     assert result.texts([7, 2, 7]) == frame.iloc[[7, 2, 7]].to_numpy().T.tolist()
     named = frame.set_axis(["x", "y"], axis=1)
     assert named.join(filter_pairs(named, keep=0.7, model=model).to_pandas())["kept"].sum() == 42
+
+
+@pytest.mark.parametrize(("distance", "bad"), [(0.6, 0), (1.7, 0.05), (3, 0.3), (4.5, 0.6)])
+def test_the_cut_makes_nearly_the_fewest_mistakes(distance, bad):
+    generator = torch.Generator().manual_seed(0)
+    noise, shuffled = torch.randn(2, 3000, generator=generator)
+    is_good = torch.rand(3000, generator=generator) >= bad
+    scores = noise + distance * is_good
+    cuts = torch.tensor([mismatch_threshold(scores, shuffled), *np.linspace(-5, 5, 200)])
+    mistakes = ((scores >= cuts[:, None]) != is_good).float().mean(dim=1)
+    assert mistakes[0] < mistakes.min() + (0.02 if distance > 1 else 0.05)
 
 
 def test_with_nothing_to_learn_it_asks_for_a_cut():
