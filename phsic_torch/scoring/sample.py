@@ -18,12 +18,13 @@ from phsic_kernels.kernels.stationary import near_copies_of_one
 from phsic_kernels.scaling import RULES, Scaling, text_columns
 from phsic_torch.data.columns import Column
 from phsic_torch.data.passes import Passes
-from phsic_torch.scoring.held_out import Fold, are_labels, copy_groups, folds_of
+from phsic_torch.scoring.held_out import LEAST_PAIRS, Fold, are_labels, copy_groups, folds_of
 from phsic_torch.scoring.solver import Sided
 from phsic_torch.scoring.space import SIDES, Recipe, Space
 
 _ROWS, _CROWD_KEPT = 6144, 4
 _MOST_NUMBERED, _MOST_NAMED, _PLAINLY_LABELS = 1024, 100, 20  # distinct values
+_FEW_COLUMNS, _UNLIKE = 64, 30  # no embedding is so narrow, with spreads so many times apart
 _REPEATS = 10  # of each value, on average, before it is taken for a label without a trial
 
 
@@ -161,6 +162,15 @@ def _labels_in(column: Column) -> int:
         return 0
     count = len(torch.unique(values))
     return count if count <= min(_MOST_NUMBERED, max(2, len(values) // 2)) else 0
+
+
+def has_no_angles(rows: Tensor) -> bool:
+    """Whether they are one column, or a few whose units are so unlike that a cosine hides some."""
+    if rows.shape[1] > _FEW_COLUMNS or len(rows) < LEAST_PAIRS:
+        return rows.shape[1] == 1
+    values = rows.detach().cpu().double()
+    spreads = (values - values.median(dim=0).values).abs().median(dim=0).values
+    return len(spreads) == 1 or bool(((spreads > 0) & (spreads < spreads.max() / _UNLIKE)).any())
 
 
 def is_word(text: str) -> bool:

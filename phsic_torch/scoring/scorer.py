@@ -32,7 +32,7 @@ from phsic_torch.scoring.fitted import Fitted, Gathering, fit_pairs
 from phsic_torch.scoring.form import best_first, score_pairs
 from phsic_torch.scoring.held_out import LEAST_PAIRS, Calibration
 from phsic_torch.scoring.index import Index
-from phsic_torch.scoring.sample import Sample, is_word
+from phsic_torch.scoring.sample import Sample, has_no_angles, is_word
 from phsic_torch.scoring.solver import PHSICSolver, PMISolver, Solver
 from phsic_torch.scoring.space import (
     LEFT_OUT,
@@ -110,7 +110,7 @@ class Scorer(Estimator[Fitted | Compacted]):
         for side, column in zip(SIDES, first, strict=True):
             choice, values = self._sided_choices[side], column.values
             if isinstance(values, Tensor):
-                is_open = choice is None and (isinstance(self, KernelPMI) or values.shape[1] == 1)
+                is_open = choice is None and (isinstance(self, KernelPMI) or has_no_angles(values))
             elif isinstance(values, list):
                 is_open = choice is None and is_word(values[0])
             else:
@@ -508,7 +508,7 @@ class PHSIC(Scorer):
     Args:
         kernel: A kernel, or an encoder to put under `Cosine`: an `Encoder`, a function, a
             sentence model's name or "hashed". None is a small sentence model that reads the texts.
-            Labels then get `Delta`, and a data frame or a single column of numbers `Gaussian`.
+            Labels then get `Delta`, and one column, or columns in unlike units, `Gaussian`.
         kernel_y: The same for y. None uses the settings of x.
         device: "cpu" (the default) or "cuda".
         centred: False takes the means as zero.

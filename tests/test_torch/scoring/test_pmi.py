@@ -162,6 +162,14 @@ def test_a_frame_of_one_column_may_have_gaps():
     assert PHSIC().fit(table[["income"]], labels).n_pairs == 100
 
 
+@pytest.mark.parametrize(("unit", "kernel"), [(2, "Cosine"), (2e4, "Gaussian")])
+def test_phsic_finds_a_column_beside_one_in_larger_units(unit, kernel):
+    xs, ys, _ = drawn(gaussian(2, 1, 0.7), 200)
+    model = PHSIC().fit(xs * [1, unit], ys[:, 0])
+    assert model.summary()["kernel_x"].startswith(kernel)
+    assert model.p_value() < 0.01
+
+
 def test_phsic_takes_zero_for_a_label():
     labels = np.arange(200) % 2
     model = PHSIC().fit(drawn("independent", 200)[0] + labels[:, None], labels)
