@@ -96,8 +96,7 @@ def answer_faults(
     xs: Column, ys: Column, endings: Endings, allowed: Collection[str], device: torch.device
 ) -> NDArray[np.bool_]:
     """A row for each of `ANSWER_FAULTS`, and a column for each pair of texts."""
-    asked: Any = xs.values
-    texts = [str(text).strip() for text in ys.values]
+    asked, texts = xs.listed(), [text.strip() for text in ys.listed()]
     answers, rows = Words.of(texts, device), torch.arange(len(texts), device=device)[:, None]
     repeats = echoes(Words.of(asked, device), rows, answers, rows)[:, 0].tolist()
     circles = loops(answers).tolist()

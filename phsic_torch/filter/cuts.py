@@ -58,9 +58,9 @@ def mismatched_share(scores: Tensor, shuffled: Tensor) -> float:
     """Storey's estimate: if 6% of the pairs score below 20% of shuffled ones, 30% are mismatched.
 
     Good pairs down there make that too high, the more so at a higher level; at a lower one few
-    pairs are counted. So it takes the level at which the estimate's upper bound is least or, for a
-    strong scorer, the highest that agrees with it. Few pairs allow no low level, and then the
-    scorer's weakness is taken off.
+    pairs are counted. So it takes the level at which the estimate's upper bound is least, and then
+    the highest that agrees with it. Few pairs allow no low level, so there the scorer's weakness
+    is taken off.
     """
     ranked, wrong = _ascending(scores), _ascending(shuffled)
     if not len(ranked) or not len(wrong):
@@ -73,9 +73,10 @@ def mismatched_share(scores: Tensor, shuffled: Tensor) -> float:
     level = np.argmin(shares + _STANDARD_ERRORS * errors)
     # About the share of good pairs that look mismatched.
     weakness = 3 * (wrong > np.quantile(ranked, 0.8)).mean()
-    if weakness < _STRONG:
-        level = np.flatnonzero(shares <= shares[level] + 2 * errors[level])[-1]
-    return float(np.clip(shares[level] - weakness * min(1, _FEW_PAIRS / len(ranked)), 0, 1))
+    fewness = min(1, _FEW_PAIRS / len(ranked))
+    reach = 2 if weakness < _STRONG else 1 - fewness  # in standard errors
+    level = np.flatnonzero(shares <= shares[level] + reach * errors[level])[-1]
+    return float(np.clip(shares[level] - weakness * fewness, 0, 1))
 
 
 def mismatch_threshold(scores: Tensor, shuffled: Tensor, conversations: int | None = None) -> float:
@@ -130,7 +131,7 @@ def require_aligned(pairs: Pairs) -> None:
     for step in _SHIFTS:  # in a dialogue, one row's y is the next one's x
         if (xs.fingerprints() == np.roll(ys.fingerprints(), -step)).mean() > _SHIFTED_GAIN / 2:
             return
-    x, y = (np.log1p(list(map(len, side.values))) for side in (xs, ys))
+    x, y = (np.log1p(list(map(len, side.listed()))) for side in (xs, ys))
     x, y = ((side - side.mean()) / (side.std() + 1e-9) for side in (x, y))
     gain, step = max(((x * (np.roll(y, -step) - y)).mean(), step) for step in _SHIFTS)
     if gain > max(_SHIFTED_GAIN, (_STANDARD_ERRORS + 2) / math.sqrt(len(x))):

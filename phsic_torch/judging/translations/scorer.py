@@ -223,7 +223,7 @@ class TranslationScorer(Summarised):
 
 
 def as_texts(column: Column) -> Texts:
-    if isinstance(column.values, Tensor):
+    if not isinstance(column.values, list):
         raise TypeError("only texts can be judged as translations, but a side holds vectors")
     return Texts(composed(column.values))  # or a separate accent would add to a text's length
 
