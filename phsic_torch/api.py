@@ -22,6 +22,8 @@ from phsic_streaming.measures import PairCounts as PairCounts
 from phsic_streaming.queries import Associate as Associate
 from phsic_streaming.queries import MutualInformation as MutualInformation
 from phsic_streaming.queries import WordPair as WordPair
+from phsic_torch.counting.concordance import Occurrence as Occurrence
+from phsic_torch.counting.concordance import concordance as concordance
 from phsic_torch.counting.phrases import Phrase as Phrase
 from phsic_torch.counting.phrases import Phrases as Phrases
 from phsic_torch.counting.streaming_pmi import StreamingPMI as StreamingPMI

@@ -29,6 +29,13 @@ def on_one_line(text: str) -> str:
     return text.translate(_LINE_ESCAPES)
 
 
+def plain_text(value: object) -> str:
+    """A value for another program to read: seven digits, or all those of a whole number."""
+    if isinstance(value, float):
+        return f"{value:.0f}" if value.is_integer() and abs(value) < 1e18 else f"{value:.7g}"
+    return str(value)
+
+
 def cell_text(value: object) -> str:
     """A value as people read it in a table."""
     return f"{value:.4g}" if isinstance(value, float) else visible(str(value))

@@ -9,7 +9,7 @@ from typer.core import TyperGroup
 from phsic_torch.cli.console import reported, use_utf8
 from phsic_torch.cli.counting import pmi
 from phsic_torch.cli.demo import demo
-from phsic_torch.cli.exploring import phrases, vectors
+from phsic_torch.cli.exploring import concordance, phrases, vectors
 from phsic_torch.cli.filter import filter_records
 from phsic_torch.cli.options import expand_option_groups
 from phsic_torch.cli.ranking import index, rerank, search
@@ -23,6 +23,7 @@ _SCORING = (demo, fit, score, rerank, evaluate, filter_records, index, search, s
 COMMANDS: tuple[Callable[..., None], ...] = (
     *_SCORING,
     pmi,
+    concordance,
     phrases,
     vectors,
     associations,

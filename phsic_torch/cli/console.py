@@ -14,7 +14,9 @@ from typing import Any
 
 import typer
 
-from phsic_torch.results import cell_text, on_one_line, visible
+from phsic_torch.results import cell_text, on_one_line, plain_text, visible
+
+_ROWS_ON_A_TERMINAL = 100
 
 
 def say(line: str) -> None:
@@ -25,26 +27,41 @@ def say(line: str) -> None:
         print(visible(line), file=sys.stderr, flush=True)
 
 
-def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A table for people on a terminal, and TSV under a header in a pipe."""
-    if sys.stdout.isatty():
+def print_table(
+    columns: Sequence[str], rows: Iterable[Sequence[object]], output: str | None = None
+) -> None:
+    """A table for people on a terminal, TSV under a header in a pipe, or the file `output`."""
+    if output not in (None, "-"):
+        from phsic_torch.io import write_table
+
+        write_table(str(output), columns, rows)
+    elif sys.stdout.isatty():
         _print_aligned(columns, rows)
-        return
-    for row in itertools.chain([columns], rows):
-        sys.stdout.write("\t".join(map(_tsv_value, row)) + "\n")
-    sys.stdout.flush()
+    else:
+        for row in itertools.chain([columns], rows):
+            cells = (
+                text if text.isprintable() else on_one_line(text) for text in map(plain_text, row)
+            )
+            sys.stdout.write("\t".join(cells) + "\n")
+        sys.stdout.flush()
 
 
-def _tsv_value(value: object) -> str:
-    if isinstance(value, float):
-        return f"{value:.0f}" if value.is_integer() and abs(value) < 1e18 else f"{value:.7g}"
-    text = str(value)
-    return text if text.isprintable() else on_one_line(text)
+def is_on_terminal(output: str | None = None) -> bool:
+    return output in (None, "-") and sys.stdout.isatty()
+
+
+def screenful(rows: Iterable[Any], output: str | None = None) -> Iterator[Any]:
+    """All the rows, except on a terminal."""
+    for number, row in enumerate(rows):
+        if number == _ROWS_ON_A_TERMINAL and is_on_terminal(output):
+            say(f"showing the first {number} rows: redirect the output to a file for them all")
+            return
+        yield row
 
 
 def _shown(value: object) -> str:
     is_count = isinstance(value, float) and value.is_integer()
-    return _tsv_value(value) if is_count else cell_text(value)
+    return plain_text(value) if is_count else cell_text(value)
 
 
 def _print_aligned(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -57,9 +74,9 @@ def _print_aligned(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     for index, column in enumerate(columns):
         numeric = all(isinstance(row[index], int | float) for row in listed)
-        table.add_column(
-            Text(visible(column)), justify="right" if numeric else "left", overflow="fold"
-        )
+        # A concordance's left context stands against its word.
+        justify: Any = "right" if numeric or column == "left" else "left"
+        table.add_column(Text(visible(column)), justify=justify, overflow="fold")
     for row in listed:
         table.add_row(*(Text(_shown(value)) for value in row))  # a Text is never read as markup
     Console(highlight=False).print(table)

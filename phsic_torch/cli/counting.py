@@ -2,15 +2,14 @@
 
 import functools
 import signal
-import sys
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from phsic_kernels.checks import warn, whole_number
-from phsic_torch.cli.console import print_table, say
-from phsic_torch.cli.options import Scheduler, connect, flag
+from phsic_torch.cli.console import is_on_terminal, print_table, say, screenful
+from phsic_torch.cli.options import Scheduler, connect, flag, option
 from phsic_torch.cli.read_options import ReadOptions
 from phsic_torch.cli.start_up import start_quickly, without_blas
 
@@ -22,27 +21,27 @@ _MEASURES = (
     "signed-log-likelihood, average-mi"
 )
 _UNSIGNED_MEASURES = ("log-likelihood", "average-mi")
-_OUTPUT = "Write the table here: as TSV, unless the suffix names another format."
+OUTPUT = "Write the table here: as TSV, unless the suffix names another format."
 FILES = "Text with a document a line, CoNLL-U, tables or folders. - is standard input."
-ROWS_ON_A_TERMINAL = 100
 
-
-def option(panel: str | None, metavar: str, text: str, *names: str, default: Any = None) -> Any:
-    """An option that takes a value, and whose help tells its own default."""
-    shown: dict[str, Any] = {"help": text, "rich_help_panel": panel, "show_default": False}
-    return typer.Option(default, *names, metavar=metavar, **shown)
+# Options that --help lists together.
+_pairs, _lists, _counting, _words, _saving = (
+    functools.partial(option, rich_help_panel=panel)
+    for panel in ("Pairs", "Lists", "Counting", "Words", "Saving")
+)
 
 
 @dataclass(frozen=True)
 class PairingOptions:
     documents: bool = flag("--documents", "Pair all the words of a document (default).", "Pairs")
-    window: int | None = option("Pairs", "N", "Pair a word with the next N.")
+    window: int | None = _pairs("N", "Pair a word with the next N.")
     two_sided: bool = flag("--two-sided", "And with the N before it.", "Pairs")
     sentences: bool = flag("--sentences", "No pair spans a sentence's end.", "Pairs")
     paragraphs: bool = flag("--paragraphs", "Join wrapped lines up to each blank one.", "Pairs")
     pairs: bool = flag("--pairs", "Each record is a pair.", "Pairs")
-    weight: str | None = option("Pairs", "FIELD", "With --pairs, the field of each pair's count.")
-    pos: str | None = option("Pairs", "TAGS", "In CoNLL-U, keep these tags, such as VERB,NOUN.")
+    baskets: bool = flag("--baskets", "Each row's cells are its items, however many.", "Pairs")
+    weight: str | None = _pairs("FIELD", "With --pairs, the field of each pair's count.")
+    pos: str | None = _pairs("TAGS", "In CoNLL-U, keep these tags, such as VERB,NOUN.")
     lemmas: bool = flag("--lemmas", "In CoNLL-U, count lemmas.", "Pairs")
 
     def keywords(self, earlier: list[Any]) -> dict[str, Any]:
@@ -53,7 +52,8 @@ class PairingOptions:
         keywords = {name: value for name, value in asdict(self).items() if name != "documents"}
         if earlier:
             unit = ("window", "two_sided", "pairs") if chosen or self.two_sided else ()
-            within = (name for name in ("sentences", "paragraphs") if keywords[name] or self.pairs)
+            cuts = ("sentences", "paragraphs", "baskets")
+            within = (name for name in cuts if keywords[name] or self.pairs)
             asked = replace(earlier[-1], **{name: keywords[name] for name in (*unit, *within)})
             if asked not in earlier:
                 raise ValueError(f"the resumed count is of {earlier[-1]}, not {asked}")
@@ -63,17 +63,17 @@ class PairingOptions:
 
 @dataclass(frozen=True)
 class CountOptions:
-    top_k: int | None = option("Lists", "K", "The length of a list (default 10).")
-    min_count: int | None = option("Lists", "M", "Leave out rarer pairs (default 6).")
-    measure: str | None = option("Lists", "NAME", f"{_MEASURES}.")
-    memory: str | None = option("Counting", "SIZE", "The budget for pair counts (default 256MB).")
-    counter: str | None = option("Counting", "NAME", "compact (default), exact, count-min or tomb.")
-    candidates: int | None = option("Counting", "N", "The buffered algorithm, with N pairs a word.")
-    buffer: int | None = option("Counting", "N", "The most records to gather before counting them.")
-    seed: int | None = option("Counting", "N", "Of the hashes (default 0).")
-    tokenizer: str | None = option("Words", "NAME", "words (default) or whitespace.")
+    top_k: int | None = _lists("K", "The length of a list (default 10).")
+    min_count: int | None = _lists("M", "Leave out rarer pairs (default 6).")
+    measure: str | None = _lists("NAME", f"{_MEASURES}.")
+    memory: str | None = _counting("SIZE", "The budget for pair counts (default 256MB).")
+    counter: str | None = _counting("NAME", "compact (default), exact, count-min or tomb.")
+    candidates: int | None = _counting("N", "The buffered algorithm, with N pairs a word.")
+    buffer: int | None = _counting("N", "The most records to gather before counting them.")
+    seed: int | None = _counting("N", "Of the hashes (default 0).")
+    tokenizer: str | None = _words("NAME", "words (default) or whitespace.")
     lowercase: bool = flag("--lowercase", "Lower-case every word.", "Words")
-    stop_words: str | None = option("Words", "FILE", "Words to leave out, one a line.")
+    stop_words: str | None = _words("FILE", "Words to leave out, one a line.")
 
     def counter_for(self, path: str | None, device: str | None) -> "StreamingPMI":
         """A new counter, or the one saved at `path`."""
@@ -110,21 +110,21 @@ def loaded(path: str, device: str | None, kind: str, described: str) -> Any:
 
 @dataclass(frozen=True)
 class ShowOptions:
-    word: list[str] | None = option("Lists", "WORD", "Only this word's list. May be repeated.")  # noqa: RUF009
-    cue: list[str] | None = option("Lists", "WORD", "Repeat for one list by PMI summed over cues.")  # noqa: RUF009
-    best: int | None = option("Lists", "N", "Only the N best pairs overall.")
+    word: list[str] | None = _lists("WORD", "Only this word's list. May be repeated.")  # noqa: RUF009
+    cue: list[str] | None = _lists("WORD", "Repeat for one list by PMI summed over cues.")  # noqa: RUF009
+    best: int | None = _lists("N", "Only the N best pairs overall.")
     direction: bool = flag("--direction", "Add a column that says attracts or avoids.", "Lists")
     health: bool = flag("--health", "Only the health report and mutual information.", "Lists")
-    output: str | None = option("Lists", "FILE", _OUTPUT, "--output", "-o")
+    output: str | None = _lists("FILE", OUTPUT, "--output", "-o")
 
 
 def pmi(
     files: Annotated[list[str] | None, typer.Argument(help=FILES)] = None,
     *,
-    save: str | None = option("Saving", "FILE", "Save at intervals, on Ctrl-C and at the end."),
-    resume: str | None = option("Saving", "FILE", "Go on from a count, skipping what it has seen."),
-    checkpoint_every: float = option("Saving", "SECONDS", "Between saves (300).", default=300),
-    device: str | None = option("Counting", "NAME", "cpu (default) or cuda."),
+    save: str | None = _saving("FILE", "Save at intervals, on Ctrl-C and at the end."),
+    resume: str | None = _saving("FILE", "Go on from a count, skipping what it has seen."),
+    checkpoint_every: float = _saving("SECONDS", "Between saves.", default=300),
+    device: str | None = _counting("NAME", "cpu (default) or cuda."),
     scheduler: Scheduler = None,
     pairing: PairingOptions,
     counting: CountOptions,
@@ -168,19 +168,16 @@ def pmi(
 
 def _report(model: "StreamingPMI", show: ShowOptions) -> None:
     from phsic_streaming.word_rules import SEGMENTING_HINT, lacks_spaces
-    from phsic_torch.cli.table_files import write_table
 
     with model.ledger.changing() as stream:
         stream.flush()  # nothing more is counted, and reading beside a buffer takes more memory
-    to_file = show.output not in (None, "-")
-    put = functools.partial(write_table, str(show.output)) if to_file else print_table
     facts = model.summary()
     say(f"counted {facts['pairs']:,} pairs of {facts['words']:,} words ({facts['pairing']})")
     if show.health:
         information = model.mutual_information()
         label = "mutual_information" if information.exact else "estimated_mutual_information"
         report = model.health()._asdict() | {label: information.bits}
-        put(["property", "value"], list(report.items()))
+        print_table(["property", "value"], report.items(), show.output)
         return
     rows = _rows(model, show)
     if not rows and facts["pairing"] != "pairs" and lacks_spaces(stream.vocabulary.words[:1000], 8):
@@ -189,17 +186,14 @@ def _report(model: "StreamingPMI", show: ShowOptions) -> None:
         say("there is no pair to list: no record has two words to pair")
     elif not rows:
         say(f"no pair to list was seen {facts['min_count']} times or more (--min-count)")
-    on_terminal = sys.stdout.isatty() and not to_file
-    if on_terminal and len(rows) > ROWS_ON_A_TERMINAL and not (show.word or show.best):
-        say(f"showing {ROWS_ON_A_TERMINAL} of {len(rows):,} rows: -o FILE writes them all")
-        rows = rows[:ROWS_ON_A_TERMINAL]
+    rows = rows if show.word or show.best else list(screenful(rows, show.output))
     columns = ["x", "y", "pmi" if show.cue else str(facts["measure"]), "count", "direction"]
     hidden = sum(row[-1] == "avoids" for row in rows) if columns[2] in _UNSIGNED_MEASURES else 0
-    if not (show.direction or (hidden and on_terminal)):
+    if not (show.direction or (hidden and is_on_terminal(show.output))):
         columns, rows = columns[:-1], [row[:-1] for row in rows]
         if hidden:
             say(f"{hidden:,} of these rows are of words that avoid each other: see --direction")
-    put(columns, rows)
+    print_table(columns, rows, show.output)
 
 
 def _rows(model: "StreamingPMI", show: ShowOptions) -> list[tuple[object, ...]]:

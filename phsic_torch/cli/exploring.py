@@ -1,42 +1,87 @@
-"""`phsic phrases` and `phsic vectors`."""
+"""`phsic concordance`, `phsic phrases` and `phsic vectors`."""
 
 import itertools
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
 
-from phsic_torch.cli.console import print_table, say
-from phsic_torch.cli.counting import FILES, ROWS_ON_A_TERMINAL, loaded, option
-from phsic_torch.cli.options import flag
+from phsic_torch.cli.console import print_table, say, screenful
+from phsic_torch.cli.counting import FILES, OUTPUT, loaded
+from phsic_torch.cli.options import flag, option
 from phsic_torch.cli.read_options import ReadOptions
 from phsic_torch.cli.start_up import start_quickly
 
 _CONNECTORS = "Words that may only stand inside a phrase, one a line (default English)."
 _VECTORS = "In word2vec's format, binary if named .bin; or .phsic for load()."
+_TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx", ".conllu")
+
+
+def concordance(
+    files: Annotated[list[str], typer.Argument(help=FILES)],
+    *,
+    word: str = option("WORD", "The word, or several in a row.", default=...),
+    near: str | None = option("WORD", "Only where this is in the window, on either side."),
+    window: int = option("N", "The words shown on each side.", default=5),
+    lowercase: bool = flag("--lowercase", "Match in any case."),
+    tokenizer: str = option("NAME", "words or whitespace.", default="words"),
+    sentences: bool = flag("--sentences", "End each context with its sentence."),
+    paragraphs: bool = flag("--paragraphs", "Join wrapped lines up to each blank one."),
+    output: str | None = option("FILE", OUTPUT, "--output", "-o"),
+    device: str | None = option("NAME", "cpu (default) or cuda."),
+    reading: ReadOptions,
+) -> None:
+    """Show each occurrence of a word in its context."""
+    start_quickly()
+    from phsic_streaming.pairing import Pairing
+    from phsic_torch.counting.concordance import Occurrence, WordSearch
+    from phsic_torch.counting.inputs import Input
+    from phsic_torch.io import check_outputs, counted, expand_globs
+
+    pairing, paths = Pairing(window, False, sentences, paragraphs), expand_globs(files)
+    search = WordSearch(word, near, pairing, lowercase, tokenizer, device)
+    check_outputs([output], paths)
+    sources = [
+        Input(path, pairing, reading.file_options, len(paths) > 1).opened() for path in paths
+    ]
+
+    def rows() -> Iterator[tuple[object, ...]]:
+        found = 0
+        for source in sources:
+            search.documents = 0
+            for columns in source.columns():
+                for number, *row in search.occurrences(*source.batch(columns, search.documents)):
+                    found += 1
+                    yield *[source.path] * (len(sources) > 1), number + 1, *row
+        hint = "" if found or lowercase else ": --lowercase matches in any case"
+        say(f"found {counted(found, 'occurrence')}{hint}")
+
+    shown = screenful(rows(), output)
+    first = list(itertools.islice(shown, 1))  # so that a refusal comes before the header
+    names = ["file"] * (len(sources) > 1) + list(Occurrence._fields)
+    print_table(names, itertools.chain(first, shown), output)
 
 
 def phrases(
     files: Annotated[list[str], typer.Argument(help=FILES)],
     *,
-    output: str | None = option(None, "MERGED", "The text, phrases joined by _.", "--output", "-o"),
+    output: str | None = option("MERGED", "The text, phrases joined by _.", "--output", "-o"),
     lowercase: bool = flag("--lowercase", "Write that text in lower case."),
-    min_count: int | None = option(None, "M", "Leave out rarer phrases (default 5)."),
-    threshold: float | None = option(None, "NPMI", "The least score, up to 1 (default 0.4)."),
-    max_words: int | None = option(None, "N", "From 2 to 5 (the default)."),
-    connectors: str | None = option(None, "FILE", _CONNECTORS),
-    save: str | None = option(None, "FILE", "Save the phrases."),
-    model: str | None = option(None, "FILE", "Join these saved phrases, and look for no others."),
-    device: str | None = option(None, "NAME", "cpu (default) or cuda."),
+    min_count: int | None = option("M", "Leave out rarer phrases (default 5)."),
+    threshold: float | None = option("NPMI", "The least score, up to 1 (default 0.4)."),
+    max_words: int | None = option("N", "From 2 to 5 (the default)."),
+    connectors: str | None = option("FILE", _CONNECTORS),
+    save: str | None = option("FILE", "Save the phrases."),
+    model: str | None = option("FILE", "Join these saved phrases, and look for no others."),
+    device: str | None = option("NAME", "cpu (default) or cuda."),
     reading: ReadOptions,
 ) -> None:
     """Find expressions such as "secretary of state", and join their words in the text."""
     start_quickly()
     from phsic_torch import saving
     from phsic_torch.counting.phrases import Phrases
-    from phsic_torch.io import check_outputs, expand_globs, read_texts
+    from phsic_torch.io import check_outputs, expand_globs, format_suffix, read_texts, write_lines
 
     asked: dict[str, Any] = {"min_count": min_count, "threshold": threshold, "max_words": max_words}
     settings = {name: value for name, value in asked.items() if value is not None}
@@ -56,7 +101,9 @@ def phrases(
         found = Phrases(**settings, lowercase=lowercase, device=device)
         found.fit(texts(last_pass=not output))
     if output:
-        _write_merged(found, texts(last_pass=True), output)
+        if format_suffix(output) in _TABLE_SUFFIXES:
+            say(f"warning: {output} is written as plain text, a document a line, whatever its name")
+        write_lines(output, map(found.merge, texts(last_pass=True)))
     if save:
         saving.save(found, save)
     if not model:
@@ -78,16 +125,6 @@ def _text_passes(paths: list[str], reading: ReadOptions) -> Callable[..., Iterab
     return lambda last_pass: sentences
 
 
-def _write_merged(found: Any, texts: Iterable[str], output: str) -> None:
-    from phsic_torch.io import atomic_write, format_suffix
-
-    if format_suffix(output) in (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx", ".conllu"):
-        say(f"warning: {output} is written as plain text with a document a line, whatever its name")
-    with atomic_write(output) as file:
-        for text in texts:  # a cell of a table may hold line ends, and a document is one line
-            file.write(found.merge(text).replace("\r", " ").replace("\n", " ").encode() + b"\n")
-
-
 def _report(found: Any, listed: bool) -> None:
     rows = list(found.lists())
     tokens = found.summary()["tokens"]
@@ -95,20 +132,17 @@ def _report(found: Any, listed: bool) -> None:
     if not rows:
         say("words must stand apart by spaces; for a short text, lower --min-count or --threshold")
     if listed:
-        if sys.stdout.isatty() and len(rows) > ROWS_ON_A_TERMINAL:
-            say(f"showing the {ROWS_ON_A_TERMINAL} most frequent: redirect the output for all")
-            rows = rows[:ROWS_ON_A_TERMINAL]
-        print_table(["phrase", "npmi", "count"], rows)
+        print_table(["phrase", "npmi", "count"], screenful(rows))
 
 
 def vectors(
     counts: Annotated[str, typer.Argument(help="A count saved by phsic pmi --window 5 --save.")],
     *,
-    output: str | None = option(None, "FILE", _VECTORS, "--output", "-o"),
-    dim: int = option(None, "N", "The length of a vector (default 100).", default=100),
-    max_words: int | None = option(None, "N", "The most words (default: those of 98% of pairs)."),
-    word: list[str] | None = option(None, "WORD", "Show its nearest words. May be repeated."),  # noqa: B008
-    device: str | None = option(None, "NAME", "cpu (default) or cuda."),
+    output: str | None = option("FILE", _VECTORS, "--output", "-o"),
+    dim: int = option("N", "The length of a vector.", default=100),
+    max_words: int | None = option("N", "The most words (default: those of 98% of pairs)."),
+    word: list[str] | None = option("WORD", "Show its nearest words. May be repeated."),  # noqa: B008
+    device: str | None = option("NAME", "cpu (default) or cuda."),
 ) -> None:
     """Make word vectors from a saved count."""
     if not output and not word:

@@ -19,13 +19,9 @@ def associations(
     reading: FileReadOptions,
 ) -> None:
     """Rank the pairs of a table's columns by any kind of dependence."""
-    from phsic_torch.cli.table_files import write_table
     from phsic_torch.io import check_outputs
     from phsic_torch.tables.associations import Association
 
     check_outputs([output], [table])
     rows = phsic.associations(table, target, device=device, **reading.file_options)
-    if output:
-        write_table(output, Association._fields, rows)
-    else:
-        print_table(Association._fields, rows)
+    print_table(Association._fields, rows, output)

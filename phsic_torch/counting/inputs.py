@@ -15,7 +15,14 @@ from phsic_streaming.pairing import Pairing
 from phsic_streaming.sentences import looks_wrapped, paragraphs_of
 from phsic_torch.counting.batching import PAIRS_PER_BATCH, Columns, as_documents
 from phsic_torch.errors import InputError
-from phsic_torch.io import format_suffix, read_conllu, read_pairs, read_texts
+from phsic_torch.io import (
+    TextFile,
+    format_suffix,
+    read_baskets,
+    read_conllu,
+    read_pairs,
+    read_texts,
+)
 
 _TEXTS_SAMPLED = 1000
 _FIRST_CONLLU_TOKEN = r"^1(\t[^\t]+){9}$"
@@ -39,11 +46,13 @@ class Input:
             use = "not" if pairing.pairs else "only"
             raise ValueError(f"`{min(misplaced)}=` is {use} for `pairs=True`")
         named = str(options.get("format", format_suffix(self.path))).lower().lstrip(".")
-        if not pairing.pairs and (named in ("conllu", "conll") or pairing.pos or pairing.lemmas):
+        is_text = not (pairing.pairs or pairing.baskets)
+        if is_text and (named in ("conllu", "conll") or pairing.pos or pairing.lemmas):
             if pairing.paragraphs:
                 raise ValueError(f"`paragraphs=True` is for plain text, and {self.path} is CoNLL-U")
             return replace(self, file=None)
-        file = (read_pairs if pairing.pairs else read_texts)(self.path, **options)
+        reader = read_pairs if pairing.pairs else read_baskets if pairing.baskets else read_texts
+        file = reader(self.path, **options)
         # A shard, unlike a whole file, is allowed to hold no records.
         return replace(self, file=file.shards(1)[0] if self.may_be_empty else file)
 
@@ -74,7 +83,9 @@ class Input:
             for xs, ys, weights in self.file.batches(PAIRS_PER_BATCH, once=True, arrow=True):
                 yield [self._texts(xs), self._texts(ys), *([] if weights is None else [weights])]
         else:
-            batches = map(self._texts, self.file.batches(_TEXTS_PER_BATCH, once=True, arrow=True))
+            # A basket stays one text until `batch`, so that it is hashed like any record.
+            read = TextFile.batches(self.file, _TEXTS_PER_BATCH, once=True, arrow=True)
+            batches = map(self._texts, read)
             if self.pairing.paragraphs:
                 lists = (texts.to_pylist() for texts in batches)
                 batches = map(as_documents, paragraphs_of(lists, self.file.format == "text"))
@@ -84,6 +95,8 @@ class Input:
 
     def batch(self, columns: Columns, first_row: int) -> Columns:
         """The records as a `Feed` takes them."""
+        if self.pairing.baskets:
+            return [self.file.items_of(columns[0])]
         if self.file is not None:
             if not (first_row or self.pairing.pairs):
                 self._check_first_texts(columns[0][:_TEXTS_SAMPLED])

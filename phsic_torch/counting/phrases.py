@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import regex
 import torch
 
-from phsic_kernels.checks import warn, whole_number
+from phsic_kernels.checks import whole_number
 from phsic_kernels.devices import DeviceLike, in_plain_mode, resolve_device
 from phsic_streaming.backends import Backend
 from phsic_streaming.ngrams import scored_runs
@@ -176,11 +176,6 @@ class Phrases:
         given = list(tokens) if isinstance(tokens, Iterable) else [tokens]
         if odd := [token for token in given if not (token is None or isinstance(token, str))]:
             raise TypeError(f"merge takes one document, a text or its tokens, got {odd[0]!r:.40}")
-        if 2 * sum(" " in token.strip() for token in given if token) > len(given):
-            warn(
-                "merge takes one document, so these texts are taken as its tokens. "
-                "For several documents, use [phrases.merge(text) for text in texts]"
-            )
         merged, done = [], 0
         for start, stop in found.spans(given):
             merged += [*given[done:start], "_".join(given[start:stop])]

@@ -175,6 +175,7 @@ class StreamingPMI(Summarised):
         sentences: bool | None = None,
         paragraphs: bool | None = None,
         pairs: bool = False,
+        baskets: bool | None = None,
         pos: str | Iterable[str] | None = None,
         lemmas: bool = False,
         checkpoint: PathLike | None = None,
@@ -182,7 +183,7 @@ class StreamingPMI(Summarised):
         client: Any = None,
         **options: Any,
     ) -> Self:
-        """Count files: text with a document a line, CoNLL-U, or tables of pairs.
+        """Count files: text with a document a line, CoNLL-U, baskets, or tables of pairs.
 
         The counter remembers how far it got in each input, and skips those records if it is given
         that input again, even grown, renamed or compressed. So after an error, Ctrl-C or `load`,
@@ -197,6 +198,8 @@ class StreamingPMI(Summarised):
             paragraphs: Join the lines up to each blank one into a document, for hard-wrapped
                 text. By default, likewise as earlier.
             pairs: Read each record as one pair, not as a document.
+            baskets: Read each row as a document whose words are its cells, such as "whole milk".
+                By default, as earlier.
             pos: For CoNLL-U, the tags to keep, as a list or as "VERB,NOUN". By default all.
             lemmas: For CoNLL-U, count lemmas in place of word forms.
             checkpoint: A file to save to at intervals, on Ctrl-C and at the end. It is refused
@@ -212,7 +215,8 @@ class StreamingPMI(Summarised):
         before = [Pairing(), *(p for p in ledger.stream.pairings if not (p.pairs or pairs))][-1]
         sentences = before.sentences if sentences is None else sentences
         paragraphs = before.paragraphs if paragraphs is None else paragraphs
-        pairing = Pairing(window, two_sided, sentences, paragraphs, pairs, pos, lemmas)
+        baskets = before.baskets if baskets is None else baskets
+        pairing = Pairing(window, two_sided, sentences, paragraphs, pairs, pos, lemmas, baskets)
         options = {name: value for name, value in options.items() if value is not None}
         check_outputs([checkpoint], names)
         may_be_empty = len(names) > 1 or bool(ledger.bookmarks)
@@ -423,18 +427,19 @@ class StreamingPMI(Summarised):
         return self.ledger.health()
 
     def frequencies(self) -> Table[WordFrequency]:
-        """List every word with the number of pairs that it takes part in. These are always exact.
+        """List every word with its occurrences and the pairs that it is in. These are always exact.
 
         Returns:
-            Rows of `WordFrequency` (word, as_x, as_y), the most frequent first.
+            Rows of `WordFrequency` (word, as_x, as_y), the most frequent first. A row's `count` is
+            the word's occurrences, or None if those are unknown.
 
         Example:
             >>> from phsic_torch import StreamingPMI
             >>> StreamingPMI().update_documents(["hot tea", "tea time"], 1).frequencies()[0]
-            WordFrequency(word='tea', as_x=1, as_y=1)
+            WordFrequency(word='tea', as_x=1, as_y=1, count=2)
         """
         with self.ledger.reading() as stream:
-            return Table(exploring.frequencies(stream), WordFrequency._fields)
+            return Table(exploring.frequencies(stream), [*WordFrequency._fields, "count"])
 
     def to_sparse(self, measure: Measure | None = None, *, min_count: int = 1) -> tuple[Any, Any]:
         """Give the score of every pair that was seen, as a SciPy matrix with its words.

@@ -40,7 +40,8 @@ from phsic_torch.io.sources import expand_globs as expand_globs
 from phsic_torch.io.sources import format_suffix as format_suffix
 from phsic_torch.io.turns import MAX_HISTORY as MAX_HISTORY
 from phsic_torch.io.turns import spoken_turns as spoken_turns
-from phsic_torch.io.writers import csv_cell as csv_cell
 from phsic_torch.io.writers import score_text as score_text
+from phsic_torch.io.writers import write_lines as write_lines
 from phsic_torch.io.writers import write_scored as write_scored
 from phsic_torch.io.writers import write_selected as write_selected
+from phsic_torch.io.writers import write_table as write_table

@@ -305,11 +305,15 @@ class BasketFile(TextFile):
 
     def batches(self, size: int, *, once: bool = False, arrow: bool = False) -> Iterator[Any]:
         """As `TextFile.batches`, with a list of texts, or an Arrow list, for each row."""
+        for baskets in map(self.items_of, super().batches(size, once=once, arrow=True)):
+            yield baskets if arrow else baskets.to_pylist()
+
+    @staticmethod
+    def items_of(texts: pa.Array) -> pa.Array:
+        """The lists of items in a batch of `TextFile.batches`, which has a text for each row."""
         import pyarrow.compute as pc
 
-        for texts in super().batches(size, once=once, arrow=True):
-            baskets = pc.split_pattern(texts, ITEM_GAP).cast(pa.large_list(pa.large_string()))
-            yield baskets if arrow else baskets.to_pylist()
+        return pc.split_pattern(texts, ITEM_GAP).cast(pa.large_list(pa.large_string()))
 
 
 class CandidateFile(RecordFile):

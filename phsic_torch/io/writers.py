@@ -9,7 +9,7 @@ import io
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -29,7 +29,7 @@ from phsic_torch.io.shapes import Shape
 from phsic_torch.io.sources import Pipe, format_suffix
 from phsic_torch.io.tables import Chunk, by_name, cell_text, compose, joined, take
 from phsic_torch.io.turns import Number, as_list, utf8
-from phsic_torch.results import on_one_line, visible
+from phsic_torch.results import on_one_line, plain_text, visible
 
 Sink = Callable[[Any], object]  # takes some records
 Scored = Iterator[tuple[Part, Items, list[float]]]
@@ -93,6 +93,32 @@ def write_scored(
             for _, items, scores in scored:
                 columns = [*(items.cells[at].to_pylist() for at in shown), _as_numbers(scores)]
                 put([dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)])
+
+
+def write_table(output: PathLike, names: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Write results as CSV, JSON, JSON Lines or Parquet by the suffix, and otherwise as TSV."""
+    format = SUFFIX_FORMATS.get(format_suffix(os.fspath(output)), "tsv")
+    with atomic_write(output) as stream:
+        if format == "parquet":
+            columns = list(zip(*rows, strict=True)) or [()] * len(names)
+            typed = [c if len(set(map(type, c))) < 2 else list(map(str, c)) for c in columns]
+            with _parquet_sink(
+                stream, (batch := pa.record_batch(typed, list(names))).schema
+            ) as put:
+                put(batch)
+            return
+        spelt = (lambda value: value) if format.startswith("json") else plain_text
+        records = (dict(zip(names, map(spelt, row), strict=True)) for row in rows)
+        with _row_sink(stream, format, list(names), True, score=names[-1]) as put:
+            while some := list(itertools.islice(records, _BATCH_ROWS)):
+                put(some)
+
+
+def write_lines(output: PathLike, texts: Iterable[str]) -> None:
+    """Write each text as one line, with spaces for its own line ends."""
+    with atomic_write(output) as stream:
+        for text in texts:
+            _emit(stream, text.replace("\r", " ").replace("\n", " ") + "\n")
 
 
 def _as_numbers(scores: list[float]) -> list[Number]:

@@ -16,6 +16,7 @@ from phsic_streaming.counters.blocks import Chunks
 from phsic_streaming.counters.exact import ExactCounter
 from phsic_streaming.keys import both_orders, concatenate, gathered, join, select, split, sum_by_key
 from phsic_streaming.lists import Candidates
+from phsic_streaming.marginals import Marginals
 from phsic_streaming.pairing import Pairing
 from phsic_streaming.records import Buffer, GivenPairs, Records, pieces_of
 from phsic_streaming.saved_state import State, require, saved_vector
@@ -33,7 +34,7 @@ class StreamCounts:
     def __init__(self, settings: CountSettings, device: torch.device) -> None:
         self.settings, self.device = settings, device
         treatment = settings.lowercase, settings.stop_words, settings.seed, settings.word_rules
-        self.vocabulary, self.marginals = Vocabulary(*treatment), measures.Marginals(device)
+        self.vocabulary, self.marginals = Vocabulary(*treatment), Marginals(device)
         self.counter = COUNTERS[settings.counter](settings.memory, settings.seed, device)
         self.backend = self.table.backend if self.counter.keeps_keys else Backend(device)
         self._step = 2**62 if self.counter.keeps_keys else STEP  # the keys that it takes at once
@@ -109,6 +110,8 @@ class StreamCounts:
         self.flush()
         self.revision += 1
         self.marginals.make_room(len(self.vocabulary))
+        self.marginals.add_occurrences(half, sign=-1)
+        self.marginals.add_occurrences(whole)
         nothing = self.marginals.left[:0]
         old = [(keys, -counts) for keys, counts in self.keyed(half)]
         keys, counts = concatenate([(nothing, nothing), *old, *self.keyed(whole)])
@@ -117,13 +120,13 @@ class StreamCounts:
         gained, lost = select((keys, change), change > 0), select((keys, -change), change < 0)
         stuck = int(self._ordered(*lost)[1].sum()) if self.audit else 0
         if len(lost[0]) and not stuck:  # tables only add, so this writes the table again
-            self.marginals.add(GivenPairs(*self._ordered(*lost)), sign=-1)
+            self.marginals.add_pairs(GivenPairs(*self._ordered(*lost)), sign=-1)
             table, self.counter = self.table, self.table.emptied()
             for keys, counts in gathered(table.chunks(), STEP):
                 at = torch.searchsorted(lost[0], keys).clamp_(max=len(lost[0]) - 1)
                 counts = counts - lost[1][at] * (lost[0][at] == keys)
                 self.counter.add(*select((keys, counts), counts > 0))
-        self.marginals.add(GivenPairs(*self._ordered(*gained)))
+        self.marginals.add_pairs(GivenPairs(*self._ordered(*gained)))
         self.count(*gained)
         self._rebuild_candidates()
         return stuck
@@ -222,9 +225,10 @@ class StreamCounts:
 
     def score(self, keys: Tensor, counts: Tensor, measure: Any = None) -> Tensor:
         """By this measure, or else by that of the lists."""
-        x, y = (side.double() for side in self.marginals.of(keys))
-        given = counts.double(), x, y, float(self.marginals.total), self.marginals.right
-        measure = self.settings.measure if measure is None else measure
+        measure, sides = self.settings.measure if measure is None else measure, self.marginals
+        by_word = sides.occurrences if measure == "log-dice" else None  # as lexicographers have it
+        x, y = sides.of(keys) if by_word is None else (by_word[ids] for ids in split(keys))
+        given = counts.double(), x.double(), y.double(), float(sides.total), sides.right
         return measures.apply_measure(measure, measures.PairCounts(*given))
 
     def joint(self, keys: Tensor) -> Tensor:
@@ -280,7 +284,7 @@ class StreamCounts:
         if self.pairings and self.settings.word_rules != other.settings.word_rules:
             warn(
                 "one of these counts was started under older word rules, which the merged "
-                "count keeps. Words such as U.S., _very_ and emoji were counted differently "
+                "count keeps. Words such as C++, #tea and 10:30 were counted differently "
                 "in the two; count the older one's text again to make them agree"
             )
         self._adopt(other.symmetric, other.pairings)
@@ -327,14 +331,13 @@ class StreamCounts:
 
     def to_state(self) -> State:
         """The buffer is saved uncounted, so that a resumed count goes on as an unbroken one."""
-        words, waiting = len(self.vocabulary), self.buffer.contents()
-        left, right = self.marginals.left[:words], self.marginals.right[:words]
+        waiting = self.buffer.contents()
         return {
             "settings": self.settings.to_state(),
             "symmetric": self.symmetric,
             "pairings": [dict(vars(pairing)) for pairing in self.pairings],
             "vocabulary": self.vocabulary.to_state(),
-            "marginals": {"left": left, "right": right},
+            "marginals": self.marginals.to_state(len(self.vocabulary)),
             "buffer": waiting.to_state() if waiting else None,
             "counter": self.counter.to_state(),
             "candidates": self.candidates.keys if self.candidates else None,

@@ -15,8 +15,14 @@ from phsic_streaming.word_table import Word
 MAX_TOPIC_WORDS = 2000
 
 
-class WordFrequency(NamedTuple):
-    """How many counted pairs hold one word, from `StreamingPMI.frequencies`.
+_WordFrequency = NamedTuple("_WordFrequency", [("word", Word), ("as_x", int), ("as_y", int)])  # noqa: UP014
+
+
+class WordFrequency(_WordFrequency):
+    """How often one word was seen, from `StreamingPMI.frequencies`.
+
+    It unpacks as the three values below. Its attribute `count` is the word's occurrences, or None
+    if the count holds ready-made pairs or was saved without them.
 
     Args:
         word: A string or an integer id.
@@ -25,13 +31,18 @@ class WordFrequency(NamedTuple):
 
     Example:
         >>> from phsic_torch import StreamingPMI
-        >>> StreamingPMI().update(["hot", "hot"], ["tea", "sun"]).frequencies()[0]
-        WordFrequency(word='hot', as_x=2, as_y=0)
+        >>> StreamingPMI().update_documents(["tea for two", "tea"], 2).frequencies()[0]
+        WordFrequency(word='tea', as_x=2, as_y=0, count=2)
     """
 
-    word: Word
-    as_x: int
-    as_y: int
+    count: int | None = None  # type: ignore[assignment]
+
+    def _asdict(self) -> dict[str, Any]:
+        """The columns of a `Table`, which include `count`."""
+        return super()._asdict() | {"count": self.count}
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, count={self.count})"
 
 
 class Contrast(NamedTuple):
@@ -59,9 +70,16 @@ class Contrast(NamedTuple):
 
 
 def frequencies(stream: StreamCounts) -> list[WordFrequency]:
-    order = stream.word_totals().argsort(descending=True, stable=True)
-    sides = stream.marginals.left[order].tolist(), stream.marginals.right[order].tolist()
-    return list(map(WordFrequency, stream.vocabulary.words.at(order.tolist()), *sides))
+    sides, order = stream.marginals, stream.word_totals().argsort(descending=True, stable=True)
+    counts: list[Any] = [None] * len(order)
+    if sides.occurrences is not None:
+        order = order[sides.occurrences[order].argsort(descending=True, stable=True)]
+        counts = sides.occurrences[order].tolist()
+    words = stream.vocabulary.words.at(order.tolist())
+    rows = list(map(WordFrequency, words, sides.left[order].tolist(), sides.right[order].tolist()))
+    for row, count in zip(rows, counts, strict=True):
+        row.count = count
+    return rows
 
 
 def to_sparse(stream: StreamCounts, sparse: Any, measure: Measure | None, min_count: int) -> Any:

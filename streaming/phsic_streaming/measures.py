@@ -1,6 +1,5 @@
-"""Association measures, and the exact counts of single words that they need."""
+"""Association measures: the built-in ones, and the checks on a user's function."""
 
-import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,14 +7,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from phsic_kernels.checks import one_of
-from phsic_streaming.keys import split
-from phsic_streaming.records import Records, pieces_of
-from phsic_streaming.saved_state import State, require, saved_vector
 
-MAX_PAIRS = 2**60
 SMOOTHING = 0.75
 
 
@@ -142,66 +136,3 @@ def apply_measure(measure: Measure, counts: PairCounts) -> Tensor:
     except Exception as error:
         raise MeasureError(f"the measure, {measure_label(measure)}, failed: {error!r}") from error
     return scores.masked_fill(scores.isnan(), -math.inf)
-
-
-class Marginals:
-    """The exact c(x), c(y) and n. `left` and `right` go by word id, and end in spare zeros."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.left = torch.zeros(1, dtype=torch.int64, device=device)
-        self.right = torch.zeros_like(self.left)
-        self._total: int | Tensor = 0  # it stays on the device until it is asked for
-        self._promised = 0.0  # at least the total, and known without asking the device
-
-    @property
-    def total(self) -> int:
-        self._total = int(self._total)
-        return self._total
-
-    def make_room(self, words: int) -> None:
-        if words > len(self.left):
-            spare = (0, (1 << words.bit_length()) - len(self.left))
-            self.left, self.right = pad(self.left, spare), pad(self.right, spare)
-
-    def check_room_for(self, pairs: float) -> None:
-        """Refuse to add this many pairs if that would overflow. Every addition asks first."""
-        if self._promised + pairs > MAX_PAIRS / 2:
-            if self.total + pairs > MAX_PAIRS:
-                raise ValueError("the counts would sum past 2^60: scale the weights down")
-            self._promised = self.total
-        self._promised += pairs
-
-    def add(self, records: Records, sign: int = 1) -> None:
-        for (xs, x_counts), (ys, y_counts) in (piece.marginals() for piece in pieces_of(records)):
-            self.left.scatter_add_(0, xs, x_counts if sign > 0 else -x_counts)
-            self.right.scatter_add_(0, ys, y_counts if sign > 0 else -y_counts)
-            self._total = self._total + sign * x_counts.sum()
-
-    def without(self, records: Records) -> "Marginals":
-        """These marginals as they were before the records were added."""
-        earlier = copy.deepcopy(self)
-        earlier.add(records, sign=-1)
-        return earlier
-
-    def merge(self, other: "Marginals", new_ids: Tensor) -> None:
-        self.left.scatter_add_(0, new_ids, other.left[: len(new_ids)].to(new_ids.device))
-        self.right.scatter_add_(0, new_ids, other.right[: len(new_ids)].to(new_ids.device))
-        self._total = self._total + other.total
-
-    def of(self, keys: Tensor) -> tuple[Tensor, Tensor]:
-        xs, ys = split(keys)
-        return self.left.index_select(0, xs), self.right.index_select(0, ys)
-
-    def clamp(self, keys: Tensor, counts: Tensor) -> Tensor:
-        """Bring estimated counts within what the marginals allow."""
-        x, y = self.of(keys)
-        return counts.clamp((x + y - self.total).clamp_(min=0), torch.minimum(x, y))
-
-    def restore(self, state: State, words: int) -> None:
-        device, within = self.left.device, (0, MAX_PAIRS)
-        left = saved_vector(state, "left", device, size=words, within=within)
-        right = saved_vector(state, "right", device, size=words, within=within)
-        fits = max(left.double().sum(), right.double().sum()) < 2 * MAX_PAIRS
-        require(fits and left.sum() == right.sum(), "marginals")
-        self.left, self.right, self._total = pad(left, (0, 1)), pad(right, (0, 1)), left.sum()
-        self._promised = self.total

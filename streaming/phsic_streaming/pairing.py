@@ -20,9 +20,10 @@ class Pairing:
     pairs: bool = False
     pos: Any = ()  # given in any way, and kept as a sorted tuple of tags
     lemmas: bool = False
+    baskets: bool = False
 
     def __post_init__(self) -> None:
-        for flag in ("two_sided", "sentences", "paragraphs", "pairs", "lemmas"):
+        for flag in ("two_sided", "sentences", "paragraphs", "pairs", "lemmas", "baskets"):
             object.__setattr__(self, flag, bool(getattr(self, flag)))
         tags = self.pos.split(",") if isinstance(self.pos, str) else self.pos or ()
         object.__setattr__(self, "pos", tuple(sorted({tag.strip().upper() for tag in tags})))
@@ -34,6 +35,9 @@ class Pairing:
             raise ValueError("`pairs=True` cannot go with `window=`, `pos=` or `lemmas=True`")
         if self.pairs and (self.sentences or self.paragraphs):
             raise ValueError("`sentences=True` and `paragraphs=True` are not for `pairs=True`")
+        for name in ("pairs", "sentences", "paragraphs", "pos", "lemmas") if self.baskets else ():
+            if getattr(self, name):
+                raise ValueError(f"`baskets=True` cannot go with `{name}=`")
 
     @property
     def symmetric(self) -> bool:
@@ -44,6 +48,7 @@ class Pairing:
         unit = "pairs" if self.pairs else f"window {self.window}" if self.window else "documents"
         within = " of ".join(["sentences"] * self.sentences + ["paragraphs"] * self.paragraphs)
         tags = f" of {','.join(self.pos)}" * bool(self.pos) + " as lemmas" * self.lemmas
+        tags += " of basket items" * self.baskets
         return "two-sided " * self.two_sided + unit + f" in {within}" * bool(within) + tags
 
     @classmethod

@@ -76,8 +76,10 @@ _SIZE = re.compile(r"\s*(\d{1,20}\.?\d*|\.\d+)\s*(?:([KMGT])I?)?B?\s*", re.IGNOR
 
 def parse_size(size: str | int) -> int:
     match = _SIZE.fullmatch(str(size))
-    if not match:
-        raise ValueError(f"memory must be a size such as '32MB' or '1.5GB', got {size!r}")
+    if not match or (isinstance(size, str) and not size.strip()[-1].isalpha()):  # 256 of what?
+        raise ValueError(
+            f"memory must be a size with a unit, such as '32MB' or '1.5GB', got {size!r}"
+        )
     return int(float(match[1]) * 2 ** (10 * _UNITS.index((match[2] or "").upper() + "B")))
 
 

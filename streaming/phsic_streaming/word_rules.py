@@ -4,10 +4,11 @@ The rules have versions. A count keeps the version that it was started with, so 
 changed once it is released: a better rule goes into a new one.
 """
 
+import itertools
 import re
 import unicodedata
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -33,10 +34,13 @@ class Tokenizer(NamedTuple):
 
     def cut(self, text: str) -> list[str]:
         """The tokens, with "" for each gap and a line feed for each line's end."""
+        return self.pattern().findall(self.cleaned(text))  # type: ignore[no-any-return]
+
+    def pattern(self) -> Any:
+        """Finds each token and line feed of a cleaned text as its first group, and each gap."""
         import regex
 
-        pattern = rf"{self.gap}|(\n|{self.token})"
-        return regex.findall(pattern, self.cleaned(text), regex.VERSION1)  # type: ignore[no-any-return]
+        return regex.compile(rf"{self.gap}|(\n|{self.token})", regex.VERSION1)
 
 
 class WordRules(NamedTuple):
@@ -63,12 +67,24 @@ def _first_words() -> Tokenizer:
     return Tokenizer(word, pc.ascii_is_alnum, replacements, _NEVER, _PUNCTUATION, _ENDING)
 
 
+def _composed(word: str) -> str:
+    """NFC. Python sorts a run of marks in quadratic time, so those of a long word go in sorted."""
+    if len(word) > 64 and not unicodedata.is_normalized("NFC", word):
+        apart = "".join(unicodedata.normalize("NFD", letter) for letter in word)
+        runs = itertools.groupby(apart, lambda letter: unicodedata.combining(letter) > 0)
+        word = "".join("".join(sorted(run, key=unicodedata.combining)) for _, run in runs)
+    return unicodedata.normalize("NFC", word)
+
+
 def _first_spelling(word: str, lowercase: bool) -> str:
-    return unicodedata.normalize("NFC", word.lower() if lowercase else word)
+    return _composed(word.lower() if lowercase else word)
 
 
-def _second_words() -> Tokenizer:
-    """Also keeps abbreviations and emoji, drops outer underscores, and makes an address a gap."""
+def _later_words(keeps_signs: bool) -> Tokenizer:
+    """Also keeps abbreviations and emoji, drops outer underscores, and makes an address a gap.
+
+    With `keeps_signs`, C++, C#, #tea, @ann and 10:30 stay whole.
+    """
     letter = rf"[[\p{{L}}\p{{N}}]--{_ALONE}]"
     run = rf"{letter}[{letter}\p{{M}}\u200c\u200d]*+"
     initials = r"(?:Ph|\p{LC})\.(?:\p{LC}\.)*\p{LC}(?:\.|(?![\p{L}\p{N}]))"
@@ -76,7 +92,14 @@ def _second_words() -> Tokenizer:
     joint = r"['-]|_++|(?<=\d)[.,](?=\d)|(?<=[lL])·(?=[lL])|(?<=\p{Lu})&(?=\p{Lu})|[׳״]"
     part = rf"(?:(?=.h?\.){initials}|{run}(?:{domain})?)"
     emoji = r"(?=[[\p{Extended_Pictographic}\p{Regional_Indicator}]--[©®™‼⁉]])\X"
-    word = rf"{part}(?:(?:{joint}){part})*+|{_ALONE}\p{{M}}*|{emoji}"
+    # In a run of flags, \X would count back to its start for each one.
+    emoji = r"\p{Regional_Indicator}{2}(?=\p{Regional_Indicator})|" + emoji
+    tag = ""
+    if keeps_signs:
+        tag = rf"(?:[#@](?<![{letter}#@&].))?"
+        part += r"(?:(?:\+\+(?<=[A-Za-z]..)\d*+|#(?<=(?<![A-Za-z0-9])[A-Za-z].))(?![A-Za-z0-9+#]))?"
+        joint += r"|:(?<=\d.)(?=\d)"
+    word = rf"{tag}{part}(?:(?:{joint}){part})*+|{_ALONE}\p{{M}}*|{emoji}"
 
     rest = rf"[^\s<>\"\u3000-\u303f\uff00-\uffef{_ALONE}\p{{Extended_Pictographic}}]*+"
     host = r"[A-Za-z0-9-]{1,63}+(?:\.[A-Za-z0-9-]{1,63}+){1,8}+"
@@ -99,6 +122,7 @@ _VARIANT = re.compile(
     "[ĲĳĿŀſ\ufb00-\ufdf9\ufe80-\ufefc０-９Ａ-Ｚａ-ｚ\uff66-\uff9f\U0001d400-\U0001d7ff]"
 )
 _APOSTROPHE, _HYPHEN = re.compile("[’ʼ＇]"), re.compile("[\u2010\u2011]")
+_DOTTED_I = re.compile("i\u0307+")
 
 
 def _second_spelling(word: str, lowercase: bool) -> str:
@@ -107,14 +131,15 @@ def _second_spelling(word: str, lowercase: bool) -> str:
     usual = _VARIANT.sub(lambda found: unicodedata.normalize("NFKC", found[0]), word)
     usual = _HYPHEN.sub("-", _APOSTROPHE.sub("'", usual))
     if lowercase:  # Python lowers İ to an i with a second dot
-        usual = usual.lower().replace("i\u0307", "i")
-    usual = unicodedata.normalize("NFC", usual)
+        usual = _DOTTED_I.sub("i", usual.lower())
+    usual = _composed(usual)
     return word if usual == word else _second_spelling(usual, lowercase)
 
 
 RULES = {
     1: WordRules({"words": _first_words(), "whitespace": _WHITESPACE}, _first_spelling),
-    2: WordRules({"words": _second_words(), "whitespace": _WHITESPACE}, _second_spelling),
+    2: WordRules({"words": _later_words(False), "whitespace": _WHITESPACE}, _second_spelling),
+    3: WordRules({"words": _later_words(True), "whitespace": _WHITESPACE}, _second_spelling),
 }
 LATEST_RULES = max(RULES)
 

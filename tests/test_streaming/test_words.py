@@ -1,4 +1,5 @@
 import random
+import unicodedata
 
 import numpy as np
 import pyarrow as pa
@@ -10,10 +11,10 @@ from phsic_streaming.word_rules import RULES
 from phsic_streaming.words import Vocabulary, distinct_values, tokenize
 
 
-def tokens(backend, texts, tokenizer="words", lowercase=False, stop_words=()):
-    vocabulary = Vocabulary(lowercase, stop_words, 0, 2)
+def tokens(backend, texts, tokenizer="words", lowercase=False, stop_words=(), rules=3):
+    vocabulary = Vocabulary(lowercase, stop_words, 0, rules)
     ids, lengths = tokenize(
-        pa.array(texts, pa.string()), RULES[2].tokenizers[tokenizer], vocabulary, backend
+        pa.array(texts, pa.string()), RULES[rules].tokenizers[tokenizer], vocabulary, backend
     )
     found = iter(None if number < 0 else vocabulary.words.at([number])[0] for number in ids)
     return [[next(found) for _ in range(length)] for length in lengths]
@@ -43,6 +44,30 @@ def tokens(backend, texts, tokenizer="words", lowercase=False, stop_words=()):
 )
 def test_the_words_tokenizer(backend, text, expected):
     assert tokens(backend, [text, "", None, text]) == [expected.split(), [], [], expected.split()]
+
+
+@pytest.mark.parametrize(
+    ("text", "now", "before"),
+    [
+        ("C++, (C#) C/C++11 g++'s", "C++ C# C C++11 g++'s", "C C C C 11 g s"),
+        ("#tea! @ann: 用C#写#茶", "#tea @ann 用 C# 写 茶", "tea ann 用 C 写 茶"),
+        ("at 10:30, 9:00-17:30:15.", "at 10:30 9:00-17:30:15", "at 10 30 9 00-17 30 15"),
+        ("a++b 1++ page#top ##x &#39; no# a:1 2: 3", *["a b 1 page top x 39 no a 1 2 3"] * 2),
+        ("🇫🇷🇩🇪🇮🇹🇫 a", *["🇫🇷 🇩🇪 🇮🇹 🇫 a"] * 2),
+    ],
+)
+def test_signs_stay_in_words_from_the_third_rules_on(backend, text, now, before):
+    assert tokens(backend, [text]) == [now.split()]
+    assert tokens(backend, [text], rules=2) == [before.split()]
+
+
+@pytest.mark.parametrize("rules", RULES)
+def test_long_runs_of_marks_are_composed_as_unicode_does(rules):
+    draw, spelling = random.Random(0), RULES[rules].spelling
+    for _ in range(50):
+        word = "".join(draw.choices("aéᄀ\u1161" + "\u0301\u0323\u0344\u0f73\u0345" * 5, k=100))
+        assert spelling(word, False) == unicodedata.normalize("NFC", word)
+    assert RULES[3].spelling("İ" + "\u0307" * 2000, True) == "i"
 
 
 @pytest.mark.parametrize(
@@ -111,5 +136,6 @@ def test_distinct_values_are_numbered_by_first_appearance(backend, distinct):
 def test_sizes_are_binary():
     assert [parse_size(s) for s in ("32MB", "32 mib", "1.5G", 100)] == [2**25, 2**25, 3 << 29, 100]
     assert format_size(2**25) == "32MB" and parse_size(format_size(2**25 + 1)) > 2**25
-    with pytest.raises(ValueError, match="such as '32MB'"):
-        parse_size("lots")
+    for size in ("lots", "256", "256 "):
+        with pytest.raises(ValueError, match="with a unit, such as '32MB'"):
+            parse_size(size)

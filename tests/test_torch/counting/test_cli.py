@@ -49,6 +49,25 @@ def test_weighted_pairs_keep_their_text(tmp_path):
     assert rows[1:] == [["NA", "a\\tb", "1", "7"], ["007", "\\x1b[1m", "1", "7"]]
 
 
+def test_baskets_count_cells_and_a_resumed_count_goes_on_so(write):
+    baskets = [["oat milk", "rye bread"], ["tea"], ["rye bread", "salt, coarse", "oat milk"]]
+    write("a.csv", 'oat milk,rye bread\ntea\nrye bread,"salt, coarse",oat')
+    table("a.csv", "--baskets", "--save", "saved")
+    write("a.csv", 'oat milk,rye bread\ntea\nrye bread,"salt, coarse",oat milk\n')
+    rows = table("a.csv", write("b.csv", "tea,jam\n"), "--resume", "saved", "--min-count", 1)
+    counts = {(x, y): int(count) for x, y, _, count in rows[1:]}
+    assert counts == oracle.pair_counts([*baskets, ["tea", "jam"]])
+
+
+def test_real_baskets(data):
+    path = data / "tables/groceries.csv.gz"
+    baskets = [line.split(",") for line in gzip.decompress(path.read_bytes()).decode().splitlines()]
+    model = StreamingPMI().update_files(path, baskets=True)
+    first, with_milk = model.frequencies()[0], [row for row in baskets if "whole milk" in row]
+    assert (first.word, first.count) == ("whole milk", len(with_milk))
+    assert model.count("whole milk", "curd") == sum("curd" in row for row in with_milk)
+
+
 def test_lower_casing_and_stop_words(tmp_path):
     (tmp_path / "stop.txt").write_text("of\n\nthe\n")
     options = "--window", 1, "--min-count", 1, "--lowercase", "--stop-words", "stop.txt"
@@ -99,6 +118,9 @@ def test_merge_and_info():
         ("text.txt --two-sided", "needs a window"),
         ("text.txt --weight 3", "--weight is only for --pairs"),
         ("text.txt --best 2 --health", "only one of"),
+        ("text.txt --memory 256", "a size with a unit"),
+        ("text.txt --baskets --pairs", "--baskets cannot go with --pairs"),
+        ("text.txt --resume saved --baskets", "not window 1 of basket items"),
         ("text.txt --memory 9000TB", "smaller budget"),
         ("text.txt --save text.txt", "both an input and an output"),
         ("text.txt --save new --checkpoint-every 0", "positive number"),

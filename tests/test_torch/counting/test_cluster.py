@@ -22,7 +22,8 @@ def text(tmp_path):
 @pytest.mark.parametrize("window", [None, 2])
 def test_a_cluster_gives_one_machines_lists(cluster, text, window):
     model = StreamingPMI().update_files(text, window, client=cluster)
-    expected = StreamingPMI().update_files(text, window).lists()
+    expected = (alone := StreamingPMI().update_files(text, window)).lists()
+    assert model.frequencies().to_pandas().equals(alone.frequencies().to_pandas())
     assert model.lists() == expected and model.top("thinly")[0].count == 8
     assert model.update_files(text, window, client=cluster).lists() == expected  # not twice
 

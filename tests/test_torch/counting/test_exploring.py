@@ -28,7 +28,7 @@ def test_frequencies_and_matrices_are_the_true_ones(device, window):
     counts = oracle.pair_counts(DOCUMENTS, window)
     (left, right), rows = oracle.marginals(counts), model.frequencies()
     assert set(rows) == {(word, left[word], right[word]) for word in itertools.chain(*DOCUMENTS)}
-    assert all(sum(one[1:]) >= sum(two[1:]) for one, two in itertools.pairwise(rows))
+    assert all(one.count >= two.count for one, two in itertools.pairwise(rows))
 
     def cells(*arguments, **options):
         matrix, words = model.to_sparse(*arguments, **options)

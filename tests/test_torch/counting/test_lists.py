@@ -123,6 +123,7 @@ def test_measures_agree_with_nltk_and_their_formulas(device):
     counts = oracle.pair_counts(DOCUMENTS, 2)
     (left, right), n = oracle.marginals(counts), counts.total()
     model = StreamingPMI(device=device).update_documents(DOCUMENTS, 2)
+    seen = collections.Counter(word for words in DOCUMENTS for word in words)
     smoothed_total = sum(count**0.75 for count in right.values())
     for x, y in [*random.Random(0).sample(sorted(counts), 20), ("w0", "w1")]:
         c, a, b = counts[x, y], left[x], right[y]
@@ -133,7 +134,7 @@ def test_measures_agree_with_nltk_and_their_formulas(device):
             "ppmi": max(pmi, 0),
             "smoothed-pmi": math.log2((c / n) / (a / n * b**0.75 / smoothed_total)),
             "npmi": pmi / -math.log2(c / n),
-            "log-dice": 14 + math.log2(BigramAssocMeasures.dice(c, (a, b), n)),
+            "log-dice": 14 + math.log2(BigramAssocMeasures.dice(c, (seen[x], seen[y]), n)),
             "t-score": BigramAssocMeasures.student_t(c, (a, b), n),
             "log-likelihood": BigramAssocMeasures.likelihood_ratio(c, (a, b), n),
             "signed-log-likelihood": math.copysign(

@@ -91,7 +91,7 @@ def test_a_damaged_state_is_refused_or_still_a_count(tmp_path, counter):
             refused += 1
             continue
         words = {word: sides for word, *sides in loaded.frequencies()}
-        assert list(words.values()) == [sides for _, *sides in model.frequencies()]
+        assert sorted(words.values()) == sorted(sides for _, *sides in model.frequencies())
         for x, y, score, count in [*loaded.lists(), *loaded.best_pairs()]:
             left, right = words[x][0], words[y][1]
             assert 0 < count <= min(left, right)

@@ -32,14 +32,6 @@ def test_sound_calls_give_no_warning():
     assert StreamingPMI().update_documents(TOKENS, 1, paragraphs=True).count("word0", "word1") == 1
 
 
-def test_texts_given_as_tokens_are_pointed_out(recwarn):
-    texts = ["To New York.", "In New York."]
-    phrases = Phrases(min_count=2).fit(texts)
-    assert phrases.merge(["1 000", "new", "york"]) == ["1 000", "new_york"] and not recwarn
-    with pytest.warns(UserWarning, match="merge takes one document"):
-        assert phrases.merge(texts) == texts
-
-
 def test_an_unknown_word_is_told_from_a_rare_one(recwarn):
     counts = StreamingPMI().update("health", "care")
     assert counts.top("health") == [] and not recwarn

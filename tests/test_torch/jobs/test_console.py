@@ -93,6 +93,16 @@ def test_tables_show_text_as_text(capsys, monkeypatch, terminal):
     assert "\x1b" not in out
 
 
+def test_joined_phrases_cannot_steer_a_terminal(write):
+    pty = pytest.importorskip("pty")
+    screen, terminal = pty.openpty()
+    text = write("a.txt", "New York\x1b[2J\nIn New York\n")
+    assert run_cli("phrases", text, "--min-count", 2, "-o", os.ttyname(terminal)).code == 0
+    assert os.read(screen, 14) == b"New_York\\x1b[2"
+    os.close(screen)
+    os.close(terminal)
+
+
 def test_a_closed_pipe_ends_quietly_and_output_is_utf8_in_any_locale(write):
     path = write("a.tsv", tsv([(f"é{n}", f"ß{n}") for n in range(20_000)]))
     command = [sys.executable, "-c", "from phsic_torch.cli.app import main; main()", "pmi", path]
