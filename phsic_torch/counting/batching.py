@@ -21,7 +21,7 @@ PAIRS_PER_BATCH = 2**19
 _CHARACTERS_PER_BATCH = 2**22
 _CHARACTERS_PER_TOKEN = 8
 _FILE_NAME = re.compile(r"\S+\.(?:txt|text|[ct]sv|jsonl?|parquet|conllu|gz|bz2|xz|zst)")
-_WORDS_THAT_TELL = 20
+_WORDS_THAT_TELL = 4
 
 Columns = list[Any]  # of equal length, with one row a record
 

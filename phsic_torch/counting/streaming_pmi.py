@@ -145,12 +145,18 @@ class StreamingPMI(Summarised):
     ) -> Self:
         """Count the pairs of words that occur together in documents.
 
+        If this fails, nothing was counted, except the earlier batches of an iterator or file.
+
         Args:
-            documents: Texts to tokenise, or lists of tokens, in which None holds a place.
+            documents: Texts to tokenise, or lists of tokens, in which None holds a place. Give
+                one list of tokens as `[tokens]`.
             window: Pair each word with this many words after it. By default it pairs with every
                 other place in its document.
             two_sided: Also pair each word with the `window` words before it.
-            sentences: Cut each text into sentences, so that no pair spans two.
+            sentences: Cut each text into sentences, so that no pair spans two. One ends at a
+                blank line, and at . ! ? or … before white space, or their like in other scripts.
+                None ends after a title, or at a closing quote before a small letter; after an
+                initial or an English abbreviation, only before a usual first word such as "The".
             paragraphs: Count paragraphs in place of the texts: single lines are joined up to each
                 blank one, and a text of several lines is cut at its blank lines.
 
@@ -187,7 +193,20 @@ class StreamingPMI(Summarised):
 
         The counter remembers how far it got in each input, and skips those records if it is given
         that input again, even grown, renamed or compressed. So after an error, Ctrl-C or `load`,
-        the same call finishes the count.
+        the same call finishes the count. An input that:
+
+        - starts with all the records of a counted one goes on from there. A file is read twice up
+          to that place. A pipe is held meanwhile, and refused if it first differs after 64 MB.
+        - has finished a half-written last line counts the whole in place of the half. An
+          approximate count cannot take back the pairs of a cut word, and says so.
+        - could be another log that starts alike goes on with a warning, unless the original is
+          still there: the counted records are all the same, or under 64 and from another folder.
+        - repeats a counted one but seems separate is counted whole, with a warning: the original
+          is given too or, with under 1,000 records, is still there.
+        - has a counted file's name but other records, shares only another's first 32, or holds
+          the end of a counted one further on, is counted whole, with a warning.
+        - seems edited is refused: it has a counted file's name and first 16 records, and also its
+          first 64 or its last few.
 
         Args:
             paths: A path, a folder, a glob, "-" for standard input, or a list of them.
@@ -196,7 +215,7 @@ class StreamingPMI(Summarised):
             sentences: Cut each document into sentences, so that no pair spans two. By default,
                 as in this counter's earlier counting.
             paragraphs: Join the lines up to each blank one into a document, for hard-wrapped
-                text. By default, likewise as earlier.
+                text. The rows of a table are never joined. By default, likewise as earlier.
             pairs: Read each record as one pair, not as a document.
             baskets: Read each row as a document whose words are its cells, such as "whole milk".
                 By default, as earlier.
@@ -315,6 +334,8 @@ class StreamingPMI(Summarised):
     def top(self, x: Word) -> Table[Associate]:
         """List the words that go most strongly with one word.
 
+        Where order does not matter, the third call builds a reversed table of about the same size.
+
         Args:
             x: The word: a string or an integer id.
 
@@ -331,6 +352,10 @@ class StreamingPMI(Summarised):
 
     def lists(self) -> Table[WordPair]:
         """List the best associates of every word.
+
+        Like every read, this goes to a copy that has also counted the waiting records. The copy
+        shares the counter's memory, but takes as much again if it is pruned or is a sketch. With
+        `candidates`, it is made afresh after each update.
 
         Returns:
             Rows of `WordPair` (x, y, score, count): x in order of first appearance, best y first.
@@ -394,6 +419,18 @@ class StreamingPMI(Summarised):
 
     def score(self, x: Word, y: Word, measure: Measure | None = None) -> float:
         """Score any pair by any measure, whatever `min_count` is.
+
+        With the observed count O = c(x,y) and the expected one E = c(x) c(y) / n:
+
+        - "pmi" is log2(O / E), and "ppmi" is max(PMI, 0).
+        - "smoothed-pmi" is PMI with P(y) proportional to c(y)^0.75.
+        - "npmi" is PMI / log2(n / O), from -1 to 1.
+        - "log-dice" is 14 + log2(2 O / (f(x) + f(y))). f is a word's occurrences, or c where those
+          are unknown. It passes 14 where one occurrence meets several, as in whole documents.
+        - "t-score" is (O - E) / sqrt(O).
+        - "log-likelihood" is Dunning's G^2 of the 2 x 2 table, which is large for avoidance too.
+          "signed-log-likelihood" is negative where O < E.
+        - "average-mi" is G^2 / (2 n ln 2), in bits: Rosenfeld's measure for trigger pairs.
 
         Args:
             x: The left word: a string or an integer id.
