@@ -48,6 +48,7 @@ from phsic_torch.judging.translations.scorer import TranslationScorer as Transla
 from phsic_torch.plots.counts import plot_associates as plot_associates
 from phsic_torch.plots.counts import plot_comparison as plot_comparison
 from phsic_torch.plots.counts import plot_network as plot_network
+from phsic_torch.plots.explore import explore as explore
 from phsic_torch.plots.scores import plot_heatmap as plot_heatmap
 from phsic_torch.plots.scores import plot_separation as plot_separation
 from phsic_torch.plots.scores import plot_spectrum as plot_spectrum

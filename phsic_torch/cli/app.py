@@ -12,6 +12,7 @@ from phsic_torch.cli.demo import demo
 from phsic_torch.cli.exploring import concordance, phrases, vectors
 from phsic_torch.cli.filter import filter_records
 from phsic_torch.cli.options import expand_option_groups
+from phsic_torch.cli.pages import explore
 from phsic_torch.cli.ranking import index, rerank, search
 from phsic_torch.cli.saved import info, merge
 from phsic_torch.cli.scoring import evaluate, explain, fit, score
@@ -27,6 +28,7 @@ COMMANDS: tuple[Callable[..., None], ...] = (
     phrases,
     vectors,
     associations,
+    explore,
     merge,
     info,
 )

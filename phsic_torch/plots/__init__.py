@@ -1,1 +1,1 @@
-"""Plots, with the `plot` extra. Each takes and returns a matplotlib `Axes`."""
+"""Pictures: matplotlib plots with the `plot` extra, and the charts of `explore`."""

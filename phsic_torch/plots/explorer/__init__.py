@@ -1,0 +1,1 @@
+"""The charts of `explore`, which need the extra of that name."""
