@@ -232,7 +232,7 @@ class FitOptions:
         from phsic_torch.data.columns import texts_in
         from phsic_torch.data.pairs import as_pairs
 
-        name = self.encoder or default_encoder(texts=texts_in(as_pairs(pairs).first())).name
+        name = self.encoder or str(default_encoder(texts=texts_in(as_pairs(pairs).first())).name)
         x: phsic.Encoder | None = self._encoder(name, run)
         y = self._encoder(self.encoder_y, run) if self.encoder_y and self.encoder_y != name else x
         first = next(pairs.batches(1))

@@ -192,7 +192,7 @@ class Fluency:
 
     def penalties(self, texts: Sequence[str]) -> Tensor:
         """What each text's form adds to a reply's log-odds: next to nothing if it is sound."""
-        jumbled, cut_off = logsigmoid(self.logits(texts) + _LENIENCE).T
+        jumbled, cut_off = logsigmoid(self.logits(texts) + _LENIENCE).unbind(dim=1)
         return _JUMBLED * jumbled + _CUT_OFF * cut_off
 
     def to_state(self) -> dict[str, Any]:

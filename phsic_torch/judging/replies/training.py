@@ -194,7 +194,7 @@ def _anchors(signals: Signals, contexts: Contexts) -> tuple[Tensor, Tensor]:
     def blended(rows: Tensor) -> Tensor:
         if not count:
             return torch.zeros_like(rows[:1])
-        means = rows[: count * LEAST_TEXTS].unflatten(0, (count, LEAST_TEXTS)).mean(dim=1)
+        means = rows[: count * LEAST_TEXTS].reshape(count, LEAST_TEXTS, -1).mean(dim=1)
         return means.mean(dim=0).lerp(means, math.sqrt(LEAST_TEXTS))  # a mean varies less
 
     return blended(sample.turns.embedding), blended(signals.variates(sample))
