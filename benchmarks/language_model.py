@@ -22,7 +22,7 @@ from benchmarks.reranking import records, reworded, turns_of
 from phsic_torch import LanguageModelPMI, Reranker
 from phsic_torch.judging.replies.causal_model import DEFAULT_MODEL, CausalModel, Run, causal_model
 
-CONTEXTS, CONTEXTS_FOR_MODELS = 200, 30
+CONTEXTS, CONTEXTS_FOR_MODELS, RATED, TRAINING_PAIRS = 200, 30, 200, 10_000
 MODELS = [DEFAULT_MODEL, f"{DEFAULT_MODEL}-Instruct", "distilbert/distilgpt2"]
 MODELS += ["HuggingFaceTB/SmolLM2-360M"]
 _uncached = CausalModel.log_probabilities
@@ -114,7 +114,7 @@ def fitted(device):
     print_row(f"{CONTEXTS} contexts", "random", "adversarial", "pairwise")
     for language_model in (False, True):
         model = Reranker(cached_encoder(), device, language_model=language_model)
-        model.fit(*turns_of("dailydialog-pp.train"))
+        model.fit(*(side[:TRAINING_PAIRS] for side in turns_of("dailydialog-pp.train")))
         print_row(f"language_model={language_model}", *daily_dialog(model, CONTEXTS))
 
 
@@ -124,7 +124,7 @@ def ratings(device):
     rated = records("ratings/grade") + records("ratings/usr-topicalchat")
     for corpus in dict.fromkeys(row.get("corpus", "usr") for row in rated):
         rows = [row for row in rated if row.get("corpus", "usr") == corpus]
-        rows = random.Random(0).sample(rows, 300)  # all, but for half of convai2
+        rows = random.Random(0).sample(rows, RATED)
         scores = model.score([row["context"] for row in rows], [row["response"] for row in rows])
         found[corpus] = float(spearmanr(scores.cpu(), [row["score"] for row in rows]).statistic)
         print_row(corpus, "Spearman", found[corpus])
