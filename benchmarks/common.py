@@ -66,6 +66,13 @@ def measure_command(*command):
     return seconds, int(output) / (2**20 if sys.platform == "darwin" else 2**10)
 
 
+def inside(checkout):
+    """The options of a subprocess that runs this checkout's code, with no cached embeddings."""
+    paths = [str(checkout / part) for part in ("", "kernels", "streaming")]
+    path = os.pathsep.join([*paths, os.environ.get("PYTHONPATH", "")])
+    return {"cwd": checkout, "env": os.environ | {"PYTHONPATH": path, "PHSIC_CACHE": ""}}
+
+
 def print_row(*cells):
     texts = (f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in cells)
     print("| " + " | ".join(texts) + " |", flush=True)

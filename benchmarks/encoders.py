@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from torch.nn.functional import normalize
 
-from benchmarks.common import ROOT, SCRATCH, print_row, run_parts
+from benchmarks.common import ROOT, SCRATCH, inside, print_row, run_parts
 from benchmarks.dialogue import cached_encoder
 from benchmarks.reranking import DRAWS, first, last, turns_of
 from phsic_kernels.kernels.base import as_encoder
@@ -100,9 +100,7 @@ def speed(device):
 
 def ranking_seconds(checkout, calls):
     """Its fit is small, which can only make its `rank` faster."""
-    root = Path(checkout).resolve()
-    paths = os.pathsep.join(str(root / part) for part in ("", "kernels", "streaming"))
-    place = {"cwd": root, "env": os.environ | {"PYTHONPATH": paths, "PHSIC_CACHE": ""}}
+    place = inside(Path(checkout).resolve())
     given = json.dumps([first("selfdialogue.train", 500), calls]).encode()
     return float(subprocess.check_output([sys.executable, "-c", RANKING], input=given, **place))
 

@@ -1,6 +1,6 @@
 """`phsic serve` on loopback, with a compact Reranker for each encoder.
 
-python -m benchmarks.serving [compact] [load] [large]
+python -m benchmarks.serving [load-test] [large]
 
 PHSIC_ENCODERS  the encoders, with commas between (default,static)
 PHSIC_BASELINE  another checkout, whose default Reranker and server come first
@@ -24,26 +24,12 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from benchmarks.common import ROOT, SCRATCH, print_row, read_columns, read_lines, run_parts
-from phsic_torch import KernelPMI, load, save
+from benchmarks.common import ROOT, inside, print_row, read_columns, read_lines, run_parts
 
 CLIENTS, CANDIDATES, MEMORY_READINGS = 16, 20, 10
 SECONDS = float(os.environ.get("PHSIC_SECONDS", 60))
 PAIRS = int(os.environ.get("PHSIC_PAIRS", 10_000))
 FOLDER = tempfile.TemporaryDirectory()
-
-
-def compact(device):
-    print_row("data", "rank", "compact MB", "largest error / deviation")
-    for name, size in (("sgd", "20k"), ("selfdialogue", "40k")):
-        xs, ys = read_columns(f"dialogue/{name}.train{size}.tsv.gz")
-        model = KernelPMI(device=device).fit(xs[:10_000], ys[:10_000])
-        path = SCRATCH / "compact.phsic"
-        save(model, path, compact=True)
-        xs, ys = (side[:300] for side in read_columns(f"dialogue/{name}.test2k.tsv.gz"))
-        exact, found = (m.score_matrix(xs, ys).cpu() for m in (model, load(path)))
-        error = float((found - exact).abs().max() / exact.std())
-        print_row(name, model.summary()["rank"], path.stat().st_size / 1e6, error)
 
 
 def servers(device):
@@ -56,13 +42,11 @@ def servers(device):
     lines = read_lines("dialogue/selfdialogue.train40k.tsv.gz")[:PAIRS]
     pairs.write_text("\n".join(lines), encoding="utf-8")
     for name, root, encoder in models:
-        paths = os.pathsep.join(str(root / part) for part in ("", "kernels", "streaming"))
-        place = {"cwd": root, "env": os.environ | {"PYTHONPATH": paths}}
+        place = inside(root)
         phsic = [sys.executable, "-m", "phsic_torch"]
         if not (path := Path(FOLDER.name, name.replace("/", "-"))).exists():
             fit = ["fit", pairs, "-o", path, "--measure", "reranker", "--compact", *encoder]
             subprocess.run([*phsic, *fit], check=True, stdout=subprocess.DEVNULL, **place)
-        place["env"].pop("PHSIC_CACHE", None)  # or the texts would not be new
         command = [*phsic, "serve", path, "--port", "0", "--device", device]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **place) as server:
             try:
@@ -103,7 +87,7 @@ def new_requests(texts, seconds):
 
 def load_test(device):
     texts, first = turns(), None
-    print_row("model", "requests/s", "ratio", "CPU ms each", "p50 ms", "p99 ms", "errors", "MB")
+    print_row("model", "requests", "a second", "ratio", "CPU ms each", "p50", "p99", "errors", "MB")
     for name, server, port in servers(device):
         start, used, memory = time.perf_counter(), sum(server.cpu_times()[:2]), []
         with ThreadPoolExecutor(CLIENTS) as pool:
@@ -116,7 +100,9 @@ def load_test(device):
         rate = len(seconds) / (time.perf_counter() - start)
         first, used = first or rate, sum(server.cpu_times()[:2]) - used
         times = [1e3 * used / len(seconds), *np.percentile(seconds, [50, 99]) * 1e3]
-        print_row(name, rate, rate / first, *times, int((statuses != 200).sum()), memory)
+        print_row(
+            name, len(seconds), rate, rate / first, *times, int((statuses != 200).sum()), memory
+        )
 
 
 def large(device):
@@ -151,4 +137,4 @@ def polls_during(run):
 
 
 if __name__ == "__main__":
-    run_parts(compact, load_test, large)
+    run_parts(load_test, large)
