@@ -321,8 +321,9 @@ def _main_kernel(choice: Choice, is_text: bool, texts: list[str]) -> Kernel:
         return Cosine(choice)
     if is_text and (choice is None or isinstance(choice, SentenceEncoder)):
         choice = (choice or default_encoder(texts=texts)).with_inner_layer(True)
-    rank = _STATIC_WIDTH if isinstance(choice, StaticEncoder) else LANDMARKS
-    return Gaussian(choice, bandwidth_scale=BANDWIDTH_SCALE, rank=rank)
+    if isinstance(choice, StaticEncoder):
+        return Gaussian(choice, bandwidth_scale=BANDWIDTH_SCALE, rank=_STATIC_WIDTH).for_text(texts)
+    return Gaussian(choice, bandwidth_scale=BANDWIDTH_SCALE, rank=LANDMARKS)
 
 
 def _plain_encoder(kernel: Kernel) -> Encoder | None:

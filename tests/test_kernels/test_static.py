@@ -10,8 +10,9 @@ import safetensors.torch
 import torch
 from torch.nn.functional import normalize
 
-from phsic_kernels.encoders import static
-from phsic_torch import PHSIC, KernelPMI, StaticEncoder, filter_pairs, load, save
+from phsic_kernels.encoders import sentence, static
+from phsic_torch import PHSIC, KernelPMI, Reranker, StaticEncoder, filter_pairs, load, save
+from phsic_torch.scoring.space import Tally
 from tests import tiny_models
 from tests.run_cli import run_cli
 from tests.tiny_models import WORDS
@@ -150,7 +151,29 @@ def test_the_default_table_is_read_as_its_own_tokeniser_would(monkeypatch):
     torch.testing.assert_close(encoder(texts), normalize(expected), atol=1e-4, rtol=0)
 
 
-def test_the_first_saved_file_still_gives_its_scores(monkeypatch):
+def test_with_no_model_named_a_fit_takes_a_table_that_reads_its_script(shared_folder, monkeypatch):
+    monkeypatch.delenv("PHSIC_CACHE")
+    monkeypatch.setattr(sentence, "MULTILINGUAL_MODEL", str(shared_folder))
+    foreign = [f"{x} 你好吗" for x in XS]
+    for kind, encoder, xs, name in [
+        (KernelPMI, "static", foreign, str(shared_folder)),
+        (PHSIC, "static", foreign, str(shared_folder)),
+        (PHSIC, "static", XS, sentence.DEFAULT_MODEL),
+        (PHSIC, f"static:{sentence.DEFAULT_MODEL}", foreign, sentence.DEFAULT_MODEL),
+    ]:
+        assert kind(encoder).fit(xs, YS).fitted().space.recipes["x"].main.encoder.name == name
+
+
+def test_the_first_saved_files_still_give_their_scores(monkeypatch):
     monkeypatch.delenv("PHSIC_CACHE")
     scores = load(FIXTURE).score("Is it raining?", ["Take an umbrella.", "On platform one."])
     assert scores.tolist() == pytest.approx([0.002155, -0.005123], abs=1e-5)
+    reranker = load(FIXTURE.with_name("reranker-static.v1.phsic"))
+    scores = reranker.score("Is it raining?", ["Take an umbrella.", "On platform one."])
+    assert scores.tolist() == pytest.approx([0.7781, 0.6316], abs=1e-3)
+
+
+def test_a_reranker_compares_texts_without_what_they_all_share(tmp_path):
+    encoder = StaticEncoder(model2vec_folder(tmp_path / "table", embeddings=ROWS + 5))
+    found = Reranker(encoder).fit(XS, YS).fitted().signals.encode(XS, "x", Tally()).embedding
+    assert (encoder(XS) @ encoder(XS).T).mean() > 0.9 > 0.05 > (found @ found.T).mean()

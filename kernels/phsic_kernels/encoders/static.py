@@ -6,6 +6,7 @@ import json
 import os
 import re
 from array import array
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -23,6 +24,7 @@ from phsic_kernels.encoders.sentence import (
     EmbeddingCache,
     cache_folder,
     commit_hash,
+    default_encoder,
     is_sentence_transformer,
     model_name,
     saved_model,
@@ -46,7 +48,7 @@ class StaticEncoder(Encoder):
     Args:
         model: A sentence model or a model2vec model: its name on the Hugging Face hub, its folder,
             or a `SentenceTransformer`, whose table is copied at once. None is all-MiniLM-L6-v2,
-            which reads English.
+            which reads English. A fit on texts in other scripts takes a multilingual one instead.
         cache: The folder that keeps the table between runs. By default the one that PHSIC_CACHE
             names, or else Hugging Face's cache of assets.
 
@@ -58,17 +60,26 @@ class StaticEncoder(Encoder):
     """
 
     _kind = "static"
-    _resources = ("name", "cache", "_given", "_digest", "_revision")
+    _resources = ("name", "cache", "_is_named", "_given", "_digest", "_revision")
 
     def __init__(self, model: Any = None, *, cache: str | os.PathLike[str] | None = None) -> None:
         self.name = model_name(DEFAULT_MODEL if model is None else model)
-        self.cache = cache_folder(cache)
+        self.cache, self._is_named = cache_folder(cache), model is not None
         self._given = _WordTable.of(model, None) if is_sentence_transformer(model) else None
         self._digest: str | None = None  # of the table that it has used
         self._revision: str | None = None
 
     def __repr__(self) -> str:
         return f"StaticEncoder({self.name!r})"
+
+    def for_texts(self, texts: Sequence[str]) -> "StaticEncoder":
+        """Give this encoder, or if no model was named, that of the default one for these texts.
+
+        Args:
+            texts: A sample of the training texts.
+        """
+        name = self.name if self._is_named else default_encoder(texts=texts).name
+        return self if name == self.name else StaticEncoder(name, cache=self.cache)
 
     def encode(self, texts: list[str]) -> Tensor:
         """Average the rows of each text's tokens.

@@ -21,7 +21,7 @@ from phsic_kernels.encoders.sentence import (
     default_encoder,
     is_sentence_transformer,
 )
-from phsic_kernels.encoders.static import named_static
+from phsic_kernels.encoders.static import StaticEncoder, named_static
 from phsic_kernels.features import FeatureMap, Inputs, Projection, StackedMap, VectorMap, by_dtype
 from phsic_kernels.scaling import Scaling
 from phsic_kernels.subclasses import Given, Pluggable, attributes_of, changed, is_ours
@@ -252,6 +252,8 @@ class Kernel(Pluggable):
         if not self.takes_vectors:
             return self
         encoder = default_encoder(texts=texts) if self.encoder is None else as_encoder(self.encoder)
+        if type(encoder) is StaticEncoder:
+            encoder = encoder.for_texts(texts)
         return replaced(self, encoder=encoder)
 
     def to_state(self) -> dict[str, Any]:
