@@ -248,7 +248,11 @@ class Kernel(Pluggable):
         return [(1.0, self)]
 
     def for_text(self, texts: Sequence[str] = ()) -> Self:
-        """This kernel, with the default encoder for such `texts` wherever it lacks one."""
+        """This kernel, with the default encoder for such `texts` wherever it lacks one.
+
+        Args:
+            texts: A sample of the training texts.
+        """
         if not self.takes_vectors:
             return self
         encoder = default_encoder(texts=texts) if self.encoder is None else as_encoder(self.encoder)
