@@ -38,7 +38,8 @@ def families(bands: Ints, common: KeyCounts) -> Ints:
     """A key that the pairs of a template share, as do those that differ only in their numbers."""
     counts = common.get(bands.ravel()).reshape(bands.shape)
     commonest = bands[np.arange(len(bands)), counts.argmax(axis=1)]
-    return np.where((counts > 0).sum(axis=1) >= _AGREEING_BANDS, commonest, bands.sum(axis=1))
+    keys: Ints = np.where((counts > 0).sum(axis=1) >= _AGREEING_BANDS, commonest, bands.sum(axis=1))
+    return keys
 
 
 def near_fingerprints(passes: Passes) -> Ints:

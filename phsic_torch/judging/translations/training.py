@@ -74,8 +74,8 @@ def learn_translations(
         trusted = _best(scores, max(bad, min(_DROPPED_PER_BAD * bad, _LEAST_DROPPED)))
         bar.update()
 
-        parts = np.split(trusted, range(BATCH, len(xs), BATCH))
-        lexicon = Lexicon.fit([Origin(b.sides, p) for b, p in zip(batches, parts, strict=True)])
+        flags = np.split(trusted, range(BATCH, len(xs), BATCH))
+        lexicon = Lexicon.fit([Origin(b.sides, f) for b, f in zip(batches, flags, strict=True)])
         comparer = replace(comparer, lexicon=lexicon)
         forms = CrossFit.of(kernel, Passes(as_pairs(xs, ys)), folds).forms(trusted)
         evidence = Evidence(comparer, np.sort(prints[trusted]), forms, encoder, seed)
