@@ -272,11 +272,9 @@ def _trusted(cross_fit: CrossFit, cut: Cut, is_sound: Any) -> Any:
     usable = int((~scores.isnan()).sum())
     if cut.is_open:
         shuffled = _shuffled(cross_fit, forms, _drawn(scores, _SHUFFLED))
-        count = round(usable * (1 - mismatched_share(scores, shuffled)))
-    else:
-        count = cut.count(scores)
+        cut = Cut(threshold=mismatch_threshold(scores, shuffled))
     least, most = (math.ceil(usable * (1 - share)) for share in (_MOST_DROPPED, _LEAST_DROPPED))
-    return best(scores, min(max(count, least), most)).numpy()
+    return best(scores, min(max(cut.count(scores), least), most)).numpy()
 
 
 def _drawn(scores: Tensor, size: int) -> Any:
