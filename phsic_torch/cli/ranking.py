@@ -41,7 +41,7 @@ def rerank(
     from phsic_torch.saving import is_saved
 
     if language.choice and model and file == "-" and not is_saved(model):
-        model, file = None, model
+        file, model = model, None
     scorer = language.model(run, model, *SCORER_KINDS)
     if query is not None:
         hits = scorer.rank(query, reading.texts(file), top_k, return_documents=True)

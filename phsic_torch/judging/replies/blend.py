@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -151,7 +151,7 @@ class Blend:
         weights = (slots >= 0) * 0.5 ** torch.arange(slots.shape[1], device=device).float()
         x = (vectors(turns, "x")[slots] * weights[..., None]).sum(dim=1)
         y, step = vectors(replies.values, "y"), max(1, _PAIRS_AT_ONCE // rows.shape[1])
-        blocks = zip(x.split(step), rows.to(device).split(step), strict=True)
+        blocks = zip(torch.split(x, step), torch.split(rows.to(device), step), strict=True)
         return torch.cat([(y[picks] @ some[..., None])[..., 0] for some, picks in blocks])
 
     def effects(self, context: Contexts, reply: Texts, cheap: list[Effect]) -> list[Effect]:
@@ -194,7 +194,7 @@ def _regressed(true: Tensor, wrong: Tensor) -> Tensor:
     for _ in range(500):
         slope = (counts * (-rows @ weights).sigmoid()) @ rows - (weights - prior) / doubt**2
         weights = (weights + steps * slope).clamp(least, most)
-    return weights
+    return cast(Tensor, weights)
 
 
 def _among_best(scores: Tensor, rows: Tensor, count: int) -> Tensor:
