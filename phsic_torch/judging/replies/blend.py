@@ -24,6 +24,7 @@ from phsic_torch.scoring.space import Tally
 
 _PAIRS_AT_ONCE = 2**13
 _LIKELIHOOD = 0.5  # the weight of log P(reply | context) for each token, beside PMI / sqrt(tokens)
+_DISCOUNT = 0.4  # on the PMI of a context's own words, which even a wrong reply can borrow
 _WIDEST = 8.0  # a signal nears this and never reaches it, so the guards always outweigh it
 _OF_RANDOM = -2.0  # the usual signal of a random reply
 _TRIAL_REPLIES, _TRIAL_CHARACTERS = 3, 40_000  # of each context; of all, which bounds the time
@@ -37,7 +38,7 @@ class Weights(NamedTuple):
     shift: float
 
 
-_WITHOUT_FIT, _BEFORE_WEIGHING = Weights(0.0, 1.5, 0.0), Weights(0.7, 1.4, 0.0)
+_WITHOUT_FIT, _BEFORE_WEIGHING = Weights(0.0, 1.5, 0.5), Weights(0.7, 1.4, 0.0)
 _DOUBT = Weights(0.2, 0.5, 1.0)  # the standard deviations of the prior about those
 _LEAST, _MOST = Weights(0.3, 0.0, -math.inf), Weights(1.5, 2.0, math.inf)
 
@@ -126,8 +127,9 @@ class Blend:
                 f"{self.model.name} is not the language model that this Reranker was fitted with: "
                 "restore that one, or fit again"
             )
-        pmi, given, tokens = self.model.likelihoods(contexts, replies, rows)
-        return _WIDEST * ((pmi / tokens.sqrt() + _LIKELIHOOD * given / tokens) / _WIDEST).tanh()
+        pmi, given, copied, tokens = self.model.likelihoods(contexts, replies, rows)
+        signal = (pmi - _DISCOUNT * copied) / tokens.sqrt() + _LIKELIHOOD * given / tokens
+        return _WIDEST * (signal / _WIDEST).tanh()
 
     def guards(self, contexts: Contexts, replies: Texts, rows: Tensor) -> Tensor:
         """A language model loves an echo, and a loop."""

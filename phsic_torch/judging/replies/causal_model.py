@@ -28,6 +28,7 @@ _PACK_TOKENS = 384  # each may have a logit for every word of the vocabulary
 _MOST_CHARACTERS = 16 * _TEXT_TOKENS
 # As tokenised corpora have them: "i do n't know , it 's late ."
 _STRAY_SPACE = regex.compile(r" (?=[.,!?;:]+(?: |$)|n't\b)| (['’]) ?(?=(?:[stmd]|re|ve|ll)\b)")
+_LACKS_CAPITAL = regex.compile(r"(?<=^|[.!?] )\p{Ll}(?!\p{Ll}*\p{Lu})|(?<!\S)i(?=[ '’])")
 _loading_lock = threading.Lock()
 
 
@@ -61,7 +62,7 @@ class CausalModel:
         self.probe = float(logs.sum())  # which tells it from another model
 
     def reply_tokens(self, replies: Sequence[str]) -> list[list[int]]:
-        """A line feed ends each reply, so one that is cut off is unlikely."""
+        """Each ends with its stop and a line feed, so one that is cut off is unlikely."""
         lines = self._tokens([f" {_tidied(reply[:_MOST_CHARACTERS])}\n" for reply in replies])
         if cut := sum(len(ids) > self._most_tokens for ids in lines):
             warn(f"{cut:,} texts are longer than the language model reads, and were truncated")
@@ -150,8 +151,10 @@ def characters_read(turns: Turns, replies: Sequence[str]) -> int:
 
 
 def _tidied(text: str) -> str:
+    """As edited prose. The model finds "at ten" far less likely than "At ten." would be."""
     line = " ".join(text.encode(errors="replace").decode().split())
-    return str(_STRAY_SPACE.sub(r"\1", line))
+    line = _LACKS_CAPITAL.sub(lambda letter: letter[0].upper(), _STRAY_SPACE.sub(r"\1", line))
+    return line + "." * bool(regex.search(r"[\p{Cased}\d]$", line))
 
 
 def causal_model(name: str, device: torch.device) -> CausalModel:

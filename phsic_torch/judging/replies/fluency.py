@@ -26,7 +26,7 @@ _COMMON = 0.01  # the share of texts in which the coarse view's words occur
 _FOLDS, _SPOILT_PER_FOLD, _ROUNDS, _LONGEST = 4, 750, 5, 1000
 _SLOPPY = 0.15  # the share of examples that lose their capitals, and again their last stop
 _LEAST_PIECES, _PRIOR, _STEPS = 3, 10.0, 150
-_LENIENCE = 1.0
+_LENIENCE, _LONGEST_TURN = 1.0, 400
 _JUMBLED, _CUT_OFF = 1.0, 0.5  # how much each counts. Real chat often lacks its last stop
 
 _OF_A_VIEW = ("mean", "losses", "least", "first", "last", "last but one", "rare", "repeated")
@@ -179,6 +179,12 @@ class Fluency:
         kinds = ([0, 1, 2], [0, 3])
         judges = [Judge.fit(_NAMES, signals[:, k], weights[:, k], **options) for k in kinds]
         return cls(_counted(views, folds >= 0), judges)
+
+    @classmethod
+    def of_turns(cls, texts: Sequence[str], device: torch.device, seed: int) -> "Fluency":
+        """Empty if most are documents or code, whose tables and lists would pass for jumbled."""
+        documents = sum(len(text) > _LONGEST_TURN or "\n" in text.strip() for text in texts)
+        return cls([], []) if 2 * documents > len(texts) else cls.fit(texts, device, seed)
 
     def logits(self, texts: Sequence[str]) -> Tensor:
         """(n, 2): the log-odds that each text is not jumbled, and that it is not cut off.

@@ -1,6 +1,5 @@
 """`LanguageModelPMI`: how much likelier a context makes a reply, to a pretrained language model."""
 
-import functools
 import itertools
 import math
 import os
@@ -28,7 +27,8 @@ class LanguageModelPMI(ReplyScorer["LanguageModel"]):
     `Reranker(language_model=True)`, which is built on it.
 
     The model reads the last four turns as lines of "A:" and "B:", up to 256 tokens, and then the
-    first 256 tokens of the reply and a line feed. For P(reply) it reads "B:" alone.
+    first 256 tokens of the reply and a line feed. For P(reply) it reads "B:" alone. Texts get the
+    capitals and the last stop that they lack.
 
     Args:
         model: The name or folder of a causal model for `transformers`. None is
@@ -63,6 +63,7 @@ class Likelihoods(NamedTuple):
 
     pmi: Tensor
     given: Tensor  # log P(reply | context)
+    copied: Tensor  # what the tokens that the context has too add to the PMI
     tokens: Tensor
 
 
@@ -101,7 +102,7 @@ class LanguageModel:
         Each distinct pair is run once, and each distinct reply once more with no context.
         """
         wanted = usable(contexts, replies, rows)
-        found = torch.full((3, *rows.shape), math.nan, dtype=torch.float32, device=self.device)
+        found = torch.full((4, *rows.shape), math.nan, dtype=torch.float32, device=self.device)
         if not wanted.any():
             return Likelihoods(*found)
         (contexts, xs), (replies, ys) = contexts.distinct(), replies.distinct()
@@ -110,11 +111,7 @@ class LanguageModel:
         used, ys = torch.unique(keys % len(replies), return_inverse=True)
         model = self.loaded()
         tokens = model.reply_tokens(replies[used.numpy()].values)
-        sums = functools.partial(_summed, model, Contexts.of([*contexts.turns, ()]), tokens)
-        alone = sums([len(contexts)] * len(tokens), list(range(len(tokens))))
-        given = sums((keys // len(replies)).tolist(), ys.tolist())
-        ys, counts = upload(ys, self.device), given.new_tensor(list(map(len, tokens)))
-        values = torch.stack([given - alone[ys], given, counts[ys]])
+        values = _summed(model, contexts, tokens, (keys // len(replies)).tolist(), ys.tolist())
         found[:, upload(wanted, self.device)] = values[:, upload(places, self.device)]
         return Likelihoods(*found)
 
@@ -122,19 +119,24 @@ class LanguageModel:
 def _summed(
     model: CausalModel, contexts: Contexts, replies: list[list[int]], xs: list[int], ys: list[int]
 ) -> Tensor:
-    """log P(reply y | context x), for pairs in which those of one context are neighbours."""
-    parts = []
+    """The rows of `Likelihoods`, for pairs in which those of one context are neighbours."""
+    parts, sizes = [], list(map(len, replies))
+    alone = model.log_probabilities([Run(model.context_tokens([()])[0], replies)]).split(sizes)
     for at in range(0, len(xs), _PAIRS_AT_ONCE):
-        pairs = zip(xs[at : at + _PAIRS_AT_ONCE], ys[at : at + _PAIRS_AT_ONCE], strict=True)
-        groups = itertools.groupby(pairs, key=lambda pair: pair[0])
+        some = ys[at : at + _PAIRS_AT_ONCE]
+        groups = itertools.groupby(zip(xs[at:], some, strict=False), key=lambda pair: pair[0])
         after = {x: [replies[y] for _, y in group] for x, group in groups}
         prompts = model.context_tokens([contexts.turns[x] for x in after])
-        logs = model.log_probabilities(list(map(Run, prompts, after.values())))
-        sizes = [len(reply) for group in after.values() for reply in group]
-        ends = torch.tensor(sizes, dtype=torch.long, device=logs.device).cumsum(0) - 1
-        totals = logs.double().cumsum(0)[ends]
-        parts.append(totals.diff(prepend=totals.new_zeros(1)).float())
-    return torch.cat(parts)
+        runs = list(map(Run, prompts, after.values()))
+        logs = model.log_probabilities(runs)
+        gains = logs - torch.cat([alone[y] for y in some])
+        is_copy = [token in run.context for run in runs for y in run.replies for token in y]
+        copied = gains.clamp(min=0) * logs.new_tensor(is_copy)
+        ends = torch.tensor([sizes[y] for y in some], dtype=torch.long, device=logs.device)
+        totals = torch.stack([gains, logs, copied, torch.ones_like(logs)]).double().cumsum(1)
+        totals = totals[:, ends.cumsum(0) - 1]
+        parts.append(totals.diff(prepend=totals.new_zeros(4, 1)).float())
+    return torch.cat(parts, dim=1)
 
 
 def picked(rows: Tensor | None, contexts: Contexts, replies: Texts) -> Tensor:

@@ -94,7 +94,11 @@ class Phrasing:
     @classmethod
     def of(cls, texts: list[str], fluency: Fluency | None, device: torch.device) -> "Phrasing":
         bags = Bags.of(texts, device)
-        form = fluency.penalties(texts) if fluency else bags.counts.new_zeros(len(texts))
+        form = (
+            fluency.penalties(texts)
+            if fluency and fluency.judges
+            else bags.counts.new_zeros(len(texts))
+        )
         return cls(bags, Words.of(texts, device), form)
 
     @classmethod

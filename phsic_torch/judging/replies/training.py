@@ -154,7 +154,9 @@ def fit_reranker(
     if is_static:
         signals = replace(signals, common=_common_part(_anchors(signals, contexts)[0]))
     anchors, probes = _anchors(signals, contexts)
-    signals = replace(signals, anchors=anchors, fluency=Fluency.fit(replies.values, device, seed))
+    signals = replace(
+        signals, anchors=anchors, fluency=Fluency.of_turns(replies.values, device, seed)
+    )
     groups = []
     for rows, part in zip(folds, parts, strict=True):
         form, offset = history.solve(moments - part[0], direction)

@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 import torch
 
+from phsic_torch import HashedNgrams, Reranker, load, save
 from phsic_torch.judging.replies.fluency import Fluency, Neighbours
 from phsic_torch.judging.replies.guards import hashed_words
 
@@ -57,3 +58,12 @@ def test_spoilt_texts_lose_and_terse_ones_do_not(device):
 
 def test_labels_that_have_no_form_lose_nothing():
     assert Fluency.fit(["refund", "billing"], CPU, 0).penalties(["refund", "lost card"]).min() > -1
+
+
+@pytest.mark.parametrize(("gap", "is_judged"), [(" ", True), ("\n", False), (" so" * 140, False)])
+def test_form_counts_for_turns_and_not_for_documents(gap, is_judged, tmp_path):
+    texts = sentences(60, 0)
+    model = Reranker(HashedNgrams(32)).fit(texts, [text + gap + "Yes." for text in texts[::-1]])
+    save(model, tmp_path / "model", compact=True)
+    rows = load(tmp_path / "model").explain(texts[0], "red My a hat. saw cat")
+    assert (next(row["effect"] for row in rows if row["signal"] == "form") < 0) == is_judged

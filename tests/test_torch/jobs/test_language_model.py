@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from phsic_torch import HashedNgrams, LanguageModelPMI, Reranker, evaluate, load, save
+from phsic_torch.data.columns import Contexts, as_replies
 from phsic_torch.integrations.relevance import Relevance
 from phsic_torch.judging.replies import blend, causal_model, language_pmi
 from phsic_torch.judging.replies.training import Trial
@@ -82,7 +83,7 @@ def test_scores_follow_the_definition_however_they_are_packed(
     monkeypatch.setattr(causal_model, "_PACK_TOKENS", pack)
     monkeypatch.setattr(language_pmi, "_PAIRS_AT_ONCE", 7)
     folder, choose = save_causal_model(tmp_path, kind=kind, positions=128), random.Random(pack)
-    contexts = [choose.choices(TURNS + REPLIES, k=size) for size in (1, 2, 1, 6)] + [["a"] * 6]
+    contexts = [choose.choices(TURNS + REPLIES, k=size) for size in (1, 2, 1, 6)] + [["A."] * 6]
     model, pmi = LanguageModelPMI(folder, device), definition(folder, most=64)
     expected = torch.tensor([[pmi(turns, reply) for reply in REPLIES] for turns in contexts])
     assert expected.std() > 1
@@ -93,13 +94,13 @@ def test_scores_follow_the_definition_however_they_are_packed(
     order = [hit["corpus_id"] for hit in model.rank(contexts[1], REPLIES)]
     assert order == expected[1].argsort(descending=True).tolist()
     with pytest.warns(UserWarning, match="1 texts are longer than the language model reads"):
-        assert model.predict(("Hi", "ab" * 50)) == pytest.approx(pmi(["Hi"], "ab" * 50), abs=1e-3)
+        assert model.predict(("Hi!", "Ab" * 50)) == pytest.approx(pmi(["Hi!"], "Ab" * 50), abs=1e-3)
 
 
 def test_a_context_is_run_once_and_passes_are_bounded(tiny, tokens_run):
-    replies = [f"reply {number:03}" for number in range(100)]
-    LanguageModelPMI(tiny).score(["c" * 200], replies * 2)
-    assert sum(tokens_run) == len("A: \nB:") + 200 + len("B:") + 2 * 100 * len(" reply 000\n")
+    replies = [f"Reply {number:02}." for number in range(100)]
+    LanguageModelPMI(tiny).score(["?" * 200], replies * 2)
+    assert sum(tokens_run) == len("A: \nB:") + 200 + len("B:") + 2 * 100 * len(" Reply 00.\n")
     assert max(tokens_run) <= 384
 
 
@@ -107,6 +108,10 @@ def test_spacing_changes_no_score_and_a_blank_has_none(tiny):
     model = LanguageModelPMI(tiny)
     replies = ["I do n't\nknow .", "I don't know.", "I do know."]
     assert model.predict(("Hi", "i ' m in")) == model.predict(("Hi", "i'm in"))
+    informal, edited, asked = model.score(
+        ["when"], ["at ten. i go", "At ten. I go.", "At ten. I go?"]
+    )
+    assert float(informal) == pytest.approx(float(edited), abs=1e-4) != float(asked)
     scores = model.score(["Well , is it ?"], replies).tolist()
     assert scores[0] == pytest.approx(model.predict(("Well, is it?", "I don't know.")), abs=1e-4)
     assert scores[0] == pytest.approx(scores[1], abs=1e-4) != scores[2]
@@ -114,6 +119,14 @@ def test_spacing_changes_no_score_and_a_blank_has_none(tiny):
         found = model.score_matrix(["Hi", " "], ["", "Hello \ud800"])
     assert found.isnan().tolist() == [[True, False], [True, True]]
     assert model.rank("Hi", []) == [] and model.score([], []).shape == (0,)
+
+
+def test_only_tokens_of_the_context_count_as_copied(tiny):
+    model, replies = LanguageModelPMI(tiny).fitted(), as_replies(["Xyzzy Xyzzy!"])
+    contexts = Contexts.of([("Xyzzy!",), ("Tea?",), ("Xyzzy",)])
+    found = model.likelihoods(contexts, replies, torch.zeros(3, 1, dtype=torch.long))
+    assert found.copied[0] >= found.pmi[0].clamp(min=1e-3)  # every token is one of the context's
+    assert found.copied[1] < found.copied[2]
 
 
 def test_what_is_no_causal_model_is_refused(tmp_path):
@@ -144,8 +157,8 @@ def test_only_the_shortlist_is_read_and_the_rest_rank_below_it(reranker, tokens_
     alone = reranker.score([XS[120]], replies)
     tokens_run.clear()
     hits = reranker.rank(XS[120], replies)
-    read = sum(len(replies[at]) + 2 for at in by_cheap[:3])
-    assert sum(tokens_run) == len(f"A: {XS[120]}\nB:B:") + 2 * read
+    read = sum(len(f" {replies[at]}.\n") for at in by_cheap[:3])
+    assert sum(tokens_run) == len(f"A: {XS[120]}.\nB:B:") + 2 * read
     best = sorted(by_cheap[:3], key=lambda at: -alone[at])
     assert [hit["corpus_id"] for hit in hits] == best + by_cheap[3:]
     assert [hit["score"] for hit in hits[:3]] == pytest.approx(alone[best].tolist(), abs=1e-4)
@@ -221,8 +234,8 @@ def test_it_is_saved_copied_and_moved(reranker, tmp_path, device):
 def test_the_first_saved_layout_scores_as_it_did(tiny):
     model = load(FIXTURE).with_language_model(tiny)
     found = model.score_matrix(XS[120:121], YS[120:125])[0].logit()
-    assert found.tolist() == pytest.approx([2.186, -0.981, -3.635, -1.619, -4.270], abs=0.02)
-    assert float(model.percentile(XS[120], YS[120])) == pytest.approx(96.9, abs=1)
+    assert found.tolist() == pytest.approx([1.984, -1.019, -3.671, -1.643, -4.307], abs=0.02)
+    assert float(model.percentile(XS[120], YS[120])) == pytest.approx(95.4, abs=1)
 
 
 def test_what_needs_a_fit_says_so(tiny):
