@@ -137,7 +137,9 @@ def _upper(square: Tensor) -> Tensor:
 
 def _column_squares(rows: Tensor) -> Tensor:
     """On a CPU, block by block: squaring them all at once takes twice as long."""
-    first, *others = rows.split(max(1, _CACHED_NUMBERS // rows.shape[1])) if rows.is_cpu else [rows]
+    first, *others = (
+        torch.split(rows, max(1, _CACHED_NUMBERS // rows.shape[1])) if rows.is_cpu else [rows]
+    )
     squares = first.square()
     for block in others:
         squares[: len(block)].addcmul_(block, block)

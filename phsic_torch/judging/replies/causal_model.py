@@ -154,7 +154,7 @@ def _tidied(text: str) -> str:
     """As edited prose. The model finds "at ten" far less likely than "At ten." would be."""
     line = " ".join(text.encode(errors="replace").decode().split())
     line = _LACKS_CAPITAL.sub(lambda letter: letter[0].upper(), _STRAY_SPACE.sub(r"\1", line))
-    return line + "." * bool(regex.search(r"[\p{Cased}\d]$", line))
+    return f"{line}." if regex.search(r"[\p{Cased}\d]$", line) else str(line)
 
 
 def causal_model(name: str, device: torch.device) -> CausalModel:

@@ -121,7 +121,9 @@ def _summed(
 ) -> Tensor:
     """The rows of `Likelihoods`, for pairs in which those of one context are neighbours."""
     parts, sizes = [], list(map(len, replies))
-    alone = model.log_probabilities([Run(model.context_tokens([()])[0], replies)]).split(sizes)
+    alone = torch.split(
+        model.log_probabilities([Run(model.context_tokens([()])[0], replies)]), sizes
+    )
     for at in range(0, len(xs), _PAIRS_AT_ONCE):
         some = ys[at : at + _PAIRS_AT_ONCE]
         groups = itertools.groupby(zip(xs[at:], some, strict=False), key=lambda pair: pair[0])
