@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
+from phsic_torch.cli.associations import associations
 from phsic_torch.cli.console import reported, use_utf8
 from phsic_torch.cli.counting import pmi
 from phsic_torch.cli.demo import demo
-from phsic_torch.cli.exploring import concordance, phrases, vectors
 from phsic_torch.cli.filter import filter_records
 from phsic_torch.cli.options import expand_option_groups
 from phsic_torch.cli.pages import explore
@@ -18,7 +18,7 @@ from phsic_torch.cli.saved import info, merge
 from phsic_torch.cli.scoring import evaluate, explain, fit, score
 from phsic_torch.cli.serving import serve
 from phsic_torch.cli.start_up import keep_few_kernels
-from phsic_torch.cli.tables import associations
+from phsic_torch.cli.words import concordance, phrases, vectors
 
 _SCORING = (demo, fit, score, rerank, evaluate, filter_records, index, search, serve, explain)
 COMMANDS: tuple[Callable[..., None], ...] = (

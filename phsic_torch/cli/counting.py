@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from phsic_kernels.checks import warn, whole_number
+from phsic_kernels.checks import whole_number
 from phsic_torch.cli.console import is_on_terminal, print_table, say, screenful
 from phsic_torch.cli.options import Scheduler, connect, flag, option
 from phsic_torch.cli.read_options import ReadOptions
@@ -167,8 +167,6 @@ def pmi(
 
 
 def _report(model: "StreamingPMI", show: ShowOptions) -> None:
-    from phsic_streaming.word_rules import SEGMENTING_HINT, lacks_spaces
-
     with model.ledger.changing() as stream:
         stream.flush()  # nothing more is counted, and reading beside a buffer takes more memory
     facts = model.summary()
@@ -180,9 +178,7 @@ def _report(model: "StreamingPMI", show: ShowOptions) -> None:
         print_table(["property", "value"], report.items(), show.output)
         return
     rows = _rows(model, show)
-    if not rows and facts["pairing"] != "pairs" and lacks_spaces(stream.vocabulary.words[:1000], 8):
-        warn(SEGMENTING_HINT)
-    elif not rows and not facts["pairs"]:
+    if not rows and not facts["pairs"]:
         say("there is no pair to list: no record has two words to pair")
     elif not rows:
         say(f"no pair to list was seen {facts['min_count']} times or more (--min-count)")

@@ -64,9 +64,7 @@ def is_collection(value: Any) -> bool:
 
 def _rows(items: Iterable[Any]) -> Iterator[Any]:
     """Each item is one pair (x, y), or a batch of them as (xs, ys)."""
-    for item in items:
-        if not isinstance(item, tuple | list) or len(item) != 2:
-            raise TypeError(f"with no ys, each item must be a pair (x, y), got {str(item)[:40]!r}")
+    for item in map(memory.sides_of_item, items):
         if isinstance(item[0], str | int) or not all(map(is_collection, item)):
             yield item
         elif len(xs := _plain(item[0])) != len(ys := _plain(item[1])):

@@ -16,7 +16,8 @@ from phsic_kernels.checks import one_of, whole_number
 from phsic_kernels.devices import DeviceLike, in_plain_mode, resolve_device
 from phsic_streaming.backends import Backend
 from phsic_streaming.pairing import Pairing
-from phsic_streaming.sentences import split_sentences, text_bytes
+from phsic_streaming.sentences import split_sentences
+from phsic_streaming.utf8 import text_bytes
 from phsic_streaming.word_rules import LATEST_RULES, RULES
 from phsic_streaming.word_table import Ints, Word
 from phsic_streaming.words import Vocabulary
@@ -25,7 +26,7 @@ from phsic_torch.results import Table, progress_bar
 
 
 class Occurrence(NamedTuple):
-    """One place of a word, from `concordance`. Each run of white space is shown as one space.
+    """One place of a word, from `concordance`. Tabs and line ends are shown as one space.
 
     Args:
         document: The number of its text, from 0.

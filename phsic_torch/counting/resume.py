@@ -20,7 +20,7 @@ from phsic_kernels.checks import warn
 from phsic_streaming.backends import ahead
 from phsic_streaming.pairing import Pairing
 from phsic_streaming.saved_state import require, saved_int
-from phsic_streaming.sentences import as_texts, text_bytes
+from phsic_streaming.utf8 import as_texts, joined_bytes, text_bytes
 from phsic_torch.counting.batching import Columns
 from phsic_torch.counting.checkpoints import uninterrupted
 from phsic_torch.counting.feed import Feed
@@ -174,7 +174,7 @@ class Cursor:
         if isinstance(cell, np.ndarray):
             return np.array([size], cell.dtype)
         closing = b"]]" * (self.source.file is None)  # it ends CoNLL-U's JSON, however short
-        text = bytes(_bytes_of(cell)[: max(int(size) - len(closing), 0)]) + closing
+        text = bytes(joined_bytes(cell)[: max(int(size) - len(closing), 0)]) + closing
         return as_texts(memoryview(text), np.array([0, len(text)], np.int64))
 
 
@@ -182,13 +182,8 @@ def _rows(columns: Columns, start: int, stop: int | None) -> Columns:
     return [column[start:stop] for column in columns]
 
 
-def _bytes_of(texts: Any) -> memoryview:
-    data, offsets = text_bytes(texts)
-    return data[offsets[0] : offsets[-1]]
-
-
 def _cell_sizes(record: Columns) -> list[float]:
-    return [float(c[0]) if isinstance(c, np.ndarray) else len(_bytes_of(c)) for c in record]
+    return [float(c[0]) if isinstance(c, np.ndarray) else len(joined_bytes(c)) for c in record]
 
 
 def _buffers(columns: Columns) -> Iterator[bytes | memoryview]:
@@ -196,7 +191,10 @@ def _buffers(columns: Columns) -> Iterator[bytes | memoryview]:
         if isinstance(column, np.ndarray):
             yield column.tobytes()
         else:
-            yield from (np.diff(text_bytes(column)[1]).astype("<u4").tobytes(), _bytes_of(column))
+            yield from (
+                np.diff(text_bytes(column)[1]).astype("<u4").tobytes(),
+                joined_bytes(column),
+            )
 
 
 def _digest(hashes: list[xxhash.xxh3_64], columns: Columns) -> str:

@@ -33,6 +33,13 @@ def sides_of(table: Any, conversations: bool = False) -> tuple[Any, Any] | PairF
     return x, y
 
 
+def sides_of_item(item: Any) -> tuple[Any, Any]:
+    """The x and y of one item of an iterable: a pair, or a batch of them."""
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        raise TypeError(f"with no ys, each item must be a pair (x, y), got {str(item)[:40]!r}")
+    return item[0], item[1]
+
+
 def batches(column: Any, size: int) -> Iterator[Any]:
     """Batches of `size` rows: lists of texts or ids, or arrays and tensors of numbers.
 

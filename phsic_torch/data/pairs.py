@@ -262,7 +262,7 @@ def _zipped(xs: Any, ys: Any, size: int) -> Iterator[Batch]:
 
 
 def _unzipped(items: Any) -> Iterator[Batch]:
-    for is_batch, run in itertools.groupby(map(_sides, items), key=_is_batch):
+    for is_batch, run in itertools.groupby(map(memory.sides_of_item, items), key=_is_batch):
         if is_batch:
             for xs, ys in run:
                 yield from as_pairs(xs, ys).batches(_STREAM_ROWS)
@@ -272,12 +272,6 @@ def _unzipped(items: Any) -> Iterator[Batch]:
                 columns.whole_column([x for x, _ in rows]),
                 columns.whole_column([y for _, y in rows]),
             )
-
-
-def _sides(item: Any) -> tuple[Any, Any]:
-    if not isinstance(item, tuple | list) or len(item) != 2:
-        raise TypeError(f"with no ys, each item must be a pair (x, y), got {str(item)[:40]!r}")
-    return item[0], item[1]
 
 
 def _is_batch(pair: tuple[Any, Any]) -> bool:

@@ -281,7 +281,8 @@ class Ragged(Delimited):
         lines = _decoded(text.head[:_SAMPLE_BYTES])
         declared = _SEPARATOR_LINE.fullmatch(lines[0]) if lines else None
         counts = {mark: sum(mark in line for line in lines) for mark in _SEPARATORS}
-        best = "\t" if counts["\t"] else max(counts, key=counts.__getitem__)
+        counts["\t"] *= len(lines) if expected == "\t" else 2  # items hold commas, but seldom tabs
+        best = max(counts, key=counts.__getitem__)
         guess = declared[1] if declared else best if counts[best] else expected or " "
         self.dialect = Dialect(text.choices.separator or guess)
         TextTable.__init__(self, text, self.dialect.format)

@@ -313,6 +313,7 @@ class BasketFile(TextFile):
         """The lists of items in a batch of `TextFile.batches`, which has a text for each row."""
         import pyarrow.compute as pc
 
+        texts = pc.replace_substring(texts, "\xa0", " ")  # no-break spaces, from pasted cells
         return pc.split_pattern(texts, ITEM_GAP).cast(pa.large_list(pa.large_string()))
 
 

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from phsic_streaming.utf8 import as_texts, joined_bytes
 from phsic_torch.errors import InputError
 from phsic_torch.io import turns
 from phsic_torch.io.names import has_role, rank, usual_pair
@@ -445,7 +446,7 @@ class Aligned(RecordTable):
 
 def _after(chunk: Any, count: int) -> Chunk:
     """What follows the first lines or vectors of a chunk."""
-    passed = count if isinstance(chunk.raw, np.ndarray) else len(joined(chunk.raw[:count]))
+    passed = count if isinstance(chunk.raw, np.ndarray) else len(joined_bytes(chunk.raw[:count]))
     position = chunk.position[0] + passed, chunk.position[1] + count
     content = {"1": chunk.content["1"][count:]}
     return Chunk(chunk.numbers[count:], chunk.raw[count:], content, position, chunk.is_bad[count:])
@@ -456,20 +457,11 @@ def _after(chunk: Any, count: int) -> Chunk:
 
 def cut_at(data: bytes, ends: Any) -> Cells:
     """The stretches of `data` up to each of `ends`, as Arrow strings."""
-    offsets = np.concatenate([np.zeros(1, np.int64), ends], dtype=np.int64)
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
-    return pa.Array.from_buffers(pa.large_string(), len(ends), buffers)
+    return as_texts(data, np.append(0, ends).astype(np.int64))
 
 
 def strings(values: Sequence[bytes]) -> Cells:
     return cut_at(b"".join(values), np.fromiter(map(len, values), np.int64, len(values)).cumsum())
-
-
-def joined(texts: Cells) -> bytes:
-    """The bytes of all the strings, end to end."""
-    _, offsets, data = texts.buffers()
-    bounds = np.frombuffer(offsets, np.int64)[[texts.offset, texts.offset + len(texts)]]
-    return bytes(memoryview(data)[bounds[0] : bounds[1]])
 
 
 def take(values: Any, rows: Any) -> Any:

@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from phsic_kernels.checks import warn
+from phsic_streaming.utf8 import joined_bytes
 from phsic_torch.errors import InputError
 from phsic_torch.io.atomic import atomic_write, atomic_writes, check_outputs, is_stream
 from phsic_torch.io.conversations import conversations_of
@@ -27,7 +28,7 @@ from phsic_torch.io.pairing import Items, Pair
 from phsic_torch.io.readers import PairBatch, PairFile
 from phsic_torch.io.shapes import Shape
 from phsic_torch.io.sources import Pipe, format_suffix
-from phsic_torch.io.tables import Chunk, by_name, cell_text, compose, joined, take
+from phsic_torch.io.tables import Chunk, by_name, cell_text, compose, take
 from phsic_torch.io.turns import Number, as_list, utf8
 from phsic_torch.results import on_one_line, plain_text, visible
 
@@ -338,7 +339,7 @@ def _selection_sink(stream: BinaryIO, path: PathLike, first: Any, count: int) ->
             if first.format == "json":
                 write(next(gaps) + ",\n".join(records.to_pylist()).encode(), some[0])
             else:
-                write(joined(records), some[0])
+                write(bytes(joined_bytes(records)), some[0])
 
         stream.write(b"" if stream.isatty() else first.text.mark)
         write(b"[" if first.format == "json" else first.preamble)

@@ -85,7 +85,7 @@ def check_health(stream: StreamCounts, lists: Ranked) -> CountHealth:
         distinct_pairs=distinct,
         memory_needed=counter.memory_needed(distinct, table_bytes),
         counter_bytes=counter.nbytes,
-        vocabulary_bytes=stream.vocabulary.nbytes + 2 * stream.marginals.left.nbytes,
+        vocabulary_bytes=stream.vocabulary.nbytes + stream.marginals.nbytes,
         lists_bytes=candidate_bytes + sum(part.nbytes for part in lists),
         buffer_bytes=stream.buffer.peak_bytes,
         audit_bytes=audit.nbytes if audit else 0,

@@ -87,6 +87,10 @@ class Marginals:
         sides = {"left": self.left, "right": self.right}
         return sides if self.occurrences is None else sides | {"occurrences": self.occurrences}
 
+    @property
+    def nbytes(self) -> int:
+        return sum(counts.nbytes for counts in self._known().values())
+
     def to_state(self, words: int) -> State:
         return {name: counts[:words] for name, counts in self._known().items()}
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from phsic_streaming.word_table import Ints
+from phsic_streaming.utf8 import as_texts, text_bytes
 
 _STOPS = ".!?…।॥؟۔։።"  # these need white space after them
 _WIDE_STOPS = "。！？｡"
@@ -67,20 +67,6 @@ def split_sentences(texts: pa.Array) -> pa.Array:
     """
     data, offsets = text_bytes(texts)
     return as_texts(data, np.fromiter(_bounds(data, offsets.tolist()), np.int64))
-
-
-def text_bytes(texts: pa.Array) -> tuple[memoryview, Ints]:
-    """The UTF-8 bytes under an array of strings, and the bounds of each string in them."""
-    texts = (texts.fill_null("") if texts.null_count else texts).cast(pa.large_string())
-    _, bounds, data = texts.buffers()
-    offsets = np.frombuffer(bounds, np.int64, texts.offset + len(texts) + 1)[texts.offset :]
-    return memoryview(data or b"").cast("B"), offsets
-
-
-def as_texts(data: Any, offsets: Ints) -> pa.Array:
-    """The inverse of `text_bytes`."""
-    buffers = pa.py_buffer(offsets), pa.py_buffer(data)
-    return pa.LargeStringArray.from_buffers(len(offsets) - 1, *buffers)
 
 
 def _bounds(data: memoryview, offsets: list[int]) -> Iterator[int]:

@@ -151,7 +151,7 @@ SEGMENTING_HINT = (
 )
 
 
-def lacks_spaces(words: list[str | int], shortest: int = 16) -> bool:
+def lacks_spaces(words: list[str | int]) -> bool:
     """Whether many of these words are long runs of a script that is written without spaces."""
-    texts = (word for word in words if isinstance(word, str) and len(word) >= shortest)
+    texts = (word for word in words if isinstance(word, str) and len(word) >= 16)
     return 4 * sum(bool(UNSPACED_SCRIPT.match(text)) for text in texts) > len(words)

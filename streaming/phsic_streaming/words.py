@@ -22,7 +22,7 @@ from torch.nn.functional import pad
 from phsic_streaming.backends import Backend
 from phsic_streaming.keys import hash_pairs, split
 from phsic_streaming.saved_state import State, require, saved_vector
-from phsic_streaming.sentences import as_texts, text_bytes
+from phsic_streaming.utf8 import as_texts, text_bytes
 from phsic_streaming.word_rules import RULES, Tokenizer
 from phsic_streaming.word_table import Ints, Word, WordTable, from_bytes
 

@@ -1,3 +1,4 @@
+import itertools
 import os
 import signal
 
@@ -53,9 +54,25 @@ def test_a_counted_file_inside_a_new_one_is_reported_to_the_client(cluster, text
         )
 
 
+@pytest.mark.filterwarnings("ignore:.*is taken as the")
+def test_paragraphs_beside_an_empty_file(cluster, tmp_path):
+    files = [write(tmp_path / "a.txt", ["a\nb\n\n"] * 13), write(tmp_path / "b.txt", [])]
+    model = StreamingPMI().update_files(files, 1, paragraphs=True, client=cluster)
+    assert model.update_files(files, 1, client=cluster).count("a", "b") == 13
+
+
 def test_candidate_lists_are_refused(cluster, text):
     with pytest.raises(ValueError, match="under the threshold in every shard"):
         StreamingPMI(memory="1KB", counter="count-min").update_files(text, client=cluster)
+
+
+def test_real_verbs_over_the_budget(cluster, data, tmp_path):
+    from benchmarks.counting_support.truth import Truth
+
+    passages = list(itertools.islice(read_texts(data / "streams" / "novel-verbs.txt.gz"), 200))
+    path = write(tmp_path / "verbs.txt", (passage + "\n" for passage in passages))
+    model = StreamingPMI(5, memory="100KB").update_files(path, client=cluster)
+    assert not model.health().exact and Truth(passages).accuracy(model.lists(), 5) >= 0.97
 
 
 @pytest.mark.filterwarnings("ignore:the lists are unreliable")
@@ -94,19 +111,3 @@ def test_workers_that_keep_dying_get_our_message(cluster, text, monkeypatch):
     with pytest.raises(OSError, match="workers keep dying while counting"):
         model.update_files(text, client=cluster)
     assert model.summary()["pairs"] == 0
-
-
-def test_paragraphs_beside_an_empty_file(cluster, tmp_path):
-    files = [write(tmp_path / "a.txt", ["a\nb\n\n"] * 13), write(tmp_path / "b.txt", [])]
-    model = StreamingPMI().update_files(files, 1, paragraphs=True, client=cluster)
-    assert model.update_files(files, 1, client=cluster).count("a", "b") == 13
-
-
-def test_the_verb_stream_in_32mb(cluster, data):
-    from benchmarks.counting_support.truth import Truth
-
-    path = data / "streams" / "novel-verbs.txt.gz"
-    model = StreamingPMI(5, memory="32MB", tokenizer="whitespace").update_files(
-        path, client=cluster
-    )
-    assert Truth(read_texts(path)).accuracy(model.lists(), 5) >= 0.97

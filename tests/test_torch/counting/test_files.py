@@ -129,12 +129,11 @@ def test_the_longest_real_documents_are_within_the_limit(data):
     with gzip.open(data / "streams" / "state-of-the-union.txt.gz", "rt", encoding="utf-8") as lines:
         words = max((line.split() for line in lines), key=lambda words: len(set(words)))
     model = StreamingPMI().update_documents([words])
-    assert model.count("of", "the") == words.count("of") * words.count("the")
+    assert model.summary()["pairs"] == len(words) * (len(words) - 1)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
-@pytest.mark.parametrize("ending", ["SIGKILL", "SIGTERM"])
-def test_an_endless_pipe_is_saved_and_resumes_under_another_hash_seed(tmp_path, ending):
+def test_an_endless_pipe_is_saved_and_resumes_under_another_hash_seed(tmp_path):
     options = ["--window", "2", "--counter", "count-min", "--memory", "4KB", "--buffer", "64"]
     saved = tmp_path / "saved"
     with subprocess.Popen(
@@ -142,7 +141,7 @@ def test_an_endless_pipe_is_saved_and_resumes_under_another_hash_seed(tmp_path, 
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        env=os.environ | {"PYTHONHASHSEED": "1" if ending == "SIGKILL" else "2"},
+        env=os.environ | {"PYTHONHASHSEED": "1"},
         text=True,
     ) as process:
         process.stdin.write("".join(LINES[:200]))
@@ -150,13 +149,13 @@ def test_an_endless_pipe_is_saved_and_resumes_under_another_hash_seed(tmp_path, 
         deadline = time.monotonic() + 60
         while not saved.exists() and process.poll() is None and time.monotonic() < deadline:
             time.sleep(0.05)
-        process.send_signal(getattr(signal, ending))
+        checkpoint = load(saved)  # all that a kill would leave
+        process.terminate()
         out, err = process.stdout.read(), process.stderr.read()
-    if ending == "SIGTERM":
-        assert process.returncode == 130 and "is saved in" in err and out.startswith("x\ty\t")
-    resumed = load(saved).update_documents(DOCUMENTS[200:], 2)
+    assert process.returncode == 130 and "is saved in" in err and out.startswith("x\ty\t")
     whole = StreamingPMI(memory="4KB", counter="count-min", buffer=64).update_documents(
         DOCUMENTS, 2
     )
     with pytest.warns(UserWarning, match="unreliable"):
-        assert resumed.lists() == whole.lists()
+        for model in (checkpoint, load(saved)):
+            assert model.update_documents(DOCUMENTS[200:], 2).lists() == whole.lists()

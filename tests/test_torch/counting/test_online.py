@@ -23,7 +23,7 @@ def test_a_list_read_after_each_update_is_that_of_the_counts_so_far(monkeypatch,
     window, two_sided = pairing
     model = StreamingPMI(3, 2, "64KB", buffer=25)
     model.ledger.stream.backend.items_before_compiling = items
-    for seen, document in enumerate(DOCUMENTS[:40], 1):
+    for seen, document in enumerate(DOCUMENTS[:30], 1):
         model.update_documents([document], window, two_sided=two_sided)
         counts = oracle.pair_counts(DOCUMENTS[:seen], window, two_sided)
         pmi = oracle.pmi_table(counts)

@@ -42,6 +42,14 @@ def test_spaces_divide_items_only_where_nothing_else_does(write):
     assert list(read_baskets(write("a.csv", "oat milk\ntea\n"))) == [["oat milk"], ["tea"]]
 
 
+def test_a_stray_tab_divides_nothing_and_a_no_break_space_is_a_space(write):
+    path = write("a.csv", "oat\xa0milk,tea\ntea,a\tb\njam,tea\n")
+    assert list(read_baskets(path)) == [["oat milk", "tea"], ["tea", "a\tb"], ["jam", "tea"]]
+    assert list(read_baskets(write("a.tsv", "a,b\n" * 3 + "c\td\n"))) == [["a,b"]] * 3 + [
+        ["c", "d"]
+    ]
+
+
 def test_a_header_is_passed_over_only_on_request(write):
     path = write("a.csv", spreadsheet(BASKETS, ["first", "second"]))
     assert list(read_baskets(path)) == [["first", "second"], *BASKETS]
