@@ -6,7 +6,7 @@ import typer
 
 import phsic_torch as phsic
 from phsic_torch.cli.console import print_table
-from phsic_torch.cli.options import option
+from phsic_torch.cli.options import TableOutput, option
 from phsic_torch.cli.read_options import FileReadOptions
 
 
@@ -14,7 +14,7 @@ def associations(
     table: Annotated[str, typer.Argument(help="A table of numbers, dates and categories.")],
     *,
     target: str | None = option("COLUMN", "Pair every other column with just this one."),
-    output: str | None = option("FILE", "As TSV, CSV, JSON or Parquet.", "--output", "-o"),
+    output: TableOutput = None,
     device: str | None = option("NAME", "cpu (default) or cuda."),
     reading: FileReadOptions,
 ) -> None:
@@ -23,5 +23,5 @@ def associations(
     from phsic_torch.tables.associations import Association
 
     check_outputs([output], [table])
-    rows = phsic.associations(table, target, device=device, **reading.file_options)
+    rows = phsic.associations(table, target, device=device, **reading.given)
     print_table(Association._fields, rows, output)

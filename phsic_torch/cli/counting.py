@@ -9,7 +9,15 @@ import typer
 
 from phsic_kernels.checks import whole_number
 from phsic_torch.cli.console import is_on_terminal, print_table, say, screenful
-from phsic_torch.cli.options import Scheduler, connect, flag, option
+from phsic_torch.cli.options import (
+    TEXT_FILES,
+    Scheduler,
+    TableOutput,
+    connect,
+    flag,
+    load_of_kind,
+    option,
+)
 from phsic_torch.cli.read_options import ReadOptions
 from phsic_torch.cli.start_up import start_quickly, without_blas
 
@@ -21,8 +29,6 @@ _MEASURES = (
     "signed-log-likelihood, average-mi"
 )
 _UNSIGNED_MEASURES = ("log-likelihood", "average-mi")
-OUTPUT = "Write the table here: as TSV, unless the suffix names another format."
-FILES = "Text with a document a line, CoNLL-U, tables or folders. - is standard input."
 
 # Options that --help lists together.
 _pairs, _lists, _counting, _words, _saving = (
@@ -87,7 +93,7 @@ class CountOptions:
             given["stop_words"] = tuple(sorted(words - {""}))
         if not path:
             return StreamingPMI(**given, device=device)
-        model: StreamingPMI = loaded(path, device, "streaming-pmi", "a count saved by phsic pmi")
+        model: StreamingPMI = load_of_kind(path, ["streaming-pmi"], device=device)
         model.relist(**{name: given.pop(name, None) for name in ("top_k", "min_count", "measure")})
         if callable((settings := model.ledger.stream.settings).measure):
             raise ValueError(
@@ -100,14 +106,6 @@ class CountOptions:
         return model
 
 
-def loaded(path: str, device: str | None, kind: str, described: str) -> Any:
-    from phsic_torch.saving import kind_of, load
-
-    if kind_of(model := load(path, device=device)) != kind:
-        raise ValueError(f"{path} is of kind {kind_of(model)}, not {described}")
-    return model
-
-
 @dataclass(frozen=True)
 class ShowOptions:
     word: list[str] | None = _lists("WORD", "Only this word's list. May be repeated.")  # noqa: RUF009
@@ -115,11 +113,11 @@ class ShowOptions:
     best: int | None = _lists("N", "Only the N best pairs overall.")
     direction: bool = flag("--direction", "Add a column that says attracts or avoids.", "Lists")
     health: bool = flag("--health", "Only the health report and mutual information.", "Lists")
-    output: str | None = _lists("FILE", OUTPUT, "--output", "-o")
+    output: TableOutput = None
 
 
 def pmi(
-    files: Annotated[list[str] | None, typer.Argument(help=FILES)] = None,
+    files: Annotated[list[str] | None, typer.Argument(help=TEXT_FILES)] = None,
     *,
     save: str | None = _saving("FILE", "Save at intervals, on Ctrl-C and at the end."),
     resume: str | None = _saving("FILE", "Go on from a count, skipping what it has seen."),
@@ -151,7 +149,7 @@ def pmi(
     with sole_writer(save, wait=True):
         model = counting.counter_for(resume, device)
         if files:
-            options = asdict(reading) | pairing.keywords(model.ledger.stream.pairings)
+            options = reading.given | pairing.keywords(model.ledger.stream.pairings)
             options |= {"checkpoint": save, "checkpoint_every": checkpoint_every}
             sigterm_as_ctrl_c = handling([signal.SIGTERM], signal.default_int_handler)
             try:

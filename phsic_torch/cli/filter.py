@@ -78,13 +78,13 @@ def filter_records(
             if y_file
             else "one table takes -o and --rejected once each"
         )
-    data = reading.pairs(pairs, y_file)
+    data = phsic.read_pairs(pairs, y_file, **reading.given)
     check_outputs(
         [*kept, *rejected, scores, reasons, save], [*data.paths, *options.input_files, model]
     )
     scoring = _scoring(model, translations, run, options, data)
     if scoring["model"].kind == "reranker":
-        data = reading.conversations(pairs, y_file)
+        data = phsic.read_conversations(pairs, y_file, **reading.given)
     with connect(scheduler) as client:
         result = phsic.filter_pairs(
             data,

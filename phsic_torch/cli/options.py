@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -85,8 +85,13 @@ PairsFile = Annotated[
 ]
 YFile = Annotated[str | None, typer.Argument(help="The y side of two aligned files.")]
 ModelFile = Annotated[str, typer.Argument(help="A file written by phsic fit.")]
+TEXT_FILES = "Text with a document a line, CoNLL-U, tables or folders. - is standard input."
+TextFiles = Annotated[list[str], typer.Argument(help=TEXT_FILES)]
+_TABLE = "Write the table here: as TSV, unless the suffix names CSV, JSON, JSON Lines or Parquet."
+TableOutput = Annotated[str | None, typer.Option("--output", "-o", metavar="FILE", help=_TABLE)]
 
 SCORER_KINDS, INDEX_KINDS = ("reranker", "kernel-pmi", "phsic"), ("index", "reranker-index")
+_MADE_BY = {"index": "index", "streaming-pmi": "pmi --save", "phrases": "phrases --save"}
 _KERNEL_OPTIONS = ("encoder_y", "kernel", "kernel_y", "bandwidth", "kernel_rank", "kernel_method")
 _KERNEL_PMI_OPTIONS = ("ridge", "rank", "lexical_weight", "cosine_weight")
 _VECTOR_SUFFIXES = (".txt", ".vec", ".bin", ".gz", ".bz2", ".xz", ".zip")
@@ -100,6 +105,15 @@ _sentences = functools.partial(option, rich_help_panel="Sentence models")
 _word_vectors = functools.partial(option, rich_help_panel="Word vectors")
 
 
+def load_of_kind(path: str, kinds: Sequence[str], **options: Any) -> Any:
+    from phsic_torch.saving import kind_of, load
+
+    if kind_of(loaded := load(path, **options)) not in kinds:
+        hint = f": make one with phsic {_MADE_BY[kinds[0]]}" if kinds[0] in _MADE_BY else ""
+        raise ValueError(f"{path} is of kind {kind_of(loaded)}, not {' or '.join(kinds)}{hint}")
+    return loaded
+
+
 @dataclass(frozen=True)
 class RunOptions:
     device: str = option("NAME", "cpu or cuda.", default="cpu")
@@ -109,12 +123,9 @@ class RunOptions:
 
     def load(self, path: str, *kinds: str) -> Any:
         """A saved file of one of these kinds."""
-        from phsic_torch.saving import kind_of
-
-        loaded = phsic.load(path, device=self.device, encoder=self.encoder_at, cache=self.cache)
-        if kind_of(loaded) not in kinds:
-            hint = ": make one with phsic index" if kinds == INDEX_KINDS else ""
-            raise ValueError(f"{path} is of kind {kind_of(loaded)}, not {' or '.join(kinds)}{hint}")
+        loaded = load_of_kind(
+            path, kinds, device=self.device, encoder=self.encoder_at, cache=self.cache
+        )
         say(f"measure: {loaded.kind}")
         return loaded
 

@@ -47,7 +47,9 @@ def explore(
     inputs = expand_globs([path for path in (file, y_file) if path])
     check_outputs([output], [*inputs, model, *options.input_files])
     if filtered:
-        scoring = _scoring(model, translations, run, options, reading.pairs(file, y_file))
+        scoring = _scoring(
+            model, translations, run, options, phsic.read_pairs(file, y_file, **reading.given)
+        )
         pairs = read_for(scoring["model"].kind, reading, file, y_file)
         chart = phsic.explore(phsic.filter_pairs(pairs, translations=translations, **scoring))
     elif model:
@@ -67,7 +69,7 @@ def explore(
 
 def _associations(file: str, run: RunOptions, reading: ReadOptions) -> Any:
     try:
-        return phsic.associations(file, device=run.device, **reading.file_options)
+        return phsic.associations(file, device=run.device, **reading.given)
     except phsic.InputError:
         raise
     except ValueError as error:

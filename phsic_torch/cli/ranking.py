@@ -44,7 +44,9 @@ def rerank(
         file, model = model, None
     scorer = language.model(run, model, *SCORER_KINDS)
     if query is not None:
-        hits = scorer.rank(query, reading.texts(file), top_k, return_documents=True)
+        hits = scorer.rank(
+            query, phsic.read_texts(file, **reading.given), top_k, return_documents=True
+        )
         print_table(["corpus_id", "score", "text"], (list(hit.values()) for hit in hits))
         return
 
@@ -81,7 +83,7 @@ def index(
     """Project responses once, to search them many times."""
     from phsic_torch.io import check_outputs
 
-    texts = reading.texts(responses)
+    texts = phsic.read_texts(responses, **reading.given)
     check_outputs([output], [model, *texts.paths])
     loaded = run.load(model, *SCORER_KINDS, *INDEX_KINDS)
     if not isinstance(loaded, phsic.Index):
@@ -158,7 +160,7 @@ def _json_lines(path: str, reading: ReadOptions, hint: str) -> Iterator[tuple[in
     from phsic_torch.io import read_json_lines
 
     try:
-        yield from read_json_lines(path, **reading.file_options)
+        yield from read_json_lines(path, **reading.given)
     except InputError as error:
         raise InputError(f"{error} (requests are JSON Lines; {hint})") from error
 

@@ -34,7 +34,9 @@ if TYPE_CHECKING:
 
 def read_for(measure: str | None, reading: ReadOptions, *paths: Any) -> "phsic.PairFile":
     """A Reranker reads each turn with its history."""
-    return reading.conversations(*paths) if measure == "reranker" else reading.pairs(*paths)
+    reader: Any = phsic.read_conversations if measure == "reranker" else phsic.read_pairs
+    pairs: phsic.PairFile = reader(*paths, **reading.given)
+    return pairs
 
 
 def fit(
@@ -142,8 +144,10 @@ def evaluate(
     reading: ReadOptions,
 ) -> None:
     """Compare chance, cosine, BM25 and the scorers at picking the true response."""
+    from phsic_torch.io import read_test_file
+
     _check_suits(language, options)
-    pairs = reading.pairs(train, train_y)
+    pairs = phsic.read_pairs(train, train_y, **reading.given)
     encoders, measures = options.encoders(run, pairs), options.measures_to_compare(pairs)
     models = {
         measure: options.scorer_of(measure, encoders, run, language.choice) for measure in measures
@@ -152,8 +156,8 @@ def evaluate(
     # The last model decides, so that a saved kernel scorer is tested as it was fitted.
     has_turns = [*models.values()][-1].kind == "reranker"
     rows = phsic.evaluate(
-        reading.conversations(train, train_y) if has_turns else pairs,
-        reading.test_file(test, test_y, conversations=has_turns),
+        phsic.read_conversations(train, train_y, **reading.given) if has_turns else pairs,
+        read_test_file(test, test_y, conversations=has_turns, **reading.given),
         encoder=encoders["x"],
         models=models,
         candidates=candidates,
@@ -205,7 +209,7 @@ def explain(
         raise ValueError(
             f"{model} is no reranker: give the file that it was fitted on, and no --history"
         )
-    found = scorer.explain(*pair, reading.pairs(train, y_file), top_k=top_k)
+    found = scorer.explain(*pair, phsic.read_pairs(train, y_file, **reading.given), top_k=top_k)
     above = float(scorer.percentile(*pair))
     say(f"score {found.score:.4g}, above {above:.1f}% of mismatched pairs")
     say(f"the terms of all training pairs add up to {found.score - found.rest:.4g}")

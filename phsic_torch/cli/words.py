@@ -8,8 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from phsic_torch.cli.console import print_table, say, screenful
-from phsic_torch.cli.counting import FILES, OUTPUT, loaded
-from phsic_torch.cli.options import flag, option
+from phsic_torch.cli.options import TableOutput, TextFiles, flag, load_of_kind, option
 from phsic_torch.cli.read_options import ReadOptions
 from phsic_torch.cli.start_up import start_quickly
 
@@ -19,7 +18,7 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx", ".con
 
 
 def concordance(
-    files: Annotated[list[str], typer.Argument(help=FILES)],
+    files: TextFiles,
     *,
     word: str = option("WORD", "The word, or several in a row.", default=...),
     near: str | None = option("WORD", "Only where this is in the window, on either side."),
@@ -28,7 +27,7 @@ def concordance(
     tokenizer: str = option("NAME", "words or whitespace.", default="words"),
     sentences: bool = flag("--sentences", "End each context with its sentence."),
     paragraphs: bool = flag("--paragraphs", "Join wrapped lines up to each blank one."),
-    output: str | None = option("FILE", OUTPUT, "--output", "-o"),
+    output: TableOutput = None,
     device: str | None = option("NAME", "cpu (default) or cuda."),
     reading: ReadOptions,
 ) -> None:
@@ -42,9 +41,7 @@ def concordance(
     pairing, paths = Pairing(window, False, sentences, paragraphs), expand_globs(files)
     search = WordSearch(word, near, pairing, lowercase, tokenizer, device)
     check_outputs([output], paths)
-    sources = [
-        Input(path, pairing, reading.file_options, len(paths) > 1).opened() for path in paths
-    ]
+    sources = [Input(path, pairing, reading.given, len(paths) > 1).opened() for path in paths]
 
     def rows() -> Iterator[tuple[object, ...]]:
         found = 0
@@ -64,7 +61,7 @@ def concordance(
 
 
 def phrases(
-    files: Annotated[list[str], typer.Argument(help=FILES)],
+    files: TextFiles,
     *,
     output: str | None = option("MERGED", "The text, phrases joined by _.", "--output", "-o"),
     lowercase: bool = flag("--lowercase", "Write that text in lower case."),
@@ -95,7 +92,7 @@ def phrases(
         settings["connectors"] = " ".join(read_texts(connectors, format="text")).split()
     texts = _text_passes(paths, reading)
     if model:
-        found = loaded(model, device, "phrases", "saved phrases")
+        found = load_of_kind(model, ["phrases"], device=device)
         found.lowercase |= lowercase
     else:
         found = Phrases(**settings, lowercase=lowercase, device=device)
@@ -112,15 +109,15 @@ def phrases(
 
 def _text_passes(paths: list[str], reading: ReadOptions) -> Callable[..., Iterable[str]]:
     """A function that gives the documents. Those of CoNLL-U are its sentences."""
-    from phsic_torch.io import format_suffix, read_conllu
+    from phsic_torch.io import format_suffix, read_conllu, read_texts
 
     formats = {(reading.format or format_suffix(path)).lower().lstrip(".") for path in paths}
     if "conllu" not in formats:
-        file = reading.texts(paths)
+        file = read_texts(paths, **reading.given)
         return lambda last_pass: itertools.chain.from_iterable(file.batches(2**12, once=last_pass))
     if len(formats) > 1:
         raise ValueError("give CoNLL-U files alone, not together with other formats")
-    documents = read_conllu(paths, **replace(reading, format=None).file_options)
+    documents = read_conllu(paths, **replace(reading, format=None).given)
     sentences = [" ".join(filter(None, words)) for document in documents for words in document]
     return lambda last_pass: sentences
 
@@ -156,7 +153,7 @@ def vectors(
 
     check_outputs([output], [counts])
     try:
-        model = loaded(counts, device, "streaming-pmi", "a count saved by phsic pmi")
+        model = load_of_kind(counts, ["streaming-pmi"], device=device)
     except InputError as error:
         if "not a file saved by" not in str(error):
             raise

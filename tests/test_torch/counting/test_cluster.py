@@ -66,13 +66,13 @@ def test_candidate_lists_are_refused(cluster, text):
         StreamingPMI(memory="1KB", counter="count-min").update_files(text, client=cluster)
 
 
-def test_real_verbs_over_the_budget(cluster, data, tmp_path):
+def test_real_verbs_get_their_true_lists(cluster, data, tmp_path):
     from benchmarks.counting_support.truth import Truth
 
     passages = list(itertools.islice(read_texts(data / "streams" / "novel-verbs.txt.gz"), 200))
     path = write(tmp_path / "verbs.txt", (passage + "\n" for passage in passages))
-    model = StreamingPMI(5, memory="100KB").update_files(path, client=cluster)
-    assert not model.health().exact and Truth(passages).accuracy(model.lists(), 5) >= 0.97
+    model = StreamingPMI(5).update_files(path, client=cluster)
+    assert Truth(passages).accuracy(model.lists(), 5) == 1
 
 
 @pytest.mark.filterwarnings("ignore:the lists are unreliable")
