@@ -40,7 +40,7 @@ def cut_chart(result: FilterResult) -> Any:
             | {"reason": reasons[row] or "low score"}
             for group, at, row in listed
         ],
-        *result.texts([row for *_, row in listed]),
+        *result.texts([int(row) for *_, row in listed]),
     )
     groups = ["near the cut"]
     groups += [f"{name} ({len(rows):,})" for name, rows in zip(faults, of_fault, strict=True)]

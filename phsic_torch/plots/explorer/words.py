@@ -51,7 +51,7 @@ def _word_rows(stream: StreamCounts, measures: list[Any]) -> tuple[Rows, int]:
 
     scorers = [partial(stream.score, measure=measure) for measure in measures]
     lists = [best_per_word(frequent_pairs(), each, _BEST, stream.device).keys for each in scorers]
-    if not len(keys := torch.cat(lists).unique()):
+    if not len(keys := torch.unique(torch.cat(lists))):
         raise ValueError("there is nothing to explore: no pair reaches min_count")
     keys = keys[places[split(keys)[0]].argsort(stable=True)]
     joint, (xs, ys) = stream.joint(keys), (side.numpy(force=True) for side in split(keys))
