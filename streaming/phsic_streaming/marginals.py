@@ -53,7 +53,7 @@ class Marginals:
         if not isinstance(records, Documents):
             self.occurrences = None
         elif self.occurrences is not None:
-            for ids in records.ids.split(records.backend.step):
+            for ids in torch.split(records.ids, records.backend.step):
                 self.occurrences.scatter_add_(0, ids.clamp(min=0), (ids >= 0) * sign)
 
     def add_pairs(self, records: Records, sign: int = 1) -> None:
