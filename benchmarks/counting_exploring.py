@@ -1,4 +1,4 @@
-"""Phrases and word vectors, beside gensim's."""
+"""Phrases and word vectors, beside gensim's; and a concordance, beside counting."""
 
 import functools
 import re
@@ -9,7 +9,7 @@ from gensim.models import KeyedVectors, Word2Vec, phrases
 from scipy.stats import spearmanr
 
 from benchmarks.common import SCRATCH, print_row, read_lines, run_parts, timed
-from phsic_torch import Phrases, StreamingPMI
+from phsic_torch import Phrases, StreamingPMI, concordance
 
 WANTED = ("secretary_of_state", "house_of_representatives", "united_states", "of_the")
 DIM, WINDOW = 100, 5
@@ -42,6 +42,20 @@ def processor_time(work):
     start = time.process_time()
     result = work()
     return time.process_time() - start, result
+
+
+def concordances(device):
+    """The least processor time of three runs, from texts in memory."""
+    texts = read_lines("streams/state-of-the-union.txt.gz")
+    jobs = {
+        "counting": lambda: StreamingPMI(device=device).update_documents(texts, WINDOW).lists(),
+        "war": lambda: concordance(texts, "war", device=device),
+        "the": lambda: concordance(texts, "the", device=device),
+    }
+    seconds = {name: min(processor_time(job)[0] for _ in range(3)) for name, job in jobs.items()}
+    print_row("", "processor seconds", "times counting")
+    for name, spent in seconds.items():
+        print_row(name, spent, spent / seconds["counting"])
 
 
 def skip_gram(texts):
@@ -87,4 +101,4 @@ def word_vectors(device):
 
 
 if __name__ == "__main__":
-    run_parts(finding_phrases, word_vectors)
+    run_parts(concordances, finding_phrases, word_vectors)
