@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import torch
 import vl_convert
 
 import phsic_torch as ph
@@ -157,6 +158,17 @@ def test_similar_pairs_lie_together(device):
     nearest = np.linalg.norm(places[:, None] - places, axis=2).argsort(axis=1)[:, 1]
     of_points = groups[[point["row"] for point in points]]
     assert (of_points[nearest] == of_points).all()
+
+
+@pytest.mark.parametrize("xs", [XS[:1], XS[:1] * 20, XS[:6]])
+def test_few_or_equal_pairs_have_places_under_a_model_with_no_vectors(xs):
+    class ByLength:
+        def score(self, pairs):
+            return torch.tensor([len(x) / 9 for x in xs])
+
+    points = rows_with(spec_of(ByLength(), xs, xs), "left")
+    assert sorted(point["row"] for point in points) == list(range(len(xs)))
+    assert np.isfinite([[point["left"], point["up"]] for point in points]).all()
 
 
 def test_many_long_pairs_are_sampled_and_cut_and_say_so(model, monkeypatch):

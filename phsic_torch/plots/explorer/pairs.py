@@ -6,7 +6,6 @@ import altair as alt
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from phsic_kernels.encoders.hashed import HashedNgrams
 from phsic_torch.data.columns import Column
@@ -76,8 +75,11 @@ def _laid_out(vectors: Tensor) -> Any:
     count, random = len(vectors), np.random.default_rng(0)
     distances = torch.cdist(vectors, vectors)
     nearest = distances.topk(min(_NEIGHBOURS + 1, count), largest=False).indices.numpy()
-    axes = torch.linalg.eigh(vectors.T @ vectors)[1][:, -2:]
-    places = normalize(vectors @ axes, dim=0).double().numpy() * count**0.5 * 3
+    places, rows = random.normal(size=(count, 2)), vectors.double().numpy()
+    for _ in range(10):  # start from the two main axes, by power iteration
+        axes = np.linalg.qr(rows.T @ places)[0]
+        places = rows @ axes
+    places *= 3 / places.std(axis=0).clip(1e-12)
     places += random.normal(0, 0.01, places.shape)
     for rate in np.linspace(0.3, 0.01, _ROUNDS):
         near, far = (
