@@ -45,24 +45,29 @@ def beside_hyppo(device):
         y[:, 0] += shape(x[:, 0])
         return x, y
 
-    def ours(x, y):
-        return PHSIC(Gaussian(), device=device).fit(x, y).p_value()
+    def ours(x, y, rank=512):
+        return PHSIC(Gaussian(rank=rank), device=device).fit(x, y).p_value()
+
+    def narrow(x, y):
+        return ours(x, y, rank=100)
 
     def theirs(x, y):
         return Hsic().test(x, y, auto=True).pvalue  # its quickest test, with no shuffles
 
-    print_row("Power at 5%, 300 rows, 100 draws", "ours", "hyppo")
+    print_row("Power at 5%, 300 rows, 100 draws", "ours", "ours at rank 100", "hyppo")
     shapes = {"none": np.zeros_like, "line": lambda v: v / 4, "square": lambda v: v * v / 2}
     for name, shape in shapes.items():
         draws = [draw(300, shape) for _ in range(100)]
-        print_row(name, *(np.mean([test(*d) < 0.05 for d in draws]) for test in (ours, theirs)))
+        tests = ours, narrow, theirs
+        print_row(name, *(np.mean([test(*d) < 0.05 for d in draws]) for test in tests))
     # One of hyppo's matrices would take 3.2 GB at 20,000 rows, so its time is scaled by the square.
-    seconds = min(cpu_timed(ours, *draw(20_000, np.sin))[0] for _ in range(3))
-    print_row("hyppo's rows", "its seconds", "scaled to 20,000", "our seconds there", "ratio")
+    large = draw(20_000, np.sin)
+    seconds = [min(cpu_timed(test, *large)[0] for _ in range(3)) for test in (ours, narrow)]
+    print_row("hyppo's rows", "its seconds", "scaled to 20,000", "against ours", "at rank 100")
     for count in (2000, 4000):
         measured = cpu_timed(theirs, *draw(count, np.sin))[0]
         scaled = measured * (20_000 / count) ** 2
-        print_row(count, measured, scaled, seconds, scaled / seconds)
+        print_row(count, measured, scaled, *(scaled / taken for taken in seconds))
 
 
 def planted(count, seed=0):

@@ -115,7 +115,7 @@ def _plain(cells: Any) -> Any:
     if pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type):
         cells = cells.cast(pa.float64(), safe=False)
         return pc.if_else(pc.is_nan(cells), None, cells)
-    cells = pc.utf8_trim_whitespace(cells.cast(pa.large_string()))
+    cells = pc.utf8_trim_whitespace(pc.utf8_normalize(cells.cast(pa.large_string()), "NFKC"))
     return pc.if_else(pc.is_in(cells, _GAPS), None, cells)
 
 

@@ -162,3 +162,10 @@ def test_the_command(frame, tmp_path):
 def test_a_field_of_pairs_is_not_accepted_and_ignored():
     with pytest.raises(TypeError, match="weight="):
         associations({"a": [1, 2, 1], "b": [1, 2, 2], "n": [5, 1, 1]}, weight="n")
+
+
+def test_other_spellings_of_a_cell_are_the_same_value():
+    clean = {"drink": ["café noir", "tea"] * 20, "cups": ["12", "3"] * 20}
+    typed = {name: list(cells) for name, cells in clean.items()}
+    typed["drink"][0], typed["cups"][2] = "cafe\u0301\xa0noir", "１２"
+    assert associations(typed) == associations(clean)
