@@ -26,7 +26,7 @@ def visible(text: str) -> str:
 
 def on_one_line(text: str) -> str:
     """For another program to read: marks of direction are part of the text, and stay."""
-    return text.translate(_LINE_ESCAPES)
+    return text if text.isprintable() else text.translate(_LINE_ESCAPES)
 
 
 def plain_text(value: object) -> str:
@@ -106,13 +106,10 @@ def _fields(row: Any) -> Mapping[str, object]:
 
 def progress_bar(description: str, total: int | None = None, unit: str = " rows") -> Any:
     """A tqdm bar that appears only once the work has lasted two seconds."""
-    in_notebook = "ipykernel" in sys.modules
-    if in_notebook:
-        from tqdm.auto import tqdm
-    else:
-        from tqdm import tqdm
+    from tqdm.auto import tqdm
+
     # None leaves the choice to tqdm, which draws only where standard error is a terminal.
-    shown = {} if in_notebook else {"disable": None}
+    shown = {} if "ipykernel" in sys.modules else {"disable": None}
     return tqdm(
         desc=description, total=total, unit=unit, unit_scale=True, delay=2, leave=False, **shown
     )

@@ -39,9 +39,7 @@ def print_table(
         _print_aligned(columns, rows)
     else:
         for row in itertools.chain([columns], rows):
-            cells = (
-                text if text.isprintable() else on_one_line(text) for text in map(plain_text, row)
-            )
+            cells = map(on_one_line, map(plain_text, row))
             sys.stdout.write("\t".join(cells) + "\n")
         sys.stdout.flush()
 

@@ -2,11 +2,11 @@
 
 import itertools
 import math
-import sys
 from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
+import torch
 
 from phsic_torch.io import PairFile, read_held
 
@@ -45,8 +45,6 @@ def batches(column: Any, size: int) -> Iterator[Any]:
 
     A bare string is one row. A missing text is "". Arrays and tensors are sliced, not copied.
     """
-    if size < 1:
-        raise ValueError(f"size must be at least 1, got {size}")
     if isinstance(column, str):
         return iter([[column]])
     if isinstance(column, bytes | Mapping | Set) or not hasattr(column, "__iter__"):
@@ -56,23 +54,16 @@ def batches(column: Any, size: int) -> Iterator[Any]:
     if getattr(column, "ndim", None) == 0:
         return iter([[column.item()]])
     library = type(column).__module__.partition(".")[0]
-    if library in ("numpy", "pandas", "polars", "pyarrow") or _is_tensor(column):
+    if library in ("numpy", "pandas", "polars", "pyarrow") or isinstance(column, torch.Tensor):
         rows = getattr(column, "iloc", column)
         return (_from_array(rows[at : at + size]) for at in range(0, len(column), size))
     values = iter(column)
     return map(_from_list, iter(lambda: list(itertools.islice(values, size)), []))
 
 
-def _is_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
-
-
 def _from_array(rows: Any) -> Any:
-    if _is_tensor(rows):
+    if isinstance(rows, torch.Tensor):
         return rows
-    if hasattr(rows, "column_names"):  # an Arrow table
-        rows = np.column_stack([np.asarray(column) for column in rows.columns])
     array = np.asarray(rows)
     has_gaps = array.dtype.kind == "f" and array.ndim == 1 and np.isnan(array).any()
     if has_gaps and not isinstance(rows, np.ndarray):  # which may be among integers, or texts
@@ -88,12 +79,13 @@ def _from_list(values: list[Any]) -> Any:
         return values
     first = next((value for value in values if not _is_missing(value)), "")
     is_row = isinstance(first, list | tuple | np.ndarray) and len(first)
-    if (_is_tensor(first) and len(kinds) == 1) or (is_row and isinstance(first[0], _NUMBER)):
+    are_tensors = isinstance(first, torch.Tensor) and len(kinds) == 1
+    if are_tensors or (is_row and isinstance(first[0], _NUMBER)):
         shapes = {(len(r),) if isinstance(r, list | tuple) else tuple(np.shape(r)) for r in values}
         if len(shapes) > 1:
             raise ValueError(f"vectors must have one width, got shapes {sorted(shapes)[:4]}")
-        if _is_tensor(first):
-            return sys.modules["torch"].stack(values)
+        if are_tensors:
+            return torch.stack(values)
         vectors = np.asarray(values)
         return vectors if vectors.dtype.kind == "f" else vectors.astype(np.float64)
     if isinstance(first, float | np.floating) and all(issubclass(k, _NUMBER) for k in kinds):

@@ -141,10 +141,8 @@ class _File(Pairs):
     def batches(self, size: int) -> Iterator[Batch]:
         if self._false_rows == "attach":
             # In steps of one size, so that every pass attaches alike and numbers the rows alike.
-            return _cut(map(_attached, self.file.labelled_batches(_STREAM_ROWS)), size)
-        return self._plain_batches(size)
-
-    def _plain_batches(self, size: int) -> Iterator[Batch]:
+            yield from _cut(map(_attached, self.file.labelled_batches(_STREAM_ROWS)), size)
+            return
         dropped, has_turns = 0, isinstance(self.file, ConversationFile)
         for batch in self.file.labelled_batches(size):
             xs, ys = (Contexts.of if has_turns else as_column)(batch.xs), as_column(batch.ys)

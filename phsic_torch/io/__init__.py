@@ -20,7 +20,6 @@ from phsic_torch.io.options import FileOptions as FileOptions
 from phsic_torch.io.options import PathLike as PathLike
 from phsic_torch.io.options import Paths as Paths
 from phsic_torch.io.options import counted as counted
-from phsic_torch.io.readers import BasketFile as BasketFile
 from phsic_torch.io.readers import CandidateFile as CandidateFile
 from phsic_torch.io.readers import ConversationFile as ConversationFile
 from phsic_torch.io.readers import LabelledBatch as LabelledBatch

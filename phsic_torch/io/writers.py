@@ -135,8 +135,6 @@ def _scored(pairs: PairFile, score_batch: Callable[[PairBatch], Any], once: bool
         for items in (whole[at : at + _BATCH_ROWS] for at in range(0, len(whole), _BATCH_ROWS)):
             result = score_batch(pairs._batch(items.cells, items.pairs))
             scores = result.tolist() if hasattr(result, "tolist") else list(result)
-            if len(scores) != len(items):
-                raise ValueError(f"got {len(scores)} scores for a batch of {len(items)} pairs")
             yield part, items, scores
 
 
@@ -383,9 +381,7 @@ def _row_sink(
             return separator.join(csv_cell(text, separator) for text in row) + "\n"
         if score:
             gap = f" {separator.strip()} " if format == "split" and separator.strip() else "\t"
-            return (
-                gap.join(text if text.isprintable() else on_one_line(text) for text in row) + "\n"
-            )
+            return gap.join(map(on_one_line, row)) + "\n"
         csv.writer(quoted := io.StringIO(), "excel-tab").writerow(row)
         return quoted.getvalue().removesuffix("\r\n") + "\n"
 
