@@ -3,16 +3,11 @@
 import asyncio
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 _SIZE_AT_ONCE = 1024
-
-
-class _Waiting(NamedTuple):
-    item: Any
-    size: int
 
 
 class Batcher:
@@ -24,7 +19,7 @@ class Batcher:
 
     def __init__(self, work: Callable[[list[Any]], Sequence[Any]]) -> None:
         self._work = work
-        self._queue: dict[asyncio.Future[Any], _Waiting] = {}
+        self._queue: dict[asyncio.Future[Any], tuple[Any, int]] = {}  # each item, and its size
         self._worker: asyncio.Task[None] | None = None
 
     def __len__(self) -> int:
@@ -33,7 +28,7 @@ class Batcher:
     async def submit(self, item: Any, size: int) -> Any:
         """The result for one item, whose work is that of about `size` short texts."""
         answer = asyncio.get_running_loop().create_future()
-        self._queue[answer] = _Waiting(item, size)
+        self._queue[answer] = item, size
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._drain())
         try:

@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -84,19 +84,18 @@ class Relevance:
     def search_all(self, searches: Sequence[tuple[Turns, int]]) -> list[list[dict[str, Any]]]:
         """For each context and number, that many of the index's best hits."""
         contexts, counts = zip(*searches, strict=True)
-        queries = list(contexts) if self._is_reranker else list(map(_last, contexts))
+        queries = list(contexts) if self._is_reranker else Contexts.of(contexts).values
         found = self.model.search(queries, max(counts))
         return list(map(list, map(itertools.islice, found, counts)))
 
     def _scores(self, questions: list[Question]) -> Tensor:
         """A padded row for each question. Its context, and each distinct text, is encoded once."""
-        contexts, documents = zip(*questions, strict=True)
-        places = {"": 0}  # the padding, which is no work
+        turns, documents = zip(*questions, strict=True)
+        contexts, places = Contexts.of(turns), {"": 0}  # the padding, which is no work
         rows = padded_places(documents, places, CPU).clamp(min=0)
         if self._is_reranker:
-            logits: Tensor = self._scorer.logits(Contexts.of(contexts), list(places), rows, Tally())
-            return logits
-        a = self._scorer.encoded(list(map(_last, contexts)), "x", Tally())
+            return cast(Tensor, self._scorer.logits(contexts, list(places), rows, Tally()))
+        a = self._scorer.encoded(contexts.values, "x", Tally())
         b = self._scorer.encoded(list(places), "y", Tally())
         return torch.gather((a @ b.T).cpu(), 1, rows)
 
@@ -111,7 +110,3 @@ class Relevance:
         raw = raw.where(~raw.isnan(), lowest - _UNSCORABLE_GAP)
         for positions, own, shown in zip(*map(Tensor.tolist, (order, scores, raw)), strict=True):
             yield list(map(RankedText, positions, map(self.of_score, own), shown))
-
-
-def _last(turns: Turns) -> str:
-    return turns[-1] if turns else ""

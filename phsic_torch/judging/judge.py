@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu, softplus
 
 from phsic_kernels.checks import saved_floats
+from phsic_torch.scoring.link import logistic
 
 Groups = tuple[Tensor, Tensor]  # the signals and the weights that `Judge.fit` takes
 
@@ -163,19 +165,13 @@ class Judge:
 
 def calibration(true: Tensor, wrong: Tensor) -> tuple[float, float]:
     """The scale and shift that turn these scores into log-odds, at even odds (Platt, 1999)."""
-    logits = torch.cat([true, wrong]).double()
-    is_true = (torch.arange(len(logits), device=logits.device) < len(true)).double()
-    weights = is_true + (1 - is_true) * len(true) / len(wrong)
+    scores = torch.cat([true, wrong]).numpy(force=True)
+    is_true = np.arange(len(scores)) < len(true)
+    weights = np.where(is_true, 1, len(true) / len(wrong))
     # Platt's targets, short of 0 and 1, keep the scale finite where the kinds never overlap.
-    targets = (is_true * len(true) + 1) / (len(true) + 2)
-    design = torch.stack([logits, torch.ones_like(logits)], dim=1)
-    line = design.new_zeros(2)
-    for _ in range(25):
-        odds = (design @ line).sigmoid()
-        curvature = design.T * (weights * odds * (1 - odds)) @ design
-        curvature.diagonal().add_(1e-3)
-        line += torch.linalg.solve(curvature, design.T @ (weights * (targets - odds)))
-    return max(float(line[0]), 0.01), float(line[1])
+    hits = weights * (is_true * len(true) + 1) / (len(true) + 2)
+    shift, scale = logistic(np.c_[np.ones(len(scores)), scores], hits, weights - hits)[1].tolist()
+    return max(scale, 0.01), shift
 
 
 def _centre_and_spread(signals: Tensor) -> tuple[Tensor, Tensor]:

@@ -93,7 +93,7 @@ def _rising_logits(
     ramps = ((values[:, None] - knots[:-1]) / np.diff(knots)).clip(0, 1)
     basis, rises = np.c_[np.ones(len(values)), ramps], np.ones(len(knots), dtype=bool)
     while True:
-        loss, found = _logistic(basis[:, rises], hits, misses)
+        loss, found = logistic(basis[:, rises], hits, misses)
         steps = np.zeros(len(knots))
         steps[rises] = found
         if steps[1:].min() >= 0:
@@ -101,21 +101,25 @@ def _rising_logits(
         rises[1 + steps[1:].argmin()] = False
 
 
-def _logistic(basis: Floats, hits: Floats, misses: Floats) -> tuple[float, Floats]:
-    """Newton's method, with its steps halved until they help."""
+def logistic(basis: Floats, hits: Floats, misses: Floats, ridge: float = 0) -> tuple[float, Floats]:
+    """The least loss and its weights, by Newton's method with its steps halved until they help.
+
+    The first column of `basis` is all ones, and `ridge` pulls on the weights of the others.
+    """
     totals, weights = hits + misses, np.zeros(basis.shape[1])
     weights[0] = math.log(hits.sum() / misses.sum())
+    pull = np.r_[0, np.full(len(weights) - 1, ridge)]
 
     def loss_at(weights: Floats) -> float:
         logits = basis @ weights
-        return float(totals @ np.logaddexp(0, logits) - hits @ logits)
+        return float(totals @ np.logaddexp(0, logits) - hits @ logits + pull @ weights**2 / 2)
 
     loss, gain = loss_at(weights), math.inf
     while gain > 1e-3:
         chances = (1 + np.tanh(basis @ weights / 2)) / 2
         curvature = (basis.T * (totals * chances * (1 - chances))) @ basis
-        slope = basis.T @ (hits - totals * chances)
-        step = np.linalg.solve(curvature + 1e-6 * np.eye(len(weights)), slope)
+        slope = basis.T @ (hits - totals * chances) - pull * weights
+        step = np.linalg.solve(curvature + np.diag(pull + 1e-6), slope)
         while (lower := loss_at(weights + step)) > loss:
             step /= 2
         weights, loss, gain = weights + step, lower, loss - lower

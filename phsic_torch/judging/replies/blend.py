@@ -156,8 +156,9 @@ class Blend:
         blocks = zip(torch.split(x, step), torch.split(rows.to(device), step), strict=True)
         return torch.cat([(y[picks] @ some[..., None])[..., 0] for some, picks in blocks])
 
-    def effects(self, context: Contexts, reply: Texts, cheap: list[Effect]) -> list[Effect]:
-        """For one pair, from those of its fitted signals. The baseline comes last."""
+    def effects(self, context: Contexts, reply: Texts) -> list[Effect]:
+        """For one pair, with those of its fitted signals. The baseline comes last."""
+        cheap = self.cheap.effects(context, reply) if self.cheap else []
         rows = picked(None, context, reply)
         if math.isnan(signal := float(self.signal(context, reply, rows))):
             raise ValueError(NO_SCORE)

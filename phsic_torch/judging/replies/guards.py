@@ -62,11 +62,6 @@ class Words:
         flags = torch.tensor([asks, closed], dtype=torch.bool, device=device)
         return cls(*hashed_words(bare, device), *flags)
 
-    @classmethod
-    def joined(cls, parts: Sequence["Words"]) -> "Words":
-        columns = ((one.sizes, one.hashes, one.asks, one.closed) for one in parts)
-        return cls(*map(torch.cat, zip(*columns, strict=True)))
-
     @functools.cached_property
     def starts(self) -> Tensor:
         return self.sizes.cumsum(0) - self.sizes

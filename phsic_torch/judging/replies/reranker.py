@@ -189,12 +189,7 @@ class Reranker(ReplyScorer[FittedReranker | Blend]):
         fitted, replies = self.fitted(), as_replies(response)
         if len(replies) != 1:
             raise ValueError(f"expected one response, got {len(replies)}")
-        contexts = Contexts.of([as_turns(context)])
-        if isinstance(fitted, Blend):
-            cheap = fitted.cheap.effects(contexts, replies) if fitted.cheap else []
-            rows = fitted.effects(contexts, replies, cheap)
-        else:
-            rows = fitted.effects(contexts, replies)
+        rows = fitted.effects(Contexts.of([as_turns(context)]), replies)
         return Table(dict(zip(("signal", "value", "effect"), row, strict=True)) for row in rows)
 
     def __repr__(self) -> str:

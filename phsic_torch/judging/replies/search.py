@@ -10,7 +10,7 @@ from torch import Tensor
 from phsic_torch.data.columns import as_contexts, as_replies, column_batches
 from phsic_torch.judging.replies.fitted import FittedReranker, probabilities
 from phsic_torch.judging.replies.signals import BATCH_ROWS, EncodedContexts, EncodedTexts, Phrasing
-from phsic_torch.judging.replies.terms import Postings
+from phsic_torch.judging.replies.terms import Postings, joined
 from phsic_torch.results import progress_bar
 from phsic_torch.scoring.form import Batches
 from phsic_torch.scoring.index import Found, Index
@@ -93,7 +93,7 @@ class RerankerIndex(Index):
         parts, fluency, device = [self._words[0]], self._signals.fluency, self.scorer.space.device
         if added := [text or "" for text in self.responses.texts[len(parts[0].form) :]]:
             batches = (added[at : at + BATCH_ROWS] for at in range(0, len(added), BATCH_ROWS))
-            phrasing = Phrasing.joined(parts + [Phrasing.of(b, fluency, device) for b in batches])
+            phrasing = joined(parts + [Phrasing.of(b, fluency, device) for b in batches])
             self._words = phrasing, Postings(phrasing.bags, self._signals.rarity)
         return self._words
 

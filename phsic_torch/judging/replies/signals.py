@@ -24,7 +24,7 @@ from phsic_kernels.features import Inputs
 from phsic_torch.data.columns import Contexts
 from phsic_torch.judging.replies.fluency import Fluency
 from phsic_torch.judging.replies.guards import Words
-from phsic_torch.judging.replies.terms import KINDS, Bags, Rarity, overlap
+from phsic_torch.judging.replies.terms import KINDS, Bags, Rarity, joined, overlap
 from phsic_torch.scoring.form import Form
 from phsic_torch.scoring.space import Tally
 
@@ -93,18 +93,9 @@ class Phrasing:
 
     @classmethod
     def of(cls, texts: list[str], fluency: Fluency | None, device: torch.device) -> "Phrasing":
-        bags = Bags.of(texts, device)
-        form = (
-            fluency.penalties(texts)
-            if fluency and fluency.judges
-            else bags.counts.new_zeros(len(texts))
-        )
-        return cls(bags, Words.of(texts, device), form)
-
-    @classmethod
-    def joined(cls, parts: Sequence["Phrasing"]) -> "Phrasing":
-        bags, words, forms = zip(*(vars(part).values() for part in parts), strict=True)
-        return cls(Bags.joined(bags), Words.joined(words), torch.cat(forms))
+        none = torch.zeros(len(texts), dtype=torch.float32, device=device)
+        form = fluency.penalties(texts) if fluency and fluency.judges else none
+        return cls(Bags.of(texts, device), Words.of(texts, device), form)
 
     def __getitem__(self, rows: Tensor) -> "Phrasing":
         return Phrasing(*(part[rows] for part in vars(self).values()))
@@ -160,23 +151,22 @@ class Signals:
         return cast(Tensor, self.form.matrices["x"]).shape[1] > len(self.offset)
 
     def encode(self, texts: list[str], side: Side, tally: Tally) -> EncodedTexts:
-        space, parts, phrasings = self.form.space, [], []
+        space, parts = self.form.space, []
         fluency = self.fluency if side == "y" else None
         encoder = cast(Encoder, space.recipes[side].main.encoder)
         for at in range(0, len(texts), BATCH_ROWS):
-            inputs = Inputs(texts[at : at + BATCH_ROWS], side, space.device)
+            inputs = Inputs(some := texts[at : at + BATCH_ROWS], side, space.device)
             projected = self.form.projections[side](inputs)
             embedding = normalize(inputs.vectors(encoder.with_inner_layer(False)), dim=1)
             if self.common is not None:
                 centred, axes = embedding - self.common[0], self.common[1:]
                 embedding = normalize(centred - centred @ axes.T @ axes, dim=1)
             inner = inputs.vectors(encoder)[:, embedding.shape[1] :]
-            parts.append((projected, embedding, inner, inputs.usable))
-            phrasings.append(Phrasing.of(texts[at : at + BATCH_ROWS], fluency, space.device))
+            length = embedding.new_tensor([len(text.strip()) for text in composed(some)]).log1p()
+            phrasing = Phrasing.of(some, fluency, space.device)
+            parts.append(EncodedTexts(projected, embedding, inner, length, inputs.usable, phrasing))
             tally.truncated += inputs.truncated
-        projected, embedding, inner, usable = map(torch.cat, zip(*parts, strict=True))
-        length = embedding.new_tensor([len(text.strip()) for text in composed(texts)]).log1p()
-        return EncodedTexts(projected, embedding, inner, length, usable, Phrasing.joined(phrasings))
+        return cast(EncodedTexts, joined(parts))
 
     def encode_contexts(self, contexts: Contexts, tally: Tally) -> EncodedContexts:
         texts, slots = newest_turns(contexts, DEPTH, self.offset.device)

@@ -4,7 +4,7 @@ The kinds of term and their hashes are part of the saved format.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,14 @@ def spans(starts: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
     return torch.arange(len(owners), device=sizes.device) + shifts[owners], owners
 
 
+def joined(parts: Sequence[Any]) -> Any:
+    """Batches of texts as one: tensors, or dataclasses of them."""
+    if isinstance(parts[0], Tensor):
+        return torch.cat(list(parts))
+    columns = ([getattr(part, field.name) for part in parts] for field in fields(parts[0]))
+    return type(parts[0])(*map(joined, columns))
+
+
 def kind_of(terms: Tensor) -> Tensor:
     return terms >> (_TERM_BITS - 2)
 
@@ -57,10 +65,6 @@ class Bags:
         distinct, counts = torch.unique(torch.cat(keys), return_counts=True)
         sizes = torch.bincount(distinct >> _TERM_BITS, minlength=len(texts))
         return cls(sizes, distinct & (2**_TERM_BITS - 1), counts.float())
-
-    @classmethod
-    def joined(cls, parts: Sequence["Bags"]) -> "Bags":
-        return cls(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
 
     @property
     def owners(self) -> Tensor:

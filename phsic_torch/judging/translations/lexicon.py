@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from phsic_streaming.keys import count_keys, join, split
 from phsic_torch.judging.translations.wording import (
     Flags,
     Floats,
@@ -32,8 +31,8 @@ class KeyCounts(NamedTuple):
 
     @classmethod
     def of(cls, batches: Iterable[Ints], least: int = 1) -> "KeyCounts":
-        keys, counts = count_keys(torch.from_numpy(np.concatenate(list(batches))))
-        return cls(keys[counts >= least].numpy(), counts[counts >= least].numpy())
+        keys, counts = np.unique(np.concatenate(list(batches)), return_counts=True)
+        return cls(keys[counts >= least], counts[counts >= least])
 
     def get(self, wanted: Ints) -> Ints:
         places, found = found_at(self.keys, wanted)
@@ -69,9 +68,9 @@ class Lexicon:
     def fit(cls, batches: Sequence[Origin]) -> "Lexicon":
         seen_x, seen_y, meetings = [], [], []
         for (a, b), counted in batches:
-            seen_x.append(a.stems.items[counted[a.stems.rows]])
-            seen_y.append(b.stems.items[counted[b.stems.rows]])
             rows = counted[a.stems.rows]
+            seen_x.append(a.stems.items[rows])
+            seen_y.append(b.stems.items[counted[b.stems.rows]])
             meetings += [keys[rows[at]] for at, _, keys in _cells(a.stems, b.stems)]
         x, y, met = KeyCounts.of(seen_x), KeyCounts.of(seen_y), KeyCounts.of(meetings, least=2)
         del meetings  # up to 130 MB
@@ -81,18 +80,16 @@ class Lexicon:
 
     def _strengths(self) -> Floats:
         """Of each meeting, as one of the pairs in which it happened would see it."""
-        stems = split(torch.from_numpy(self.meetings.keys))
-        a, b = (side.get(s.numpy()) for side, s in zip(self.stems, stems, strict=True))
+        a, b = map(KeyCounts.get, self.stems, divmod(self.meetings.keys, 2**32))
         return _strength(self.meetings.counts - 1, a - 1, b - 1)
 
     @cached_property
     def _strongest(self) -> list[Floats]:
         strengths = self._strengths()
         found: list[Floats] = []
-        stems = split(torch.from_numpy(self.meetings.keys))
-        for counts, side in zip(self.stems, stems, strict=True):
+        for counts, side in zip(self.stems, divmod(self.meetings.keys, 2**32), strict=True):
             found.append(np.zeros(len(counts.keys) + 1))
-            np.maximum.at(found[-1], np.searchsorted(counts.keys, side.numpy()), strengths)
+            np.maximum.at(found[-1], np.searchsorted(counts.keys, side), strengths)
         return found
 
     def strongest(self, side: int, stems: Ints) -> Floats:
@@ -142,8 +139,7 @@ def _cells(x: HashSets, y: HashSets) -> Iterator[tuple[Ints, Ints, Ints]]:
     """Each stem of x with each stem of y in its row: their places, and the key of the two."""
     widths, rows = y.sizes, x.rows
     sizes, starts = widths[rows], (widths.cumsum() - widths)[rows]
-    items = torch.from_numpy(x.items), torch.from_numpy(y.items)
     edges = np.flatnonzero(np.diff(sizes.cumsum() // _CELLS)) + 1
     for part in np.split(np.arange(len(rows)), edges):
         a, b = np.repeat(part, sizes[part]), spans(starts[part], sizes[part])
-        yield a, b, join(items[0][torch.from_numpy(a)], items[1][torch.from_numpy(b)]).numpy()
+        yield a, b, x.keys[a] << 32 | y.keys[b] & 0xFFFFFFFF

@@ -49,9 +49,7 @@ class Comparer:
             own = self._coverage(sides, side, counts, strengths)
             found |= {f"{name}_{'xy'[side]}": values for name, values in own.items()}
             found |= self.foreignness(sides, side, side)
-        unmatched = [
-            np.log1p(a.numbers.sums(~a.numbers.within(b.numbers))) for a, b in [(x, y), (y, x)]
-        ]
+        unmatched = np.log1p([x.numbers_lacking(y), y.numbers_lacking(x)])
         gap, size = abs(_length_ratio(x, y) - self.usual_ratio), x.lengths + y.lengths + 1
         marks = x.marks.sizes + y.marks.sizes
         odd_marks = marks - 2 * x.marks.sums(x.marks.within(y.marks))
@@ -128,7 +126,7 @@ class Language:
         second language would make itself at home."""
         counted = [np.ones(text.stems.texts, bool) for text, _ in batches]
         for _ in range(_ROUNDS):
-            bags = (text.spelling_bags for text, _ in batches)
+            bags = (text.bags(text.spellings) for text, _ in batches)
             each = (bag.items[flags[bag.rows]] for bag, flags in zip(bags, counted, strict=True))
             flags = np.concatenate(counted)
             language = cls(KeyCounts.of(each, least=2), _RARE * len(flags))

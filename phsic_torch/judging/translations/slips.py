@@ -21,8 +21,7 @@ _LOST_LETTER = re.compile(r"(?<!\S)[^\W\d]+\?+[a-z]+(?![^\s.,])")
 
 def numbers_changed(xs: list[str], ys: list[str], x: Wording, y: Wording) -> Flags:
     """Whether each side has a number that the other lacks, however it might be written there."""
-    lacking = [a.numbers.sums(~a.numbers.within(b.numbers)) > 0 for a, b in [(x, y), (y, x)]]
-    changed = lacking[0] & lacking[1]
+    changed = (x.numbers_lacking(y) > 0) & (y.numbers_lacking(x) > 0)
     for row in np.flatnonzero(changed):
         texts = [unicodedata.normalize("NFKC", side[row][:MOST_CHARACTERS]) for side in (xs, ys)]
         in_x, in_y, both = *map(_values, texts), " ".join(texts)

@@ -33,6 +33,7 @@ from phsic_torch.judging.translations.templates import bands_of, common_bands, f
 from phsic_torch.judging.translations.wording import MOST_CHARACTERS, Flags, Floats, Ints, Wording
 from phsic_torch.results import progress_bar
 from phsic_torch.scoring.folds import FOLDS, CrossFit, shuffled_within
+from phsic_torch.scoring.link import logistic
 from phsic_torch.scoring.scorer import Scorer
 
 _FEWEST_PAIRS, _MOST_PAIRS, _MOST_MEETINGS = 20, 50_000, 2**24
@@ -43,7 +44,7 @@ _FEWEST_FAMILIES = 0.25  # with fewer a pair, templates are what the corpus is f
 _WRONG_BELOW = 0.75
 _LEAST_BAD, _MOST_BAD = 0.02, 0.7
 _OTHER_LANGUAGE_WEIGHT = 0.5
-_REFITS, _NEWTON_STEPS, _LEAST_SPREAD = 2, 7, 0.01
+_REFITS, _LEAST_SPREAD = 2, 0.01
 _PRIOR = 0.03  # for each pair: made-up faults are not quite the real ones, however many there are
 # The judge is refitted without at least this share of the given pairs. Good ones lost cost little.
 _LEAST_DROPPED = 0.3
@@ -92,7 +93,7 @@ def _screened_sample(
 
     A template lends only one pair, or a mismatched one would vouch for itself.
     """
-    xs, ys = map(as_texts, passes.first())
+    xs, ys = map(as_texts, passes.first())  # vectors are refused before a sample is drawn
     xs, ys = map(as_texts, passes.sample(_MOST_PAIRS, seed)[1])
     rows = np.sort(np.unique(pair_fingerprints(xs, ys, seed), return_index=True)[1])
     rows = rows[[not (is_blank(xs.values[row]) or is_blank(ys.values[row])) for row in rows]]
@@ -243,21 +244,16 @@ def _fit_judge(kinds: list[Signals], weights: Floats) -> tuple[Judge, float]:
 
 
 def _linear_judge(names: tuple[str, ...], signals: Tensor, weights: Floats) -> Judge:
-    """Logistic regression of the first kind against the others, by Newton's method.
+    """Logistic regression of the first kind against the others.
 
     Hidden units would learn the quirks of made-up faults, and miss real ones.
     """
     count, rows = signals.shape[1], signals.flatten(0, 1)
     centre, spread = rows.mean(dim=0), rows.std(dim=0).clamp(min=_LEAST_SPREAD)
-    design = np.c_[((rows - centre) / spread).numpy(), np.ones(len(rows))]
-    is_true, each = np.arange(len(rows)) < count, np.repeat([1, *weights], count) / count
-    line, prior = np.zeros(len(names) + 1), np.diag([*[_PRIOR] * len(names), 0])
-    for _ in range(_NEWTON_STEPS):
-        odds = (1 + np.tanh(design @ line / 2)) / 2
-        curvature = design.T * (each * odds * (1 - odds)) @ design + prior
-        line += np.linalg.solve(curvature, design.T @ (each * (is_true - odds)) - prior @ line)
-    learnt, none = torch.from_numpy(line).float(), rows[:0]
-    return Judge(names, centre, spread, learnt[:-1], none, none[:, 0], none[:, 0], learnt[-1])
+    basis = np.c_[np.ones(len(rows)), ((rows - centre) / spread).numpy()]
+    hits, misses = np.repeat([1, *0 * weights], count), np.repeat([0, *weights], count)
+    learnt, none = rows.new_tensor(logistic(basis, hits, misses, _PRIOR * count)[1]), rows[:0]
+    return Judge(names, centre, spread, learnt[1:], none, none[:, 0], none[:, 0], learnt[0])
 
 
 def _best(scores: Tensor, dropped: float) -> Flags:

@@ -70,9 +70,6 @@ class HashSets(NamedTuple):
     def sizes(self) -> Ints:
         return np.bincount(self.rows, minlength=self.texts)
 
-    def has(self, rows: Ints, items: Ints) -> Flags:
-        return found_at(self.keys, rows << 32 | items)[1]
-
     def within(self, other: "HashSets") -> Flags:
         """For each item, whether the same row of `other` has it too."""
         return found_at(other.keys, self.keys)[1]
@@ -151,9 +148,13 @@ class Wording:
         chain = np.append(2, tokens[places])
         self.phrases = HashSets.of(rows[places], hashed(chain[:-1] << 31 | chain[1:]), count)
 
-    @property
-    def spelling_bags(self) -> HashSets:
-        return HashSets.of(self.stems.rows[self.owners], self.spellings, self.stems.texts)
+    def bags(self, spellings: Ints) -> HashSets:
+        """The set of each text's `spellings` or `plain_spellings`."""
+        return HashSets.of(self.stems.rows[self.owners], spellings, self.stems.texts)
+
+    def numbers_lacking(self, other: "Wording") -> Floats:
+        """For each text, how many of its numbers the same row of `other` lacks."""
+        return self.numbers.sums(~self.numbers.within(other.numbers))
 
     def carried_to(self, other: "Wording") -> Flags:
         """For each word, whether the same row of `other` has the very same."""
@@ -162,9 +163,8 @@ class Wording:
 
     def spelt_in(self, other: "Wording") -> Floats:
         """For each word, the share of its spellings that the same row of `other` has."""
-        rows = other.stems.rows[other.owners]
-        theirs = HashSets.of(rows, other.plain_spellings, self.stems.texts)
-        return self.word_means(theirs.has(self.stems.rows[self.owners], self.plain_spellings))
+        own = self.stems.rows[self.owners] << 32 | self.plain_spellings
+        return self.word_means(found_at(other.bags(other.plain_spellings).keys, own)[1])
 
     def word_means(self, values: Any) -> Floats:
         """For each word, the mean of its spellings' values."""
@@ -173,8 +173,6 @@ class Wording:
 
 
 def _span_hashes(codes: Ints, starts: Ints, sizes: Ints) -> Ints:
-    if not len(starts):
-        return starts
     offsets = spans(np.zeros_like(starts), sizes)
     mixed = hashed(codes[np.repeat(starts, sizes) + offsets] + (offsets << 21))
     return hashed(np.add.reduceat(mixed, sizes.cumsum() - sizes))
