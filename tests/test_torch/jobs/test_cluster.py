@@ -53,7 +53,8 @@ def test_filtering(cluster, pairs):
     assert_close(spread.scores, local.scores, 1e-3)
 
 
-def test_the_commands_take_a_scheduler(cluster, pairs, tmp_path):
+def test_the_commands_take_a_scheduler(cluster, pairs, tmp_path, monkeypatch):
+    monkeypatch.setattr(HashedNgrams.__init__, "__defaults__", (128,))
     remote = ["--scheduler", cluster.scheduler.address]
     model = [
         "--encoder",

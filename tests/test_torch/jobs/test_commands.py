@@ -203,6 +203,7 @@ def test_the_demo_falls_back_to_the_hashed_encoder(monkeypatch):
 
     monkeypatch.setenv("PHSIC_CACHE", "unshared")
     monkeypatch.setattr("phsic_kernels.encoders.sentence.load_model", no_network)
+    monkeypatch.setattr(HashedNgrams.__init__, "__defaults__", (128,))
     result = ok("demo")
     assert "using the hashed encoder" in result.err
     assert "from platform one" in result.out and "olive oil" in result.out.split("Streaming")[1]

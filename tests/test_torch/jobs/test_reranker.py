@@ -63,6 +63,12 @@ def model():
     return Reranker(ENCODER).fit(*exchanges(400, seed=0))
 
 
+@pytest.fixture
+def few_words(monkeypatch):
+    """Beside a function, a fit has a wide kernel of words, which takes most of its time."""
+    monkeypatch.setattr("phsic_torch.scoring.space._LEXICAL_WIDTH", 128)
+
+
 def share_won(model, rivals, contexts=CONTEXTS):
     return float((model.score(contexts, REPLIES) > model.score(contexts, rivals)).float().mean())
 
@@ -203,6 +209,7 @@ def test_the_effects_add_up_to_the_log_odds(model):
     assert model.explain(CONTEXTS[0], CONTEXTS[0][-1])[0]["signal"] == "echo"
 
 
+@pytest.mark.usefixtures("few_words")
 def test_negatives_from_a_file_are_learnt_and_each_turn_is_encoded_once_a_call(model, write):
     def spoilt(reply):
         return reply.rpartition(" ")[0] + " whatever"
@@ -240,6 +247,7 @@ def test_a_search_gives_the_models_own_best(model, method, tmp_path):
             assert hits[0]["score"] == pytest.approx(expected[0]["score"], abs=1e-4)
 
 
+@pytest.mark.usefixtures("few_words")
 def test_a_search_matches_a_name_that_training_never_saw():
     def pairs(names):
         return [
@@ -336,6 +344,7 @@ def test_the_commands_take_it(write, tmp_path, monkeypatch):
     assert "--ridge applies only" in refused.err
 
 
+@pytest.mark.usefixtures("few_words")
 def test_a_score_does_not_depend_on_the_other_rows():
     def signed(texts):
         return [[math.sin(len(text)), math.cos(3 * len(text))] for text in texts]
