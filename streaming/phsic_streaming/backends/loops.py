@@ -67,64 +67,18 @@ def unpack(orders: NDArray[np.uint8], stops: Ints, tails: Ints, size: int, group
             position = at * 64 + trailing_zeros(word)
             values[found] = position - previous - 1
             previous, found, word = position, found + 1, word & (word - 1)
-    position = 0
+    position, last = 0, len(tails) - 1
     for index in range(len(orders)):
         order = np.int64(orders[index])
         members = values[index * group : (index + 1) * group]
         for member in range(len(members)):
             width = members[member] + order
-            members[member] = _tail(tails, position, width, order)
+            at, shift = position >> 6, position & 63
+            low = np.int64(np.uint64(tails[np.uint64(min(at, last))]) >> np.uint64(shift))
+            high = (tails[np.uint64(min(at + 1, last))] << 1) << (63 - shift)
+            members[member] = ((low | high) & ((1 << width) - 1)) + (1 << width) - (1 << order)
             position += width
     return values
-
-
-@_compile
-def _open(words: Ints, group: int) -> tuple[NDArray[np.uint8], Ints, Ints]:
-    """The orders, stops and tails of packed words."""
-    stops_at = 2 + ((words[0] + group - 1) // group + 7) // 8
-    tails_at = stops_at + words[1]
-    return words[2:stops_at].view(np.uint8), words[stops_at:tails_at], words[tails_at:]
-
-
-@_compile
-def _tail(tails: Ints, position: int, width: int, order: int) -> int:
-    """The value whose tail is the `width` bits at `position`."""
-    at, shift, last = position >> 6, position & 63, len(tails) - 1
-    low = np.int64(np.uint64(tails[np.uint64(min(at, last))]) >> np.uint64(shift))
-    high = (tails[np.uint64(min(at + 1, last))] << 1) << (63 - shift)
-    return ((low | high) & ((1 << width) - 1)) + (1 << width) - (1 << order)  # type: ignore[no-any-return]
-
-
-@_compile
-def unpack_row(
-    gaps: Ints, counts: Ints, first: int, y_bits: int, x: int, group: int
-) -> tuple[Ints, Ints]:
-    """Decode a block's keys as far as the end of row x, and the counts of that row alone."""
-    size, low, high = gaps[0], x << y_bits, x + 1 << y_bits
-    keys, values = np.empty(size, np.int64), np.empty(size, np.int64)
-    narrow = (first >> 32 << y_bits) + (first & 0xFFFFFFFF) - 1
-    start = stop = 0
-    for words, of_keys in ((gaps, True), (counts, False)):
-        orders, stops, tails = _open(words, group)
-        word, at, previous, position = stops[0], 0, -1, 0
-        for index in range(size if of_keys else stop):
-            if index & (group - 1) == 0:
-                order = np.int64(orders[index // group])
-            while not word:
-                at += 1
-                word = stops[at]
-            mark = at * 64 + trailing_zeros(word)
-            width, previous, word = mark - previous - 1 + order, mark, word & (word - 1)
-            if of_keys:
-                narrow += _tail(tails, position, width, order) + 1 if index else 1
-                if narrow >= high:
-                    break
-                keys[index] = (x << 32) + narrow - low
-                start, stop = start + (narrow < low), index + 1
-            elif index >= start:
-                values[index] = _tail(tails, position, width, order) + 1
-            position += width
-    return keys[start:stop], values[start:stop]
 
 
 @_compile
