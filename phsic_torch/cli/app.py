@@ -1,6 +1,5 @@
 """The list of commands, and the entry point."""
 
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
@@ -21,17 +20,8 @@ from phsic_torch.cli.start_up import keep_few_kernels
 from phsic_torch.cli.words import concordance, phrases, vectors
 
 _SCORING = (demo, fit, score, rerank, evaluate, filter_records, index, search, serve, explain)
-COMMANDS: tuple[Callable[..., None], ...] = (
-    *_SCORING,
-    pmi,
-    concordance,
-    phrases,
-    vectors,
-    associations,
-    explore,
-    merge,
-    info,
-)
+_COUNTING = (pmi, concordance, phrases, vectors)
+COMMANDS = (*_SCORING, *_COUNTING, associations, explore, merge, info)
 
 
 class _PlainGroup(TyperGroup):

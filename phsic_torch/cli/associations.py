@@ -1,17 +1,13 @@
 """`phsic associations`."""
 
-from typing import Annotated
-
-import typer
-
 import phsic_torch as phsic
 from phsic_torch.cli.console import print_table
-from phsic_torch.cli.options import TableOutput, option
+from phsic_torch.cli.options import TableOutput, argument, option
 from phsic_torch.cli.read_options import FileReadOptions
 
 
 def associations(
-    table: Annotated[str, typer.Argument(help="A table of numbers, dates and categories.")],
+    table: str = argument("A table of numbers, dates and categories."),
     *,
     target: str | None = option("COLUMN", "Pair every other column with just this one."),
     output: TableOutput = None,

@@ -162,17 +162,13 @@ def _drop_output() -> None:
 class _Once(logging.Handler):
     def __init__(self, options: Collection[str]) -> None:
         super().__init__()
-        self._options = options
-        self._said: set[str] = set()
+        self._options, self._say_once = options, functools.cache(say)
 
     def emit(self, record: logging.LogRecord) -> None:
         self.say("note", record.getMessage())
 
     def say(self, label: str, message: object) -> None:
-        line = f"{label}: {_one_line(message, self._options)}"
-        if line not in self._said:
-            self._said.add(line)
-            say(line)
+        self._say_once(f"{label}: {_one_line(message, self._options)}")
 
 
 @contextlib.contextmanager

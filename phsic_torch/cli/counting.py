@@ -9,15 +9,8 @@ import typer
 
 from phsic_kernels.checks import whole_number
 from phsic_torch.cli.console import is_on_terminal, print_table, say, screenful
-from phsic_torch.cli.options import (
-    TEXT_FILES,
-    Scheduler,
-    TableOutput,
-    connect,
-    flag,
-    load_of_kind,
-    option,
-)
+from phsic_torch.cli.model_options import load_of_kind
+from phsic_torch.cli.options import TEXT_FILES, Scheduler, TableOutput, connect, flag, option
 from phsic_torch.cli.read_options import ReadOptions
 from phsic_torch.cli.start_up import start_quickly, without_blas
 

@@ -5,16 +5,8 @@ from typing import Any
 
 import phsic_torch as phsic
 from phsic_torch.cli.console import say
-from phsic_torch.cli.options import (
-    FitOptions,
-    PairsFile,
-    RunOptions,
-    Scheduler,
-    YFile,
-    connect,
-    flag,
-    option,
-)
+from phsic_torch.cli.model_options import FitOptions, RunOptions
+from phsic_torch.cli.options import PairsFile, Scheduler, YFile, connect, flag, option
 from phsic_torch.cli.read_options import ReadOptions
 
 _SHOWN_CHARACTERS = 70

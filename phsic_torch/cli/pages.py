@@ -1,13 +1,12 @@
 """`phsic explore`."""
 
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 import phsic_torch as phsic
 from phsic_torch.cli.console import say
 from phsic_torch.cli.filter import _scoring
-from phsic_torch.cli.options import SCORER_KINDS, FitOptions, RunOptions, YFile, flag, option
+from phsic_torch.cli.model_options import SCORER_KINDS, FitOptions, RunOptions
+from phsic_torch.cli.options import YFile, argument, flag, option
 from phsic_torch.cli.read_options import ReadOptions
 from phsic_torch.cli.scoring import read_for
 
@@ -21,7 +20,7 @@ body { margin: 0 24px 24px; font: 14px sans-serif }
 
 
 def explore(
-    file: Annotated[str, typer.Argument(help="A saved count, a table, or pairs.")],
+    file: str = argument("A saved count, a table, or pairs."),
     y_file: YFile = None,
     *,
     output: str = option("PAGE", "The HTML file.", "--output", "-o", default=...),

@@ -5,13 +5,12 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any, Literal
-
-import typer
+from typing import Any, Literal
 
 import phsic_torch as phsic
 from phsic_torch.cli.console import print_table, say
-from phsic_torch.cli.options import INDEX_KINDS, SCORER_KINDS, LanguageOptions, RunOptions, option
+from phsic_torch.cli.model_options import INDEX_KINDS, SCORER_KINDS, LanguageOptions, RunOptions
+from phsic_torch.cli.options import argument, option
 from phsic_torch.cli.read_options import ReadOptions
 from phsic_torch.errors import InputError
 
@@ -20,16 +19,13 @@ _TEXT_NAMES = ("text", "response", "content")
 
 
 def rerank(
-    model: Annotated[
-        str | None, typer.Argument(help="A file written by phsic fit. --language-model needs none.")
-    ] = None,
-    file: Annotated[
-        str,
-        typer.Argument(
-            help='JSON Lines of {"query": ..., "candidates": [...]}; with --query, one candidate '
-            "a line."
-        ),
-    ] = "-",
+    model: str | None = argument(
+        "A file written by phsic fit. --language-model needs none.", default=None
+    ),
+    file: str = argument(
+        'JSON Lines of {"query": ..., "candidates": [...]}; with --query, one candidate a line.',
+        default="-",
+    ),
     *,
     query: str | None = option("TEXT", "Rank the file's lines for this text."),
     top_k: int | None = option("K", "Give only the best K.", "--top-k", "-k", min=0),
@@ -70,8 +66,8 @@ def _with_fields(hit: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
 
 
 def index(
-    model: Annotated[str, typer.Argument(help="A fitted model, or an index to add to.")],
-    responses: Annotated[str, typer.Argument(help="One response a line, or a table's field.")],
+    model: str = argument("A fitted model, or an index to add to."),
+    responses: str = argument("One response a line, or a table's field."),
     *,
     output: str = option("INDEX", "The index file.", "--output", "-o", default=...),
     method: Literal["exact", "faiss", "ivf"] | None = option(
@@ -97,11 +93,10 @@ def index(
 
 
 def search(
-    index: Annotated[str, typer.Argument(help="A file written by phsic index.")],
-    queries: Annotated[
-        list[str] | None,
-        typer.Argument(help='With none, JSON Lines of {"query": ...} come from standard input.'),
-    ] = None,
+    index: str = argument("A file written by phsic index."),
+    queries: list[str] | None = argument(  # noqa: B008
+        'With none, JSON Lines of {"query": ...} come from standard input.', default=None
+    ),
     *,
     top_k: int = option("K", "Hits for each query.", "--top-k", "-k", default=10, min=0),
     effort: float = option("FACTOR", "ivf: look at this many times more responses.", default=1.0),

@@ -2,17 +2,14 @@
 
 import json
 import math
-from typing import Annotated
-
-import typer
 
 import phsic_torch as phsic
 from phsic_torch.cli.console import print_table, say
-from phsic_torch.cli.options import flag, option
+from phsic_torch.cli.options import argument, flag, option
 
 
 def info(
-    file: Annotated[str, typer.Argument(help="A saved model, index or count.")],
+    file: str = argument("A saved model, index or count."),
     as_json: bool = flag("--json", "Print one JSON object."),
 ) -> None:
     """Check a saved file, and show what it holds."""
@@ -28,7 +25,7 @@ def info(
 
 
 def merge(
-    files: Annotated[list[str], typer.Argument(help="Saved models or counts of one kind.")],
+    files: list[str] = argument("Saved models or counts of one kind."),  # noqa: B008
     output: str = option("FILE", "The merged file.", "--output", "-o", default=...),
 ) -> None:
     """Combine models, or counts, that were made from separate parts of the data."""

@@ -11,25 +11,16 @@ import typer
 
 import phsic_torch as phsic
 from phsic_torch.cli.console import print_table, say
-from phsic_torch.cli.options import (
-    FitOptions,
-    LanguageOptions,
-    ModelFile,
-    PairsFile,
-    RunOptions,
-    Scheduler,
-    YFile,
-    connect,
-    flag,
-    holds_texts,
-    option,
-)
+from phsic_torch.cli.model_options import FitOptions, LanguageOptions, RunOptions, holds_texts
+from phsic_torch.cli.options import PairsFile, Scheduler, YFile, argument, connect, flag, option
 from phsic_torch.cli.read_options import ReadOptions
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from phsic_torch.io import PairBatch
+
+ModelFile = Annotated[str, typer.Argument(help="A file written by phsic fit.")]
 
 
 def read_for(measure: str | None, reading: ReadOptions, *paths: Any) -> "phsic.PairFile":
@@ -130,8 +121,8 @@ _HEADINGS = {"recall_at_1": "Recall@1", "recall_at_2": "Recall@2", "mrr": "MRR",
 
 
 def evaluate(
-    train: Annotated[str, typer.Argument(help="Pairs to fit on.")],
-    test: Annotated[str, typer.Argument(help="Other pairs, or contexts with their candidates.")],
+    train: str = argument("Pairs to fit on."),
+    test: str = argument("Other pairs, or contexts with their candidates."),
     *,
     train_y: str | None = option("FILE", "The y side, if TRAIN holds only x."),
     test_y: str | None = option("FILE", "The y side, if TEST holds only x."),
@@ -183,9 +174,9 @@ def _for_people(row: dict[str, Any]) -> list[str]:
 
 def explain(
     model: ModelFile,
-    train: Annotated[
-        str | None, typer.Argument(help="The pairs that it was fitted on, unless it is a reranker.")
-    ] = None,
+    train: str | None = argument(
+        "The pairs that it was fitted on, unless it is a reranker.", default=None
+    ),
     y_file: YFile = None,
     *,
     pair: tuple[str, str] = option("X Y", "The pair to explain.", default=...),

@@ -6,21 +6,19 @@ import os
 import signal
 import socket
 import warnings
-from typing import Annotated
-
-import typer
 
 from phsic_torch.cli.console import say
-from phsic_torch.cli.options import INDEX_KINDS, SCORER_KINDS, LanguageOptions, RunOptions, option
+from phsic_torch.cli.model_options import INDEX_KINDS, SCORER_KINDS, LanguageOptions, RunOptions
+from phsic_torch.cli.options import argument, option
 from phsic_torch.errors import import_extra
 
 KEY_VARIABLE = "PHSIC_API_KEY"
 
 
 def serve(
-    model: Annotated[
-        str | None, typer.Argument(help="A fitted model, or an index. --language-model needs none.")
-    ] = None,
+    model: str | None = argument(
+        "A fitted model, or an index. --language-model needs none.", default=None
+    ),
     *,
     host: str = option(
         "ADDRESS", "Where to listen. 0.0.0.0 is every network.", default="127.0.0.1"
@@ -72,19 +70,11 @@ def exposure(address: str, key: str) -> str | None:
 
 def bound_socket(host: str, port: int) -> socket.socket:
     """Bound before the model is loaded, so that a port in use is told at once."""
-    listener = None
     try:
-        family, kind, protocol, _, place = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)[0]
-        # asyncio turns Nagle's delay off only on a socket that names its protocol.
-        listener = socket.socket(family, kind, protocol)
-        if os.name == "posix":
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(place)
+        family, *_, place = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)[0]
+        return socket.create_server(place, family=family, dualstack_ipv6=place[0] == "::")
     except OSError as error:
-        if listener:
-            listener.close()
         raise ValueError(
             f"cannot listen on {host}, port {port}: {error.strerror}. "
             "Choose another `host=` or `port=`"
         ) from None
-    return listener

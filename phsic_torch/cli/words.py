@@ -3,12 +3,11 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from phsic_torch.cli.console import print_table, say, screenful
-from phsic_torch.cli.options import TableOutput, TextFiles, flag, load_of_kind, option
+from phsic_torch.cli.model_options import load_of_kind
+from phsic_torch.cli.options import TableOutput, TextFiles, argument, flag, option
 from phsic_torch.cli.read_options import ReadOptions
 from phsic_torch.cli.start_up import start_quickly
 
@@ -133,7 +132,7 @@ def _report(found: Any, listed: bool) -> None:
 
 
 def vectors(
-    counts: Annotated[str, typer.Argument(help="A count saved by phsic pmi --window 5 --save.")],
+    counts: str = argument("A count saved by phsic pmi --window 5 --save."),
     *,
     output: str | None = option("FILE", _VECTORS, "--output", "-o"),
     dim: int = option("N", "The length of a vector.", default=100),
