@@ -160,6 +160,7 @@ class Delimited(TextTable):
         bare = dialect.quotes_can_be_text and _has_bare_quotes("".join(lines), separator)
         self.dialect = Dialect(separator, width, least, bare, padded)
         self.columns = separator, width
+        self._hint = "" if pairs else " (to count rows of items, give `baskets=True`)"
         self.keys: list[str] = []  # the names, with a number for one that is blank or repeated
         counts = Counter(self.names or ())
         for number, key in enumerate(self.names or [""] * width, 1):
@@ -257,8 +258,8 @@ class Delimited(TextTable):
                 if not tables.is_utf8(raw := _encoded(lines[at : at + count])):
                     raise RowError(self.text.undecodable)
                 if len(cells) != dialect.width and not dialect.fits(cells) and not _is_blank(cells):
-                    found = counted(len(cells), "cell")
-                    raise RowError(f"the row has {found} where {dialect.width} are expected")
+                    found = f"{counted(len(cells), 'cell')} where {dialect.width} are expected"
+                    raise RowError(f"the row has {found}{self._hint}")
                 if dialect.padded:
                     cells[1:] = [cell.removeprefix(" ") for cell in cells[1:]]
                 if not _is_blank(cells):

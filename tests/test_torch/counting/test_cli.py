@@ -61,6 +61,8 @@ def test_baskets_count_cells_and_a_resumed_count_goes_on_so(write):
 
 def test_real_baskets(data):
     path = data / "tables/groceries.csv.gz"
+    assert "--baskets" in run_cli("pmi", path).err
+    assert "baskets" not in run_cli("pmi", path, "--pairs").err
     baskets = [line.split(",") for line in gzip.decompress(path.read_bytes()).decode().splitlines()]
     model = StreamingPMI().update_files(path, baskets=True)
     first, with_milk = model.frequencies()[0], [row for row in baskets if "whole milk" in row]
