@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import one_of, positive_number, saved_floats, whole_number
-from phsic_kernels.devices import in_plain_mode, inner_products, on_device
+from phsic_kernels.devices import in_plain_mode, on_device
 from phsic_kernels.restoring import Restorer
 from phsic_torch.results import Hits, Summarised, as_hits
 from phsic_torch.scoring.form import Batches, Form, as_float32, largest, require_float32
@@ -79,7 +79,7 @@ class Responses:
         elif len(queries) == 1:
             return torch.mv(vectors, queries[0]).topk(size).indices[None]
         else:  # this way round, the large matrix is not repacked
-            return inner_products(vectors, queries).topk(size, dim=0).indices.T
+            return (vectors @ queries.T).topk(size, dim=0).indices.T
         return torch.from_numpy(rows).to(vectors.device)
 
     def _write(self, start: int, vectors: Tensor) -> None:
