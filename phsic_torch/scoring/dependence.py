@@ -77,7 +77,6 @@ def dependence(
         1.0
     """
     passes = Passes(as_pairs(xs, ys).true_ones())
-    passes.allow_rereading()
     passes.count()  # so that the fit may look for copies
     fitted, tally, found = KernelPMI(kernel, kernel_y, device, seed=seed).first_fit(passes)
     if not (found := found or fitted.calibrated()):

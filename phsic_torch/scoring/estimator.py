@@ -184,9 +184,8 @@ class Estimator(Summarised, ABC, Generic[Fit]):
         from sklearn.utils.metadata_routing import MetadataRequest
 
         request = MetadataRequest(type(self).__name__)
-        request.score.add_request(
-            param="sample_weight", alias=None
-        )  # a Pipeline offers it, as None
+        # A Pipeline offers it all the same, as None.
+        request.score.add_request(param="sample_weight", alias=None)
         return request
 
     def __sklearn_is_fitted__(self) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.devices import upload
-from phsic_torch.data.columns import Column, joined
+from phsic_torch.data.columns import Column
 from phsic_torch.data.pairs import as_pairs
 from phsic_torch.data.passes import Passes, Shard
 from phsic_torch.scoring.fitted import Gathering
@@ -105,22 +105,11 @@ def shuffled_within(folds: Any, random: np.random.Generator | None = None) -> An
 
 
 def _by_fold(shard: Shard, size: int, folds: Any) -> Iterator[tuple[int, Rows]]:
-    """Batches whose pairs are all of one fold.
-
-    All but the last are full, since the allocator and oneDNN hold on to memory for each new shape.
-    """
-    waiting: dict[int, tuple[Any, Column, Column]] = {}
-    for rows, xs, ys in shard.batches(size):
+    """Batches of about `size` pairs that are all of one fold."""
+    for rows, xs, ys in shard.batches(size * FOLDS):
         for fold in range(FOLDS):
-            places = np.flatnonzero(folds[rows.start : rows.stop] == fold)
-            at, x, y = places + rows.start, xs[places], ys[places]
-            if held := waiting.get(fold):
-                at, x, y = np.append(held[0], at), joined([held[1], x]), joined([held[2], y])
-            if len(at) >= size:
-                yield fold, (at[:size], x[:size], y[:size])
-                at, x, y = at[size:], x[size:], y[size:]
-            waiting[fold] = at, x, y
-    yield from ((fold, batch) for fold, batch in waiting.items() if len(batch[0]))
+            if len(places := np.flatnonzero(folds[rows.start : rows.stop] == fold)):
+                yield fold, (places + rows.start, xs[places], ys[places])
 
 
 @torch.no_grad()

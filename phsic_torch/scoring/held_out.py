@@ -44,9 +44,6 @@ class Fold:
         groups = self.blocks(self.groups, size)
         return groups[:, :, None] != groups[:, None]
 
-    def vectors(self, form: Form, features: Sided) -> list[Tensor]:
-        return [form.vectors_of_features(self.features(features)[side], side) for side in SIDES]
-
     def moments(self, features: Sided) -> Moments:
         own = _rows_of(features, self.rows)
         widths = {side: rows.shape[1] for side, rows in own.items()}
@@ -96,7 +93,7 @@ def calibrated(
     """The link for a fit of `count` pairs, from each fold's form."""
     true, mismatched, groups = [], [], []
     for form, fold in zip(forms, folds, strict=True):
-        a, b = fold.vectors(form, features)
+        a, b = (form.vectors_of_features(fold.features(features)[side], side) for side in SIDES)
         scores = (fold.blocks(a, _BLOCK) @ fold.blocks(b, _BLOCK).mT).numpy(force=True)
         mismatched.append(scores[fold.mismatches(_BLOCK)])
         true.append((a * b).sum(dim=1).numpy(force=True))

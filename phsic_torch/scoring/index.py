@@ -76,8 +76,6 @@ class Responses:
 
             arrays = queries.numpy(force=True), vectors.numpy(force=True)
             rows = faiss.knn(*arrays, size, metric=faiss.METRIC_INNER_PRODUCT)[1]
-        elif len(queries) == 1:
-            return torch.mv(vectors, queries[0]).topk(size).indices[None]
         else:  # this way round, the large matrix is not repacked
             return (vectors @ queries.T).topk(size, dim=0).indices.T
         return torch.from_numpy(rows).to(vectors.device)

@@ -1,9 +1,10 @@
+import multiprocessing
 import pickle
 import shutil
 import sqlite3
 import stat
-import subprocess
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -222,17 +223,20 @@ def test_every_device_gives_the_same_embeddings(folder, device):
     torch.testing.assert_close(encoded.vectors.cpu(), expected, atol=1e-4, rtol=1e-4)
 
 
+def write_rows(folder, name):
+    warnings.simplefilter("error")
+    cache = EmbeddingCache(folder)
+    for i in range(60):
+        cache.put({f"{name}{i}".encode(): bytes([i]) * 999})
+
+
 def test_two_processes_share_a_cache(tmp_path):
-    code = (
-        "import pathlib, sys\n"
-        "from phsic_kernels.encoders.sentence import EmbeddingCache\n"
-        "cache = EmbeddingCache(pathlib.Path(sys.argv[1]))\n"
-        "for i in range(60): cache.put({f'{sys.argv[2]}{i}'.encode(): bytes([i]) * 999})"
-    )
-    writers = [
-        subprocess.Popen([sys.executable, "-W", "error", "-c", code, tmp_path, n]) for n in "ab"
-    ]
-    assert [writer.wait() for writer in writers] == [0, 0]
+    writers = [multiprocessing.Process(target=write_rows, args=(tmp_path, name)) for name in "ab"]
+    for writer in writers:
+        writer.start()
+    for writer in writers:
+        writer.join()
+    assert [writer.exitcode for writer in writers] == [0, 0]
     expected = {f"{name}{i}".encode(): bytes([i]) * 999 for name in "ab" for i in range(60)}
     assert EmbeddingCache(tmp_path).get(list(expected)) == expected
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from phsic_torch import Cosine, HashedNgrams, KernelPMI, filter_pairs
-from phsic_torch.scoring import solver
+from phsic_torch.scoring import solver, space
 from tests.oracles import assert_close, topic_texts
 
 XS, YS = topic_texts(150)
@@ -26,6 +26,7 @@ def test_the_filter_gives_the_scores_of_covariances(settings, tolerance, monkeyp
         model = KernelPMI(HashedNgrams(200), device=device, **settings)
         return filter_pairs(XS, YS, keep=0.8, model=model).scores
 
+    monkeypatch.setattr(space, "_LEXICAL_WIDTH", 128)
     with monkeypatch.context() as patch:
         patch.setattr(solver.FewPairs, "suit", lambda *_: False)
         expected = scores()
