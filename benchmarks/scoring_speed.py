@@ -5,6 +5,7 @@ import functools
 import io
 import sys
 import types
+from unittest import mock
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from benchmarks.common import SCRATCH, print_row, read_columns, run_parts, timed
 from benchmarks.dialogue import training_pairs
 from phsic_kernels.encoders.sentence import DEFAULT_MODEL
 from phsic_kernels.features import Inputs
-from phsic_torch import PHSIC, Gaussian, HashedNgrams, Linear, SentenceEncoder
+from phsic_torch import PHSIC, Gaussian, HashedNgrams, KernelPMI, Linear, SentenceEncoder
 
 
 def clustered_vectors(count, width=300):
@@ -183,5 +184,22 @@ def encoding(device):
         print_row(precision, min(seconds), theirs, theirs / min(seconds), cosine)
 
 
+def onednn(device):
+    """The route of devices.py, forced on and off. Only a CPU with AVX-512 takes it unasked."""
+    xs, ys = clustered_vectors(8000, 384)
+    model = KernelPMI().fit(xs[:2500], ys[:2500])
+    works = {
+        "KernelPMI's pass": lambda: model.empty_copy().partial_fit(xs, ys),
+        "KernelPMI's scores": lambda: model.score(xs, ys),
+    }
+    print_row("8,000 x 384", "on s", "off s")
+    for name, work in works.items():
+        seconds = []
+        for is_on in (True, False) * 2:
+            with mock.patch("phsic_kernels.devices._HAS_ONEDNN", is_on):
+                seconds.append(timed(work)[0])
+        print_row(name, min(seconds[::2]), min(seconds[1::2]))
+
+
 if __name__ == "__main__":
-    run_parts(linear, gaussian, nystroem, hashed, from_text, encoding)
+    run_parts(linear, gaussian, nystroem, hashed, from_text, encoding, onednn)

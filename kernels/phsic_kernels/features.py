@@ -10,10 +10,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from phsic_kernels.devices import is_cpu, upload
+from phsic_kernels.devices import inner_products, is_cpu, upload
 from phsic_kernels.encoders.base import Encoded, Encoder, Side
 from phsic_kernels.scaling import Fields, Scaling
-from phsic_kernels.subclasses import are_equal
 
 Values = list[str] | Tensor | Fields
 Projection = Callable[["Inputs"], Tensor]
@@ -67,8 +66,17 @@ class Inputs:
         given = self.values
         if isinstance(given, Tensor) and given.is_floating_point() and given.numel():
             named = range(len(given)) if rows is None else rows
+            if check is None and self._are_plainly_ordinary(given):
+                return
             size = (_largest if check is None else check.largest)(given, side, named)
             self.is_extreme = size != 0 and not 1 / _FLOAT32_RANGE < size < _FLOAT32_RANGE
+
+    def _are_plainly_ordinary(self, given: Tensor) -> bool:
+        """Told by one quick pass."""
+        if given.dtype != self.dtype or not given.is_contiguous():
+            return False
+        flat = given.detach().view(-1)
+        return len(flat) / _FLOAT32_RANGE**2 < float(flat @ flat) < _FLOAT32_RANGE**2
 
     @property
     def usable(self) -> Tensor:
@@ -160,7 +168,7 @@ class FeatureMap(ABC):
             rounded, rest = parts(features.dtype)
             moved = features - rounded
             moved = (moved if rest is None else moved.sub_(rest)).to(inputs.dtype)
-            return moved if rows is None else moved @ rows(inputs.dtype).T
+            return moved if rows is None else inner_products(moved, rows(inputs.dtype))
 
         return project
 
@@ -173,7 +181,7 @@ class FeatureMap(ABC):
         theirs = other.to_state()
         for name, mine in self.to_state().items():
             if isinstance(mine, Tensor | dict):
-                if not are_equal(mine, theirs.get(name)):
+                if not _are_equal(mine, theirs.get(name)):
                     raise ValueError(
                         "they were fitted on different samples, so their features differ. Fit one "
                         "model, then partial_fit each other shard into its empty_copy(), "
@@ -186,6 +194,12 @@ class FeatureMap(ABC):
     def columns_in(self, union: Self, device: torch.device) -> Tensor:
         """Where this map's columns stand among those of a map that grew out of it."""
         return torch.arange(self.width, device=device)
+
+
+def _are_equal(mine: Any, theirs: Any) -> bool:
+    if isinstance(mine, dict) and isinstance(theirs, dict):
+        return all(_are_equal(value, theirs[name]) for name, value in mine.items())
+    return torch.equal(mine, theirs.to(mine.device)) if isinstance(mine, Tensor) else mine == theirs
 
 
 class VectorMap(FeatureMap):

@@ -118,7 +118,7 @@ class Pluggable(ABC):
         # By name, since a notebook redefines a class and a worker gets a copy of it.
         if is_ours(type(other)) or type(self).__name__ != type(other).__name__:
             return False
-        if not are_equal([base_of(self), _public(self)], [base_of(other), _public(other)]):
+        if not _equal([base_of(self), _public(self)], [base_of(other), _public(other)]):
             return False
         return _alike(self._behaviour(), other._behaviour())
 
@@ -288,7 +288,7 @@ def _restored(saved: Any, part: Callable[[str, dict[str, Any]], Any]) -> Any:
     return saved
 
 
-def are_equal(first: Any, second: Any) -> bool:
+def _equal(first: Any, second: Any) -> bool:
     """Whether two settings are equal. Objects that we cannot look into are left to the probe."""
     if isinstance(first, Pluggable) and isinstance(second, Pluggable):
         return first.same_as(second)
@@ -297,9 +297,9 @@ def are_equal(first: Any, second: Any) -> bool:
     if isinstance(first, np.ndarray | np.generic):
         return np.array_equal(first, second)
     if isinstance(first, dict) and isinstance(second, dict):
-        return first.keys() == second.keys() and all(are_equal(first[k], second[k]) for k in first)
+        return first.keys() == second.keys() and all(_equal(first[k], second[k]) for k in first)
     if isinstance(first, list | tuple) and isinstance(second, list | tuple):
-        return len(first) == len(second) and all(map(are_equal, first, second))
+        return len(first) == len(second) and all(map(_equal, first, second))
     if isinstance(first, (*_SCALARS, set, frozenset, Path, re.Pattern)):
         return (first == second) is True or repr(first) == repr(second)  # the latter for NaN
     return type(first).__name__ == type(second).__name__

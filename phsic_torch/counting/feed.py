@@ -71,8 +71,8 @@ class Feed:
         return GivenPairs(keys, counts)
 
     def _keys_of_words(self, xs: Any, ys: Any) -> Tensor:
-        x_words, x_places, x_firsts = distinct_values(as_words(xs, "xs"))
-        y_words, y_places, y_firsts = distinct_values(as_words(ys, "ys"))
+        x_words, x_places, x_firsts = distinct_values(as_words(xs, "xs"), self.backend)
+        y_words, y_places, y_firsts = distinct_values(as_words(ys, "ys"), self.backend)
         # Number new words in the order x, y, x, y, so that ids do not depend on the batch size.
         order = np.argsort(np.concatenate([2 * x_firsts, 2 * y_firsts + 1]), kind="stable")
         ids = np.empty(len(order), np.int64)
@@ -99,13 +99,13 @@ class Feed:
     def _documents(self, documents: pa.Array) -> Records:
         """`documents` holds texts, or lists of tokens, which are never cut further."""
         if pa.types.is_large_list(documents.type):
-            words, places, _ = distinct_values(documents.flatten())
+            words, places, _ = distinct_values(documents.flatten(), self.backend)
             ids = self.vocabulary.add(words.to_pylist()).take(places)
             lengths = pc.list_value_length(documents).fill_null(0).to_numpy().copy()
         else:
             texts = split_sentences(documents) if self.pairing.sentences else documents
             known = len(self.vocabulary)
-            ids, lengths = tokenize(texts, self.stream.tokenizer, self.vocabulary)
+            ids, lengths = tokenize(texts, self.stream.tokenizer, self.vocabulary, self.backend)
             new_words = self.vocabulary.words[known : known + _WORDS_SAMPLED]
             self._lacks_spaces |= lacks_spaces(new_words)
         records = documents_of(self.backend.upload(ids), lengths, self.pairing, self.backend)

@@ -13,7 +13,6 @@ from phsic_kernels.devices import plain_mode
 from phsic_streaming.counts import StreamCounts
 from phsic_streaming.fork import Fork
 from phsic_streaming.health import CountHealth, check_health, complaint
-from phsic_streaming.keys import row_span
 from phsic_streaming.lists import Ranked, best_per_word
 from phsic_torch.counting.checkpoints import uninterrupted
 
@@ -64,7 +63,9 @@ class Ledger:
                 if self._rows_read <= 4 + fork.stream.table.stored_blocks():
                     return fork.top(x)
             lists = self.lists()
-            return lists.at(row_span(lists.keys, x))
+            # Keys are in order of x alone, which is all that these two searches compare.
+            bounds = torch.searchsorted(lists.keys, lists.keys.new_tensor([x << 32, x + 1 << 32]))
+            return lists.at(slice(*bounds.tolist()))
 
     def health(self) -> CountHealth:
         with self.reading() as stream:

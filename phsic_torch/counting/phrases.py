@@ -128,7 +128,7 @@ class Phrases:
         backend = Backend(self.device)
         with progress_bar("Reading", unit=" documents") as bar:
             for (batch,) in document_batches(documents, Pairing()):
-                batches.append(backend.upload(_word_ids(batch, vocabulary)))
+                batches.append(backend.upload(_word_ids(batch, vocabulary, backend)))
                 bar.update(len(batch))
         if not len(vocabulary):
             raise ValueError("the documents hold no words to find phrases in")
@@ -270,17 +270,17 @@ def _only_separates(gap: str) -> bool:
     return gap == " " or (gap.isspace() and not BLANK_LINE.search(gap))
 
 
-def _word_ids(documents: pa.Array, vocabulary: Vocabulary) -> Any:
+def _word_ids(documents: pa.Array, vocabulary: Vocabulary, backend: Backend) -> Any:
     """The int32 ids of all words end to end, with `LEFT_OUT` wherever a phrase must end."""
     is_tokens = pa.types.is_large_list(documents.type)
     if pa.types.is_integer(documents.type.value_type if is_tokens else documents.type):
         raise TypeError("phrases are found in texts or in lists of strings, got integers")
     if is_tokens:
-        tokens, places, _ = distinct_values(documents.flatten())
+        tokens, places, _ = distinct_values(documents.flatten(), backend)
         words = [t if t and _GIVEN_WORD.fullmatch(t) else None for t in tokens.to_pylist()]
         ids = vocabulary.add(words).take(places)
         lengths = pc.list_value_length(documents).fill_null(0).to_numpy()
     else:
         texts = pc.replace_substring_regex(documents, BLANK_LINE.pattern, " . ")
-        ids, lengths = tokenize(texts, _TOKENIZER, vocabulary)
+        ids, lengths = tokenize(texts, _TOKENIZER, vocabulary, backend)
     return np.insert(ids.astype(np.int32), lengths.cumsum(), LEFT_OUT)

@@ -43,10 +43,12 @@ class Reference:
     def lowest(self) -> "Reference":
         return self[self.lots.topk(min(len(self.lots), _REFERENCE_ROWS), largest=False).indices]
 
-    def __add__(self, other: "Reference") -> "Reference":
-        lots, theirs = on_device([other.lots, other.features], self.lots.device)
-        features = {side: torch.cat([mine, theirs[side]]) for side, mine in self.features.items()}
-        return Reference(torch.cat([self.lots, lots]), features).lowest()
+    def merged(self, *others: "Reference") -> "Reference":
+        parts = on_device([vars(part) for part in (self, *others)], self.lots.device)
+        features = {s: torch.cat([part["features"][s] for part in parts]) for s in self.features}
+        return Reference(torch.cat([part["lots"] for part in parts]), features).lowest()
+
+    __add__ = merged
 
 
 class Gathering:
@@ -58,6 +60,7 @@ class Gathering:
         self._intake, zeros = Intake(self._moments), self._moments.means["x"].new_zeros
         features = {side: zeros(0, width).float() for side, width in space.widths.items()}
         self._reference = Reference(zeros(0), features)
+        self._waiting: list[Reference] = []  # since a merge copies the whole sample
 
     def add(self, batch: Rows, first_lot: int) -> None:
         x, y = self._space.inputs(batch, self._tally.check)
@@ -69,11 +72,16 @@ class Gathering:
         lots = lots if usable is None else lots.masked_fill(~usable, 1)  # a blank never wins
         new, held = Reference(lots, features), self._reference.lots
         can_sift = lots.is_cpu and len(held) == _REFERENCE_ROWS  # a GPU would have to be waited for
-        self._reference += new[(lots < held[-1]).nonzero()[:, 0]] if can_sift else new.lowest()
+        new = new[(lots < held[-1]).nonzero()[:, 0]] if can_sift else new.lowest()
+        if len(new.lots):
+            self._waiting.append(new)
+        if sum(len(part.lots) for part in self._waiting) >= _REFERENCE_ROWS:
+            self._reference, self._waiting = self._reference.merged(*self._waiting), []
 
     def gathered(self) -> tuple[Moments, Reference]:
         self._intake.close()
-        sample = self._reference[(self._reference.lots < 1).nonzero()[:, 0]]
+        sample = self._reference.merged(*self._waiting)
+        sample = sample[(sample.lots < 1).nonzero()[:, 0]]
         for side, mean in self._moments.means.items():
             mean_square = float(self._moments.variances(side).sum() + mean @ mean)
             _warn_of_outliers(side, mean_square, sample.features[side])

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import positive_number, require_memory, saved_floats
-from phsic_kernels.devices import on_device
+from phsic_kernels.devices import inner_products, on_device
 from phsic_kernels.encoders.base import Side
 from phsic_kernels.features import Inputs, Projection
 from phsic_torch.data.columns import Column, as_one_row_if_flat, column_batches, whole_column
@@ -119,7 +119,7 @@ class Form:
         b, usable_y = self.column_vectors(ys, "y", tally)
         dtype = torch.promote_types(a.dtype, b.dtype)
         self._require_room(len(a), len(b), dtype)
-        scores = a.to(dtype) @ b.to(dtype).T
+        scores = inner_products(a.to(dtype), b.to(dtype))
         return scores.masked_fill_(~usable_x[:, None], math.nan).masked_fill_(~usable_y, math.nan)
 
     def _require_room(self, rows: int, columns: int, dtype: torch.dtype) -> None:

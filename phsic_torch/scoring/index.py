@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import one_of, positive_number, saved_floats, whole_number
-from phsic_kernels.devices import in_plain_mode, on_device
+from phsic_kernels.devices import in_plain_mode, inner_products, on_device
 from phsic_kernels.restoring import Restorer
 from phsic_torch.results import Hits, Summarised, as_hits
 from phsic_torch.scoring.form import Batches, Form, as_float32, largest, require_float32
@@ -77,7 +77,7 @@ class Responses:
             arrays = queries.numpy(force=True), vectors.numpy(force=True)
             rows = faiss.knn(*arrays, size, metric=faiss.METRIC_INNER_PRODUCT)[1]
         else:  # this way round, the large matrix is not repacked
-            return (vectors @ queries.T).topk(size, dim=0).indices.T
+            return inner_products(vectors, queries).topk(size, dim=0).indices.T
         return torch.from_numpy(rows).to(vectors.device)
 
     def _write(self, start: int, vectors: Tensor) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import saved_floats, whole_number
+from phsic_kernels.devices import inner_products
 
 _WIDTH, _KMEANS_STEPS = 256, 8
 _ROWS_PER_CELL, _TRAINING_ROWS_PER_CELL, _LEAST_PROBED = 256, 48, 32
@@ -41,13 +42,14 @@ class InvertedFile:
         rows = torch.randperm(len(vectors), generator=generator, device="cpu")
         sample = vectors[rows[: max(cells * _TRAINING_ROWS_PER_CELL, 4096)]]
         # The scores that the probes give a response are nearly spanned by a few profiles.
-        scores = (sample @ probes.T).double()
+        scores = inner_products(sample, probes).double()
         profiles = torch.linalg.eigh(scores.T @ scores).eigenvectors[:, -_WIDTH:]
         response_basis = profiles.T @ probes.double()
         response_basis /= float(scores.norm()) / math.sqrt(len(scores)) or 1.0  # to suit float16
-        reduced = sample @ response_basis.float().T
+        reduced = inner_products(sample, response_basis.float())
         # Any query's scores are then regressed on those few numbers.
-        gram, cross = (reduced.T @ reduced).double(), (reduced.T @ sample).double()
+        gram = inner_products(reduced.T, reduced.T).double()
+        cross = inner_products(reduced.T, sample.T).double()
         query_basis = (torch.linalg.pinv(gram, rtol=1e-6, hermitian=True) @ cross).float()
         kmeans = faiss.Kmeans(
             reduced.shape[1], cells, niter=_KMEANS_STEPS, min_points_per_centroid=1
@@ -72,7 +74,7 @@ class InvertedFile:
         from faiss.contrib.ivf_tools import add_preassigned
 
         for batch in torch.split(vectors, _BATCH_ROWS):
-            reduced = batch @ self.response_basis.T
+            reduced = inner_products(batch, self.response_basis)
             cells = _nearest(reduced, self.centroids)
             add_preassigned(self._faiss, reduced.numpy(force=True), cells.numpy(force=True))
 
@@ -103,4 +105,4 @@ class InvertedFile:
 
 
 def _nearest(rows: Tensor, centroids: Tensor) -> Tensor:
-    return torch.addmm(centroids.square().sum(dim=1) / -2, rows, centroids.T).argmax(dim=1)
+    return inner_products(rows, centroids, centroids.square().sum(dim=1) / -2).argmax(dim=1)

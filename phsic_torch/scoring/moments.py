@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from phsic_kernels.checks import require_memory, saved_floats, whole_number
-from phsic_kernels.devices import on_device
+from phsic_kernels.devices import column_products, inner_products, on_device, transposed
 
 Names = tuple[str, ...]  # of co-moments, such as "xy"; "x" is the diagonal of "xx" alone
 
 BOUNDED = 4  # longer than the features of kernels that end at 1, even of a sum of several
 
 _BLOCK = 384  # rows of a product at a time, which stay in the cache and skip a symmetric half
+_CACHED_NUMBERS = 2**16
 _OPEN_BATCHES, _PROVISIONAL_ROWS = 64, 64
 
 
@@ -134,6 +135,17 @@ def _upper(square: Tensor) -> Tensor:
     return torch.ones_like(square, dtype=torch.bool).triu_()
 
 
+def _column_squares(rows: Tensor) -> Tensor:
+    """On a CPU, block by block: squaring them all at once takes twice as long."""
+    first, *others = (
+        torch.split(rows, max(1, _CACHED_NUMBERS // rows.shape[1])) if rows.is_cpu else [rows]
+    )
+    squares = first.square()
+    for block in others:
+        squares[: len(block)].addcmul_(block, block)
+    return squares.sum(dim=0)
+
+
 class Intake:
     """Adds batches to `moments`, each about a rough mean of its own, and seldom reads back.
 
@@ -169,16 +181,18 @@ class Intake:
             self.close()
 
     def _add_products(self, centred: dict[str, Tensor]) -> None:
-        for name, total in self._moments.comoments.items():
-            left, right = centred[name[0]], centred[name[-1]]
-            if len(name) == 1:
-                total += left.square().sum(dim=0)
-            elif name == "xy":
-                total += left.T @ right
-            else:
-                block = _BLOCK if left.is_cpu else -(-len(total) // 2)
-                for at in range(0, len(total), block):
-                    total[at : at + block, at:].add_(left[:, at : at + block].T @ left[:, at:])
+        comoments = self._moments.comoments
+        if "xx" not in comoments:
+            comoments["xy"] += column_products(centred["x"], centred["y"])
+            for side in comoments.keys() & centred.keys():
+                comoments[side] += _column_squares(centred[side])
+            return
+        columns = {side: transposed(rows) for side, rows in centred.items()}
+        comoments["xy"] += inner_products(columns["x"], columns["y"])
+        for side, rows in columns.items():
+            block, total = _BLOCK if rows.is_cpu else -(-len(rows) // 2), comoments[side * 2]
+            for at in range(0, len(total), block):
+                total[at : at + block, at:].add_(inner_products(rows[at : at + block], rows[at:]))
 
     def close(self) -> None:
         """Move the open batches' products to the mean of all their rows, and count those in."""

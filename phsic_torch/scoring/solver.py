@@ -9,7 +9,7 @@ from typing import ClassVar, cast
 import torch
 from torch import Tensor
 
-from phsic_kernels.devices import precise_products
+from phsic_kernels.devices import inner_products, precise_products
 from phsic_kernels.encoders.base import Side
 from phsic_torch.scoring.form import Form
 from phsic_torch.scoring.moments import BOUNDED, Moments, Names
@@ -188,7 +188,7 @@ class PMISolver:
         left, values, right = self._to_rank(leading, count)
         (of_x, a), (of_y, b) = (both.mul(math.sqrt(count)).chunk(2) for both in (left, right))
         x, y = (
-            (pairs.rows[side][:, : len(ridge)].T @ of).double().div_(ridge[:, None])
+            inner_products(pairs.rows[side][:, : len(ridge)].T, of.T).double().div_(ridge[:, None])
             for (side, ridge), of in zip(ridges.items(), (of_x, of_y), strict=True)
         )
         return (x, values, y), (a, values, b)
@@ -237,7 +237,7 @@ class FewPairs:
             grams[side] = [precise_products(block, block) for block in blocks]
         if space.recipes["x"].cosine:
             x, y = (features[side][:, space.columns(side, "cosine")].float() for side in SIDES)
-            cosines = x @ y.T
+            cosines = inner_products(x, y)
         return cls(means, rows, grams, cosines)
 
     @property
@@ -307,7 +307,7 @@ def _plain_cosine(space: Space, pairs: Moments | FewPairs, found: Triple) -> tup
         assert pairs.cosines is not None
         variance, mean = pairs.cosines.var(correction=0), pairs.cosines.mean()
         gap = pairs.cosines.diagonal().mean() - mean
-        foreseen = a * (pairs.cosines @ b) / pairs.count**2
+        foreseen = a * inner_products(pairs.cosines, b.T) / pairs.count**2
     return float(mean), float(variance), float(gap - (foreseen * correlations).sum())
 
 
@@ -349,7 +349,7 @@ def leading_svd(matrix: Tensor, count: int, seed: int) -> Triple:
         return left, values, right.T
     basis = _random_basis(matrix, count + _OVERSAMPLING, seed)
     for step in [matrix.T.float().contiguous(), matrix.float().contiguous()] * 4:
-        basis = torch.linalg.qr(step @ basis).Q
+        basis = torch.linalg.qr(inner_products(step, basis.T)).Q
     basis = torch.linalg.qr(basis.to(matrix.dtype)).Q
     right, values, small = torch.linalg.svd(matrix.T @ basis, full_matrices=False)
     return basis @ small.T[:, :count], values[:count], right[:, :count]

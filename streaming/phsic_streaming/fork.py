@@ -12,10 +12,12 @@ import bisect
 import copy
 import functools
 
+import torch
+
 from phsic_streaming.backends import STEP
 from phsic_streaming.counters.exact import ExactCounter
 from phsic_streaming.counts import StreamCounts
-from phsic_streaming.keys import KeyChunk, add_sorted, gathered, mirrored, row_of, select
+from phsic_streaming.keys import KeyChunk, add_sorted, gathered, join, select, split, sum_by_key
 from phsic_streaming.lists import Ranked
 from phsic_streaming.records import Buffer, Documents, Records
 from phsic_streaming.word_table import Ints
@@ -119,13 +121,15 @@ class Fork:
             recent, self._recent = self._recent, None
             self.stream.count(*recent)
             if self._mirror:
-                self._mirror.add(*mirrored(recent))
+                self._mirror.add(*_mirrored(recent))
 
     def top(self, x: int) -> Ranked:
         stream = self.stream
         pieces = stream.table.row(x) + (self._column(x) if stream.symmetric else [])
         if self._recent:
-            pieces.append(row_of(self._recent, x))
+            keys, counts = self._recent
+            start, stop = torch.searchsorted(keys, keys.new_tensor([x << 32, x + 1 << 32])).tolist()
+            pieces.append((keys[start:stop], counts[start:stop]))
         if not (pieces := [piece for piece in pieces if len(piece[0])]):
             return Ranked.empty(stream.device)
         row = self._sum(pieces)
@@ -150,7 +154,13 @@ class Fork:
         if self._mirror is None:
             mirror = ExactCounter(0, 0, self.stream.device, self.stream.backend)
             for chunk in gathered(self.stream.table.chunks(), 4 * STEP):
-                mirror.add(*mirrored(chunk))
+                mirror.add(*_mirrored(chunk))
             mirror.merge_runs()
             self._mirror = mirror
         return self._mirror.row(x) + recent
+
+
+def _mirrored(chunk: KeyChunk) -> KeyChunk:
+    """Each pair of two different words the other way round."""
+    xs, ys = split(chunk[0])
+    return sum_by_key(*select((join(ys, xs), chunk[1]), xs != ys))

@@ -34,12 +34,6 @@ def both_orders(keys: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat([keys, join(ys, xs)[apart]]), torch.cat([counts, counts[apart]])
 
 
-def mirrored(chunk: KeyChunk) -> KeyChunk:
-    """Each pair of two different words the other way round."""
-    xs, ys = split(chunk[0])
-    return sum_by_key(*select((join(ys, xs), chunk[1]), xs != ys))
-
-
 def sort_keys(keys: Tensor) -> Tensor:
     if keys.is_cpu:  # NumPy's SIMD sort is several times faster than torch's
         return torch.from_numpy(np.sort(keys.numpy()))
@@ -110,16 +104,6 @@ def gathered(chunks: Iterable[KeyChunk], size: int) -> Iterator[KeyChunk]:
 def select(chunk: KeyChunk, keep: Tensor) -> KeyChunk:
     kept = keep.nonzero()[:, 0]
     return chunk[0].index_select(0, kept), chunk[1].index_select(0, kept)
-
-
-def row_span(keys: Tensor, x: int) -> slice:
-    """Where the keys whose left word is x lie. They need be in order of x alone."""
-    return slice(*torch.searchsorted(keys, keys.new_tensor([x << 32, x + 1 << 32])).tolist())
-
-
-def row_of(chunk: KeyChunk, x: int) -> KeyChunk:
-    span = row_span(chunk[0], x)
-    return chunk[0][span], chunk[1][span]
 
 
 _GOLDEN = 0x9E3779B97F4A7C15

@@ -19,6 +19,7 @@ import xxhash
 from torch import Tensor
 from torch.nn.functional import pad
 
+from phsic_streaming.backends import Backend
 from phsic_streaming.keys import hash_pairs, split
 from phsic_streaming.saved_state import State, require, saved_vector
 from phsic_streaming.utf8 import as_texts, text_bytes
@@ -159,20 +160,54 @@ class Vocabulary:
         require(len(self) == len(lengths), "vocabulary")
 
 
-def distinct_values(array: pa.Array) -> tuple[pa.Array, Ints, Ints]:
+def distinct_values(array: pa.Array, backend: Backend) -> tuple[pa.Array, Ints, Ints]:
     """The values in order of first appearance, each item's place among them, and their firsts."""
+    is_text = array.type in (pa.string(), pa.large_string())
+    if is_text and not array.null_count and (loops := backend.host_loops(len(array))):
+        data, offsets = _padded_bytes(array)
+        places, firsts = _number_spans(loops, data, offsets[:-1], offsets[1:])
+        return array.take(firsts), places, firsts
     encoded = array.dictionary_encode(null_encoding="encode")
     places = encoded.indices.to_numpy()
     rises = np.diff(np.maximum.accumulate(places), prepend=np.int32(-1))
     return encoded.dictionary, places, np.flatnonzero(rises != 0)
 
 
+def _distinct_pieces(texts: pa.Array, backend: Backend) -> tuple[pa.Array, Ints, Ints]:
+    """Split at ASCII white space: the distinct pieces, each piece's place, each text's bounds."""
+    if loops := backend.host_loops(texts.nbytes // 8):
+        data, offsets = _padded_bytes(texts)
+        edges, bounds = loops.find_pieces(data, offsets)
+        places, firsts = _number_spans(loops, data, edges[::2], edges[1::2])
+        return as_texts(data, edges if len(edges) else bounds[:1]).take(2 * firsts), places, bounds
+    pieces = pc.ascii_split_whitespace(texts.fill_null(""))
+    encoded = pieces.flatten().dictionary_encode()
+    return encoded.dictionary, encoded.indices.to_numpy(), pieces.offsets.to_numpy().astype(int)
+
+
+def _padded_bytes(texts: pa.Array) -> tuple[Any, Ints]:
+    """The UTF-8 bytes followed by 16 zeros, and the bounds of each string in them."""
+    data, offsets = text_bytes(texts)
+    own = np.frombuffer(data[offsets[0] : offsets[-1]], np.uint8)
+    return np.append(own, np.zeros(16, np.uint8)), offsets - offsets[0]
+
+
+def _number_spans(loops: Any, data: Any, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
+    eights = np.ndarray(len(data) - 7, np.int64, data, strides=(1,))
+    # Try a table that suits a vocabulary first, then one with room for every span.
+    ample = len(starts).bit_length() + 1
+    places, firsts = loops.number_spans(eights, starts, stops, min(ample, 18))
+    if len(places) < len(starts):
+        places, firsts = loops.number_spans(eights, starts, stops, ample)
+    return places, firsts
+
+
 Tokens = tuple[Ints, Ints]  # the ids of all tokens end to end, and their number in each text
 
 
-def tokenize(texts: pa.Array, rules: Tokenizer, vocabulary: Vocabulary) -> Tokens:
+def tokenize(texts: pa.Array, rules: Tokenizer, vocabulary: Vocabulary, backend: Backend) -> Tokens:
     if texts.nbytes <= 4 * _SLICE_BYTES:
-        return _tokenize(texts, rules, vocabulary)
+        return _tokenize(texts, rules, vocabulary, backend)
     # Tokenising takes many times a text's size, so a very long one goes a slice at a time.
     data, offsets = text_bytes(texts)
     cuts = [offsets.item(0), *_cuts(data, offsets, rules)]
@@ -180,7 +215,7 @@ def tokenize(texts: pa.Array, rules: Tokenizer, vocabulary: Vocabulary) -> Token
     for start, stop in itertools.pairwise(cuts):
         first, last = np.searchsorted(offsets, start, "right") - 1, np.searchsorted(offsets, stop)
         bounds = offsets[first : last + 1].clip(start, stop)
-        ids, sizes = _tokenize(as_texts(data, bounds), rules, vocabulary)
+        ids, sizes = _tokenize(as_texts(data, bounds), rules, vocabulary, backend)
         parts.append(ids.astype(np.int32))
         lengths[first:last] += sizes
     return np.concatenate([np.zeros(0, np.int64), *parts]), lengths
@@ -197,11 +232,9 @@ def _cuts(data: memoryview, offsets: Ints, tokenizer: Tokenizer) -> Iterator[int
         yield (at := found.start() if found else end)
 
 
-def _tokenize(texts: pa.Array, rules: Tokenizer, words: Vocabulary) -> Tokens:
-    pieces = pc.ascii_split_whitespace(texts.fill_null(""))
-    distinct = pieces.flatten().dictionary_encode()
-    places, bounds = distinct.indices.to_numpy(), pieces.offsets.to_numpy().astype(int)
-    tokens, sizes = _split_pieces(distinct.dictionary, rules)
+def _tokenize(texts: pa.Array, rules: Tokenizer, words: Vocabulary, backend: Backend) -> Tokens:
+    pieces, places, bounds = _distinct_pieces(texts, backend)
+    tokens, sizes = _split_pieces(pieces, rules)
     ids = words.add(tokens)
     if (sizes == 1).all():
         return ids.take(places), np.diff(bounds)

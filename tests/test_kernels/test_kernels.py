@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from phsic_kernels.devices import column_products, inner_products
 from phsic_kernels.features import Inputs
 from phsic_torch import PHSIC, Cosine, CustomKernel, Delta, Gaussian, Laplacian, Linear, load, save
 from tests import oracles
@@ -182,6 +183,13 @@ def test_delta_grows_with_new_values_and_gives_the_dependence_of_counts():
     dependence = joint - np.outer(joint.sum(axis=1), joint.sum(axis=0))
     expected = (np.eye(3) - joint.sum(axis=1)) @ dependence @ (np.eye(3) - joint.sum(axis=0)).T
     assert_close(model.score_matrix(["a", "b", "c"], [1, 2, 3]), expected, 1e-5)
+
+
+def test_large_products_agree_with_float64():
+    rows, others = torch.randn(2, 300, 400, generator=torch.Generator().manual_seed(0))
+    expected = rows.double().T @ others.double() + 1
+    assert_close(inner_products(rows.T, others.T, torch.ones(400)), expected, 1e-5)
+    assert_close(column_products(rows, others[:, :200]), expected[:, :200] - 1, 1e-5)
 
 
 @pytest.mark.parametrize(

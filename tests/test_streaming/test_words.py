@@ -11,10 +11,10 @@ from phsic_streaming.word_rules import RULES
 from phsic_streaming.words import Vocabulary, distinct_values, tokenize
 
 
-def tokens(texts, tokenizer="words", lowercase=False, stop_words=(), rules=3):
+def tokens(backend, texts, tokenizer="words", lowercase=False, stop_words=(), rules=3):
     vocabulary = Vocabulary(lowercase, stop_words, 0, rules)
     ids, lengths = tokenize(
-        pa.array(texts, pa.string()), RULES[rules].tokenizers[tokenizer], vocabulary
+        pa.array(texts, pa.string()), RULES[rules].tokenizers[tokenizer], vocabulary, backend
     )
     found = iter(None if number < 0 else vocabulary.words.at([number])[0] for number in ids)
     return [[next(found) for _ in range(length)] for length in lengths]
@@ -42,8 +42,8 @@ def tokens(texts, tokenizer="words", lowercase=False, stop_words=(), rules=3):
         ("Amazon.com and/or 3.5/5 end.Next", "Amazon.com and or 3.5 5 end Next"),
     ],
 )
-def test_the_words_tokenizer(text, expected):
-    assert tokens([text, "", None, text]) == [expected.split(), [], [], expected.split()]
+def test_the_words_tokenizer(backend, text, expected):
+    assert tokens(backend, [text, "", None, text]) == [expected.split(), [], [], expected.split()]
 
 
 @pytest.mark.parametrize(
@@ -56,9 +56,9 @@ def test_the_words_tokenizer(text, expected):
         ("🇫🇷🇩🇪🇮🇹🇫 a", *["🇫🇷 🇩🇪 🇮🇹 🇫 a"] * 2),
     ],
 )
-def test_signs_stay_in_words_from_the_third_rules_on(text, now, before):
-    assert tokens([text]) == [now.split()]
-    assert tokens([text], rules=2) == [before.split()]
+def test_signs_stay_in_words_from_the_third_rules_on(backend, text, now, before):
+    assert tokens(backend, [text]) == [now.split()]
+    assert tokens(backend, [text], rules=2) == [before.split()]
 
 
 @pytest.mark.parametrize("rules", RULES)
@@ -74,8 +74,8 @@ def test_long_runs_of_marks_are_composed_as_unicode_does(rules):
     "address",
     ["https://a.org/b?c=d-e#f", "(www.a.de)", "<a.b+c@d.co.uk>", "t.co/Ab1", "ftp://1.2.3.4/é."],
 )
-def test_an_address_is_a_gap(address):
-    assert tokens([f"see {address} now"]) == [["see", None, "now"]]
+def test_an_address_is_a_gap(backend, address):
+    assert tokens(backend, [f"see {address} now"]) == [["see", None, "now"]]
 
 
 @pytest.mark.parametrize("lowercase", [False, True])
@@ -109,25 +109,25 @@ def test_the_vocabulary_agrees_with_a_dict(monkeypatch):
     assert restored.hashes("cpu").equal(vocabulary.hashes("cpu"))
 
 
-def test_the_whitespace_tokenizer_agrees_with_str_split():
+def test_the_whitespace_tokenizer_agrees_with_str_split(backend):
     draw = random.Random(0)
     alphabet = "aaaaaaaab.\0é字  \t\r\n\x0c\u00a0\u2028\u3000"
     texts = ["".join(draw.choices(alphabet, k=draw.randrange(40))) for _ in range(500)]
-    assert tokens(texts, "whitespace") == [text.split() for text in texts]
-    assert tokens(["", " "], "whitespace") == [[], []]
+    assert tokens(backend, texts, "whitespace") == [text.split() for text in texts]
+    assert tokens(backend, ["", " "], "whitespace") == [[], []]
 
 
-def test_stop_words_hold_their_place_in_any_case():
-    assert tokens(["The Cat of ÉTÉ"], lowercase=True, stop_words=["the", "OF"]) == [
+def test_stop_words_hold_their_place_in_any_case(backend):
+    assert tokens(backend, ["The Cat of ÉTÉ"], lowercase=True, stop_words=["the", "OF"]) == [
         [None, "cat", None, "été"]
     ]
 
 
 @pytest.mark.parametrize("distinct", [1, 40, 150_000])
-def test_distinct_values_are_numbered_by_first_appearance(distinct):
+def test_distinct_values_are_numbered_by_first_appearance(backend, distinct):
     words = ["", *("\0" * (n % 3) + "x" * (n % 19) + str(n // 57) for n in range(distinct))]
     items = [*random.Random(0).choices(words, k=300), *words]
-    values, places, firsts = distinct_values(pa.array(["sliced off", *items])[1:])
+    values, places, firsts = distinct_values(pa.array(["sliced off", *items])[1:], backend)
     values = values.to_pylist()
     assert values == list(dict.fromkeys(items)) == [items[at] for at in firsts]
     assert [values[place] for place in places] == items

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import warn, whole_number
-from phsic_kernels.devices import in_plain_mode
+from phsic_kernels.devices import in_plain_mode, is_cpu
 from phsic_kernels.features import Inputs, VectorMap
 from phsic_kernels.kernels.base import EncoderLike, Kernel, as_encoder
 
@@ -21,16 +21,21 @@ class IdentityMap(VectorMap):
 class UnitMap(IdentityMap):
     def __call__(self, inputs: Inputs) -> Tensor:
         vectors = self.vectors(inputs)
-        # Given vectors may differ only far down their digits, which float32 would round away.
-        unit, is_zero = _directions(vectors if inputs.is_text else vectors.double())
+        is_widened = not inputs.is_text and vectors.dtype != torch.float64
+        if is_widened:
+            # Given vectors may differ only far down their digits, which float32 would round away.
+            vectors = vectors.double()
+        unit, is_zero = _directions(vectors, is_widened)
         inputs.leave_out(is_zero)
         return unit
 
 
-def _directions(vectors: Tensor) -> tuple[Tensor, Tensor]:
+def _directions(vectors: Tensor, squares_fit: bool = False) -> tuple[Tensor, Tensor]:
     """The rows at length 1, and which of them are zero."""
     lengths = torch.linalg.vector_norm(vectors, dim=1, keepdim=True)
-    if not (vectors.is_cpu and ((lengths > 1e-15) & (lengths < 1e15)).all()):
+    if not squares_fit and is_cpu(vectors.device):
+        squares_fit = bool(((lengths > 1e-15) & (lengths < 1e15)).all())
+    if not squares_fit:
         largest = torch.linalg.vector_norm(vectors.detach(), torch.inf, dim=1, keepdim=True)
         vectors = vectors / largest.masked_fill(largest == 0, 1)
         lengths = torch.linalg.vector_norm(vectors, dim=1, keepdim=True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from phsic_kernels.checks import one_of, positive_number, saved_floats, warn
-from phsic_kernels.devices import add_rows, in_plain_mode, precise_products
+from phsic_kernels.devices import add_rows, in_plain_mode, inner_products, precise_products
 from phsic_kernels.encoders.base import Encoder
 from phsic_kernels.features import FeatureMap, Inputs, VectorMap
 from phsic_kernels.kernels.base import DEFAULT_RANK, EncoderLike, Kernel, SimilarityTo
@@ -139,8 +139,9 @@ class FourierMap(VectorMap):
 
     def __call__(self, inputs: Inputs) -> Tensor:
         # In float64: no sample says where the data lies, and far from 0 float32 loses the phase.
-        angles = self.phases.addmm(self.vectors(inputs).double(), self.frequencies.T)
-        return angles.cos() * math.sqrt(2 / self.width)
+        angles = inner_products(self.vectors(inputs).double(), self.frequencies, self.phases)
+        features: Tensor = angles.cos() * (2 / self.width) ** 0.5
+        return features
 
     def to_state(self) -> dict[str, Any]:
         return super().to_state() | {"frequencies": self.frequencies, "phases": self.phases}

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from phsic_kernels.checks import warn
+from phsic_kernels.devices import column_products, inner_products
 from phsic_kernels.encoders.base import Encoder, is_blank
 from phsic_kernels.encoders.sentence import default_encoder
 from phsic_kernels.encoders.static import StaticEncoder
@@ -252,7 +253,7 @@ class History:
         x, y = Inputs(texts, "x", slots.device), Inputs(replies.values, "y", slots.device)
         turns, fy = self.space.maps["x"](x) - self.centre, self.space.maps["y"](y)
         usable = x.usable[slots[:, 0]] & y.usable
-        reduced = [] if self.components is None else [turns @ self.components.T] * 3
+        reduced = [] if self.components is None else [inner_products(turns, self.components)] * 3
         parts = mixed([turns, *reduced], slots.masked_fill(~x.usable[slots], -1))
         tally.count(len(usable), usable)
         tally.truncated += x.truncated + y.truncated
@@ -319,7 +320,7 @@ def _against_negatives(
     features = features.sub_(centre).mul_(scale)
     targets = (torch.arange(len(texts), device=mean.device) < len(good)).double()
     targets -= targets.mean()
-    gram = (features.T @ features).double()
+    gram = column_products(features, features).double()
     gram.diagonal().add_(_NEGATIVES_RIDGE * float(gram.trace()) / len(texts) + 1e-9)
     root = torch.linalg.cholesky(gram)
     whitened = torch.linalg.solve_triangular(root, features.T.double(), upper=False)

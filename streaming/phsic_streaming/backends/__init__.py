@@ -36,16 +36,20 @@ class Backend:
     def upload(self, array: np.ndarray) -> torch.Tensor:
         return upload(torch.from_numpy(array), self.device)
 
-    def loops(self, items: int) -> Any:
+    def host_loops(self, items: int) -> Any:
         """The compiled loops if they should handle this many items more, or None."""
         self.items_before_compiling -= items
-        if self.items_before_compiling >= 0 or not is_cpu(self.device):
+        if self.items_before_compiling >= 0:
             return None
         try:  # the loops use numba's own instructions, so they cannot run as plain Python
             return None if import_module("numba").config.DISABLE_JIT else import_module(_LOOPS)
         except ImportError:  # as when NumPy is newer than numba allows
             self.items_before_compiling = np.inf
             return None
+
+    def loops(self, items: int) -> Any:
+        """As `host_loops`, for items that are on the device."""
+        return self.host_loops(items) if is_cpu(self.device) else None
 
 
 def on_arrays(loop: Any, *arguments: Any) -> tuple[Any, ...]:

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from phsic_streaming.backends import GPU_KEYS, Backend, on_arrays
-from phsic_streaming.keys import KeyChunk, add_sorted, gathered, split, widen
+from phsic_streaming.backends import BLOCK_KEYS, GPU_KEYS, Backend, on_arrays
+from phsic_streaming.keys import KeyChunk, add_sorted, gathered, select, split, widen
 from phsic_streaming.saved_state import State, require, saved_vector
 
 GROUP = 64
@@ -81,6 +81,14 @@ class BlockRun:
         gaps, counts = (unpack(words, self.backend).add_(1) for words in (block.gaps, block.counts))
         gaps[:1].fill_((block.first >> 32 << block.y_bits) + (block.first & 0xFFFFFFFF))
         return widen(gaps.cumsum(0), block.y_bits), counts
+
+    def decode_row(self, block: Block, x: int) -> KeyChunk:
+        """The keys of a block whose left word is x."""
+        if loops := self.backend.loops(BLOCK_KEYS):
+            place = block.first, block.y_bits, x
+            return on_arrays(loops.unpack_row, block.gaps, block.counts, *place, GROUP)
+        chunk = self.decode(block)
+        return select(chunk, chunk[0] >> 32 == x)
 
     def to_state(self) -> State:
         words = torch.cat([part for block in self.blocks for part in (block.gaps, block.counts)])

@@ -13,7 +13,7 @@ from torch import Tensor
 from phsic_streaming.backends import GPU_KEYS, Backend
 from phsic_streaming.counters.base import Counter
 from phsic_streaming.counters.blocks import BlockRun, Chunks, add_streams
-from phsic_streaming.keys import KeyChunk, gathered, row_of, select
+from phsic_streaming.keys import KeyChunk, gathered, select
 from phsic_streaming.saved_state import State, require
 
 # The share of a budget at which a table counts as full. The room above it takes new runs.
@@ -77,7 +77,7 @@ class ExactCounter(Counter):
         for run in self.runs:
             start = bisect.bisect_left(run.blocks, x, key=lambda block: block.last >> 32)
             stop = bisect.bisect_right(run.blocks, x, key=lambda block: block.first >> 32)
-            pieces += [row_of(run.decode(block), x) for block in run.blocks[start:stop]]
+            pieces += [run.decode_row(block, x) for block in run.blocks[start:stop]]
         return pieces
 
     def fork(self) -> Self:
