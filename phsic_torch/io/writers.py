@@ -420,7 +420,8 @@ def _parquet_sink(stream: BinaryIO, schema: Any) -> Iterator[Sink]:
 
     def put(batch: Any) -> None:
         held.extend([] if batch is None else [batch])
-        if held and (batch is None or sum(one.nbytes for one in held) > _ROW_GROUP_BYTES):
+        size = sum(one.get_total_buffer_size() for one in held)
+        if held and (batch is None or size > _ROW_GROUP_BYTES):
             writer.write_table(pa.Table.from_batches(held).cast(schema))
             held.clear()
             stream.write(buffer.getvalue())

@@ -176,8 +176,8 @@ def test_string_views_are_read_and_written(write, tmp_path):
 
 @pytest.mark.parametrize("dump", [parquet, json_lines])
 def test_what_lies_in_a_null_is_empty(write, dump):
-    rows = [{"translation": None}, {"translation": {"en": "Go.", "de": "Geh."}}]
-    assert list(read_pairs(write("a", dump(rows)))) == [("", ""), ("Go.", "Geh.")]
+    rows = [{"translation": None}, {"translation": {"de": "Geh.", "en": "Go."}}]
+    assert list(read_pairs(write("a", dump(rows)))) == [("", ""), ("Geh.", "Go.")]
     assert list(read_pairs(write("b", dump([{"turns": None}, {"turns": ["a", "b"]}])))) == [
         ("a", "b")
     ]
