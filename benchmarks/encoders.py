@@ -18,14 +18,13 @@ import time
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch.nn.functional import normalize
 
 from benchmarks.common import ROOT, SCRATCH, inside, print_row, run_parts
 from benchmarks.dialogue import cached_encoder
 from benchmarks.reranking import DRAWS, first, last, turns_of
 from phsic_kernels.kernels.base import as_encoder
-from phsic_torch import KernelPMI, Reranker, evaluate, load, save, saving
+from phsic_torch import KernelPMI, Reranker, evaluate, load, save
+from tests.oracles import nearest_row
 
 NAMES = os.environ.get("PHSIC_ENCODERS", "static,hashed,default").split(",")
 SAMPLE, CALLS = 2000, 10  # the replies that a transformer is timed on; the calls of `rank`
@@ -105,22 +104,6 @@ def ranking_seconds(checkout, calls):
     return float(subprocess.check_output([sys.executable, "-c", RANKING], input=given, **place))
 
 
-def tensors_in(state):
-    if isinstance(state, dict | list):
-        parts = state.values() if isinstance(state, dict) else state
-        return [tensor for part in parts for tensor in tensors_in(part)]
-    return [state] if isinstance(state, torch.Tensor) else []
-
-
-def nearest_row(path, vectors):
-    """The highest cosine of any of the vectors with a row or a column of the file, or its start."""
-    matrices = [torch.atleast_2d(t).float() for t in tensors_in(saving.read_state(path)[1])]
-    width = vectors.shape[1]
-    rows = [m for each in matrices for m in (each, each.T) if m.shape[1] in (width, 2 * width)]
-    rows = normalize(torch.cat([each[:, :width] for each in rows]))
-    return max(float((rows @ normalize(some).T).abs().max()) for some in vectors.split(2048))
-
-
 def compact(device):
     print_row("encoder", "model", "turns", "Recall@1", "compact", "moved / spread", "cosine", "MB")
     path, test = SCRATCH / "compact.phsic", first("sgd.test", 300)
@@ -134,7 +117,9 @@ def compact(device):
             exact, found = (m.score_matrix(read(test[0]), test[1]) for m in both)
             moved, size = float((found - exact).std() / exact.std()), path.stat().st_size / 1e6
             recalls = map(functools.partial(recall, name="sgd"), both)
-            print_row(name, kind.__name__, count, *recalls, moved, nearest_row(path, vectors), size)
+            print_row(
+                name, kind.__name__, count, *recalls, moved, nearest_row(path, vectors, 2), size
+            )
 
 
 if __name__ == "__main__":

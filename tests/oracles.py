@@ -1,6 +1,10 @@
 """The definitions, written the slow way in numpy, and data to hold the library to them."""
 
 import numpy as np
+import torch
+from torch.nn.functional import normalize
+
+from phsic_torch import saving
 
 
 def related_vectors(count, widths=(4, 3), seed=0, dtype=np.float64):
@@ -72,3 +76,23 @@ def assert_close(actual, expected, tolerance=1e-8):
     )
     assert actual.shape == expected.shape
     assert np.abs(actual - expected).max() <= tolerance * (expected.std() or np.abs(expected).max())
+
+
+def tensors_in(state):
+    if isinstance(state, dict | list):
+        parts = state.values() if isinstance(state, dict) else state
+        return [tensor for part in parts for tensor in tensors_in(part)]
+    return [state] if isinstance(state, torch.Tensor) else []
+
+
+def nearest_row(path, vectors, layers=1):
+    """The highest cosine of any of the vectors with a row or a column of the file.
+
+    With more `layers`, also with the start of one that is so many times as wide.
+    """
+    matrices = [torch.atleast_2d(t).float() for t in tensors_in(saving.read_state(path)[1])]
+    width = vectors.shape[1]
+    widths = width, layers * width
+    rows = [m[:, :width] for each in matrices for m in (each, each.T) if m.shape[1] in widths]
+    rows = normalize(torch.cat(rows))
+    return max(float((rows @ normalize(some).T).abs().max()) for some in vectors.split(2048))

@@ -27,7 +27,8 @@ def blended(landmarks: Tensor, sample: Tensor) -> Tensor:
 
     A landmark stays if it is already the centre of five rows of the sample, and like none of them.
     """
-    cosines = precise_products(normalize(sample), normalize(landmarks))
+    sample = normalize(sample)
+    cosines = precise_products(sample, normalize(landmarks))
     members = torch.bincount(cosines.argmax(dim=1), minlength=len(landmarks))
     is_safe = (members >= _GROUP) & (cosines.amax(dim=0) <= _CROWDED)
 
@@ -43,7 +44,7 @@ def blended(landmarks: Tensor, sample: Tensor) -> Tensor:
 
     # A mean can fall on yet another text, or on the mean of the same five. It is pushed aside.
     units = normalize(means)
-    is_crowded = precise_products(units, normalize(sample)).amax(dim=1) > _CROWDED
+    is_crowded = precise_products(units, sample).amax(dim=1) > _CROWDED
     is_crowded |= precise_products(units, units).tril_(-1).amax(dim=1) > _SAME
     noise = normalize(_secret_noise(means, torch.stack(group)[:, :_SEEDING]))
     means += _NOISE * squares.mean().sqrt() * noise * is_crowded[:, None]

@@ -122,9 +122,11 @@ def _text_passes(paths: list[str], reading: ReadOptions) -> Callable[..., Iterab
 
 
 def _report(found: Any, listed: bool) -> None:
+    from phsic_torch.io import counted
+
     rows = list(found.lists())
     tokens = found.summary()["tokens"]
-    say(f"found {len(rows):,} phrase{'s' * (len(rows) != 1)} in {tokens:,} words")
+    say(f"found {counted(len(rows), 'phrase')} in {tokens:,} words")
     if not rows:
         say("words must stand apart by spaces; for a short text, lower --min-count or --threshold")
     if listed:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from phsic_torch.data.pairs import Pairs
 from phsic_torch.errors import InputError
+from phsic_torch.io import counted
 from phsic_torch.scoring.form import best_first
 
 _LEVELS = np.geomspace(0.02, 0.9, 24)
@@ -135,7 +136,7 @@ def require_aligned(pairs: Pairs) -> None:
     x, y = ((side - side.mean()) / (side.std() + 1e-9) for side in (x, y))
     gain, step = max(((x * (np.roll(y, -step) - y)).mean(), step) for step in _SHIFTS)
     if gain > max(_SHIFTED_GAIN, (_STANDARD_ERRORS + 2) / math.sqrt(len(x))):
-        rows = f"{abs(step)} row{'s' * (abs(step) > 1)} {'down' if step > 0 else 'up'}"
+        rows = f"{counted(abs(step), 'row')} {'down' if step > 0 else 'up'}"
         _refuse(f"each x seems to go with the y {rows}, as when one side has lost a line")
 
 

@@ -227,20 +227,21 @@ def write_selected(
     keep = np.asarray(keep)
     if keep.dtype != bool or keep.ndim != 1:
         raise TypeError(f"keep must hold one bool a pair, got {keep.dtype} of shape {keep.shape}")
-    found: dict[Part, list[Any]] = {part: [np.zeros(0, np.intp)] for part in pairs._parts}
-    chats = conversations_of(pairs)
-    for part, items in () if chats else pairs._items():
-        found[part].append(items.records)
-    places = [np.concatenate(some) for some in found.values()]
+    if chats := conversations_of(pairs):
+        places, owners = [np.arange(len(some)) for some in chats.of_records], chats.of_records
+    else:
+        found: dict[Part, list[Any]] = {part: [np.zeros(0, np.intp)] for part in pairs._parts}
+        for part, items in pairs._items():
+            found[part].append(items.records)
+        places = [np.concatenate(some) for some in found.values()]
+        ends = np.cumsum([len(some) for some in places])
+        owners = [slice(end - len(some), end) for end, some in zip(ends, places, strict=True)]
     if (count := chats.size if chats else sum(map(len, places))) != len(keep):
         raise InputError(
             f"{pairs._first.table.name} holds {count:,} {chats.noun if chats else 'pair'}s, but "
             f"{len(keep):,} were judged. Did it change while it was being read?"
         )
-    flags = np.split(keep, np.cumsum([len(some) for some in places])[:-1])
-    if chats:
-        flags = [keep[owners] for owners in chats.of_records]
-        places = [np.arange(len(some)) for some in flags]
+    flags = [keep[some] for some in owners]
     kept, others = ([p[f == flag] for p, f in zip(places, flags, strict=True)] for flag in (1, 0))
     _write_places(pairs, [(outputs, kept), *([(rejected, others)] if rejected else [])])
 

@@ -93,7 +93,8 @@ def calibrated(
     """The link for a fit of `count` pairs, from each fold's form."""
     true, mismatched, groups = [], [], []
     for form, fold in zip(forms, folds, strict=True):
-        a, b = (form.vectors_of_features(fold.features(features)[side], side) for side in SIDES)
+        own = fold.features(features)
+        a, b = (form.vectors_of_features(own[side], side) for side in SIDES)
         scores = (fold.blocks(a, _BLOCK) @ fold.blocks(b, _BLOCK).mT).numpy(force=True)
         mismatched.append(scores[fold.mismatches(_BLOCK)])
         true.append((a * b).sum(dim=1).numpy(force=True))

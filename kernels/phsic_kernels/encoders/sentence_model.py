@@ -342,13 +342,21 @@ def _from_hub(name: str, revision: str | None) -> tuple[Any, str | None]:
 
 def _from_disk(name: str, revision: str | None = None) -> Any:
     from sentence_transformers import SentenceTransformer
+
+    with without_progress_bars():
+        return SentenceTransformer(name, device="cpu", revision=revision, local_files_only=True)
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """transformers would draw one for every model that it loads."""
     from transformers.utils import logging
 
     with ExitStack() as stack:
         if logging.is_progress_bar_enabled():
             stack.callback(logging.enable_progress_bar)
             logging.disable_progress_bar()
-        return SentenceTransformer(name, device="cpu", revision=revision, local_files_only=True)
+        yield
 
 
 def private_copy(model: Any) -> Any:

@@ -9,7 +9,7 @@ import inspect
 import itertools
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import regex
@@ -19,6 +19,7 @@ from torch.nn.functional import cross_entropy
 
 from phsic_kernels.checks import warn
 from phsic_kernels.devices import upload
+from phsic_kernels.encoders.sentence_model import without_progress_bars
 from phsic_torch.data.columns import Turns
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -165,12 +166,7 @@ def causal_model(name: str, device: torch.device) -> CausalModel:
 
 @functools.lru_cache(2)
 def _loaded(name: str, device: torch.device) -> CausalModel:
-    from transformers.utils import logging
-
-    with ExitStack() as stack, torch.device("cpu"), torch.random.fork_rng(devices=[]):
-        if logging.is_progress_bar_enabled():
-            stack.callback(logging.enable_progress_bar)
-            logging.disable_progress_bar()
+    with without_progress_bars(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
         try:
             return CausalModel(name, device)
         except Exception as error:  # the hub, its HTTP client and the loaders share no error class

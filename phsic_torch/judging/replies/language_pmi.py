@@ -125,8 +125,8 @@ def _summed(
         model.log_probabilities([Run(model.context_tokens([()])[0], replies)]), sizes
     )
     for at in range(0, len(xs), _PAIRS_AT_ONCE):
-        some = ys[at : at + _PAIRS_AT_ONCE]
-        groups = itertools.groupby(zip(xs[at:], some, strict=False), key=lambda pair: pair[0])
+        some = ys[chunk := slice(at, at + _PAIRS_AT_ONCE)]
+        groups = itertools.groupby(zip(xs[chunk], some, strict=True), key=lambda pair: pair[0])
         after = {x: [replies[y] for _, y in group] for x, group in groups}
         prompts = model.context_tokens([contexts.turns[x] for x in after])
         runs = list(map(Run, prompts, after.values()))
@@ -134,9 +134,9 @@ def _summed(
         gains = logs - torch.cat([alone[y] for y in some])
         is_copy = [token in run.context for run in runs for y in run.replies for token in y]
         copied = gains.clamp(min=0) * logs.new_tensor(is_copy)
-        ends = torch.tensor([sizes[y] for y in some], dtype=torch.long, device=logs.device)
+        tokens = torch.tensor([sizes[y] for y in some], dtype=torch.long, device=logs.device)
         totals = torch.stack([gains, logs, copied, torch.ones_like(logs)]).double().cumsum(1)
-        totals = totals[:, ends.cumsum(0) - 1]
+        totals = totals[:, tokens.cumsum(0) - 1]
         parts.append(totals.diff(prepend=totals.new_zeros(4, 1)).float())
     return torch.cat(parts, dim=1)
 

@@ -100,6 +100,9 @@ class Reranker(ReplyScorer[FittedReranker | Blend]):
         other._arguments = self._arguments | {"language_model": named.name}
         return other
 
+    def _scores_of(self, logits: Tensor) -> Tensor:
+        return probabilities(logits)
+
     def _cheap(self) -> FittedReranker:
         """All that was fitted but the language model."""
         fitted = self.fitted(least=2)

@@ -11,7 +11,7 @@ from phsic_kernels.devices import in_plain_mode
 from phsic_torch.data.columns import Contexts, as_contexts, as_replies, as_turns
 from phsic_torch.data.pairs import Pairs, as_conversations
 from phsic_torch.data.passes import Passes, Shard
-from phsic_torch.judging.replies.fitted import FittedReranker, probabilities
+from phsic_torch.judging.replies.fitted import FittedReranker
 from phsic_torch.judging.replies.signals import BATCH_ROWS
 from phsic_torch.results import Hits
 from phsic_torch.scoring.estimator import Estimator, Fit, one_number_for_sklearn, ranked
@@ -31,7 +31,7 @@ class ReplyScorer(Estimator[Fit]):
         return super().fitted(least)
 
     def _scores_of(self, logits: Tensor) -> Tensor:
-        return probabilities(logits) if self.kind == "reranker" else logits
+        return logits
 
     @one_number_for_sklearn
     @in_plain_mode

@@ -65,7 +65,8 @@ def _vectors(model: Any, sides: tuple[Column, Column]) -> Tensor:
                 if signals
                 else HashedNgrams(512)(texts)
             )
-        centred = found.cpu().double() - found.cpu().double().mean(dim=0)
+        found = found.cpu().double()
+        centred = found - found.mean(dim=0)
         halves.append(centred / centred.norm().clamp(min=1e-30))
     return torch.cat(halves, dim=1).float()
 

@@ -20,6 +20,7 @@ from phsic_torch import (
     saving,
 )
 from phsic_torch.scoring.scorer import Scorer
+from tests.oracles import nearest_row
 
 from .conftest import XS, YS, order
 
@@ -34,20 +35,6 @@ def compacted(model, path):
 
 def error_of(found, exact):
     return float((found - exact).abs().max() / exact.std())
-
-
-def tensors_in(state):
-    if isinstance(state, dict | list):
-        parts = state.values() if isinstance(state, dict) else state
-        return [tensor for part in parts for tensor in tensors_in(part)]
-    return [state] if isinstance(state, torch.Tensor) else []
-
-
-def nearest_row(path, vectors):
-    """The highest cosine of any of the vectors with a row or a column of the file."""
-    matrices = [torch.atleast_2d(t).float() for t in tensors_in(saving.read_state(path)[1])]
-    rows = [m for each in matrices for m in (each, each.T) if m.shape[1] == vectors.shape[1]]
-    return float((normalize(torch.cat(rows)) @ normalize(vectors).T).abs().max())
 
 
 @pytest.mark.filterwarnings("ignore:.*pairs are few")
